@@ -1,0 +1,29 @@
+"""One attention call for PyTorch, routed to the fastest kernel that gets it right."""
+
+from attn_dispatch.core.errors import SlowPathWarning
+from attn_dispatch.core.mask import check_set_window_size
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.nn import DotProductAttention
+from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.scope import checkpoint_context_fn, use_backend
+from attn_dispatch.selection.selector import get_attention_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionParams",
+    "Decision",
+    "DotProductAttention",
+    "NoBackendError",
+    "Platform",
+    "Reason",
+    "SlowPathWarning",
+    "attention",
+    "check_set_window_size",
+    "checkpoint_context_fn",
+    "get_attention_backend",
+    "last_decision",
+    "use_backend",
+]

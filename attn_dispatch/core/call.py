@@ -1,0 +1,75 @@
+"""`Call`: a checked call, in the one spelling that backends read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.params import FP8_DTYPES, AttentionParams
+
+
+class Sequences(NamedTuple):
+    """Where the sequences of one side, queries or keys, lie in a [batch, rows, ...] tensor."""
+
+    starts: Tensor | None
+    """Packed input only: int32 [b + 1], the first row of each sequence, then the end."""
+    used: Tensor | None
+    """int32 [b]: the rows in use. None when every sequence fills its storage."""
+    max_length: int
+
+    def lengths(self, batch_size: int, device: torch.device) -> Tensor:
+        if self.used is not None:
+            return self.used
+        if self.starts is not None:
+            return self.starts.diff()
+        return torch.full((batch_size,), self.max_length, dtype=torch.int32, device=device)
+
+
+class Call(NamedTuple):
+    """q, k and v are [batch, rows, heads, dim] with any strides; paged k and v hold pages."""
+
+    params: AttentionParams
+    scale: float
+    """Positive, so kernels may take a row's maximum before they scale it."""
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    """4-D, broadcastable to [b, h, sq, skv]."""
+    sinks: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    """[1, h] or [b, h]."""
+    hidden: Tensor | None = None
+    """The arbitrary mask: 4-D, broadcastable to [b, h, sq, skv]."""
+    padding_q: Tensor | None = None
+    """[b, sq], True where padded. It comes only with `padding_kv`, and moves the diagonal."""
+    padding_kv: Tensor | None = None
+    starts_q: Tensor | None = None
+    used_q: Tensor | None = None
+    starts_kv: Tensor | None = None
+    used_kv: Tensor | None = None
+    page_table: Tensor | None = None
+    q_descale: Tensor | None = None
+    """Each descale is [1] or [h_kv]."""
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+
+    @property
+    def queries(self) -> Sequences:
+        return Sequences(self.starts_q, self.used_q, self.params.max_seqlen_q)
+
+    @property
+    def keys(self) -> Sequences:
+        return Sequences(self.starts_kv, self.used_kv, self.params.max_seqlen_kv)
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q.dtype in FP8_DTYPES else self.q.dtype
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    def empty_lse(self) -> Tensor:
+        batch, rows, heads, _ = self.q.shape
+        return self.q.new_empty((batch, heads, rows), dtype=self.lse_dtype)

@@ -1,0 +1,55 @@
+"""Warnings, and the checks of plain Python arguments that several layers share."""
+
+import math
+import operator
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+
+class SlowPathWarning(UserWarning):
+    """A large GPU call runs on `unfused` because no fused kernel may serve it."""
+
+
+def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}")
+
+
+def as_integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name} is {number}; expected at least {minimum}")
+    return number
+
+
+def as_finite(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a Python number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}; expected a finite number")
+    return float(value)
+
+
+def as_probability(name: str, value: Any) -> float:
+    probability = as_finite(name, value)
+    if not 0 <= probability < 1:
+        raise ValueError(f"{name} is {value}; expected a probability, at least 0 and below 1")
+    return probability
+
+
+def as_softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    softcap = as_finite("softcap", value)
+    if softcap <= 0:
+        raise ValueError(f"softcap is {value}; expected a positive number, or None for no cap")
+    return softcap
+
+
+def as_flag(name: str, value: Any) -> bool | None:
+    if value not in (None, True, False):
+        raise TypeError(f"{name} is {value!r}; expected True, False or None")
+    return None if value is None else bool(value)

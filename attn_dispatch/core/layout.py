@@ -1,0 +1,39 @@
+"""Tensor formats, and the one layout that backends see: [batch, rows, heads, dim]."""
+
+import torch
+from torch import Tensor
+
+FORMATS = ("bshd", "sbhd", "bhsd", "thd")
+
+
+def to_rows(tensor: Tensor, qkv_format: str) -> Tensor:
+    """View a tensor as [batch, rows, heads, dim]. Packed tokens become a batch of one."""
+    if qkv_format == "sbhd":
+        return tensor.transpose(0, 1)
+    if qkv_format == "bhsd":
+        return tensor.transpose(1, 2)
+    return tensor.unsqueeze(0) if qkv_format == "thd" else tensor
+
+
+def from_rows(tensor: Tensor, qkv_format: str) -> Tensor:
+    """The inverse of `to_rows`."""
+    return tensor.squeeze(0) if qkv_format == "thd" else to_rows(tensor, qkv_format)
+
+
+def dense_strides(like: Tensor, dim: int) -> tuple[int, ...]:
+    """Gapless strides that keep the order of `like`'s outer axes, with `dim` elements innermost."""
+    strides = [1, 1, 1, 1]
+    given = like.stride()
+    for axis in sorted((2, 1, 0), key=given.__getitem__):
+        strides[axis] = dim
+        dim *= max(like.size(axis), 1)
+    return tuple(strides)
+
+
+def empty_rows(like: Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """Room for a result in `like`'s memory order, so that the caller's reshape costs no copy."""
+    batch, rows, heads, own_dim = like.shape
+    shape = batch, rows, heads, dim or own_dim
+    if like.is_contiguous():
+        return like.new_empty(shape, dtype=dtype)
+    return like.new_empty_strided(shape, dense_strides(like, shape[3]), dtype=dtype)

@@ -1,0 +1,222 @@
+"""`DotProductAttention`: TransformerEngine's module, over `attention()`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from attn_dispatch.core.errors import as_finite, as_integer, as_probability, as_softcap, check_choice
+from attn_dispatch.core.layout import FORMATS
+from attn_dispatch.core.mask import check_set_window_size, resolve_band
+from attn_dispatch.core.params import BIAS_TYPES, SOFTMAX_TYPES
+from attn_dispatch.core.tensors import check_tensor, is_padding_mask
+from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.nn.alibi import default_alibi_slopes
+from attn_dispatch.nn.te_arguments import refuse_unsupported, te_mask_type
+from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.names import parse_names
+from attn_dispatch.selection.scope import Scope, checkpoint_context_fn, scoped_names
+
+
+class DotProductAttention(nn.Module):
+    """Attention over given queries, keys and values, with the heads of the output merged.
+
+    The arguments are TransformerEngine's, plus `softcap` and `backend`; see docs/api.md.
+    `last_decision` tells which backend served the latest call, and why.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        *,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        softcap: float | None = None,
+        backend: str | Sequence[str] | None = None,
+        **te_arguments: Any,
+    ) -> None:
+        super().__init__()
+        refuse_unsupported(type(self).__name__, te_arguments)
+        self.num_attention_heads = heads = as_integer("num_attention_heads", num_attention_heads, 1)
+        groups = heads if num_gqa_groups is None else num_gqa_groups
+        self.num_gqa_groups = as_integer("num_gqa_groups", groups, 1)
+        if heads % self.num_gqa_groups:
+            raise ValueError(
+                f"num_gqa_groups is {groups}; expected a divisor of num_attention_heads ({heads})"
+            )
+        dims = kv_channels if isinstance(kv_channels, (tuple, list)) else (kv_channels,) * 2
+        if len(dims) != 2:
+            raise ValueError(f"kv_channels is {kv_channels!r}; expected d or (d_qk, d_v)")
+        self.head_dim_qk, self.head_dim_v = (as_integer("kv_channels", dim, 1) for dim in dims)
+        check_choice("qkv_format", qkv_format, FORMATS)
+        check_choice("attention_type", attention_type, ("self", "cross"))
+        check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
+        self.attn_mask_type = te_mask_type(attn_mask_type)
+        resolve_band(self.attn_mask_type, window_size, bottom_right_diagonal)
+        if softmax_scale is not None:
+            as_finite("softmax_scale", softmax_scale)
+
+        self.attention_dropout = as_probability("attention_dropout", attention_dropout)
+        self.qkv_format = qkv_format
+        self.window_size = window_size
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.layer_number = 1 if layer_number is None else layer_number
+        self.attention_type = attention_type
+        self.softmax_scale = softmax_scale
+        self.softmax_type = softmax_type
+        self.return_max_logit = return_max_logit
+        self.softcap = as_softcap(softcap)
+        if backend is not None:
+            parse_names("backend", backend)
+        self.backend = backend
+        learnable = softmax_type == "learnable"
+        self.softmax_offset = nn.Parameter(torch.zeros(heads)) if learnable else None
+        self.last_decision: Decision | None = None
+        self._forward_scope: tuple[str, ...] = ()
+
+    def reset_parameters(self) -> None:
+        if self.softmax_offset is not None:
+            nn.init.zeros_(self.softmax_offset)
+
+    def forward(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: Tensor | Sequence[Tensor] | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        **te_arguments: Any,
+    ) -> Any:
+        """The output, [s, b, h * d_v] for sbhd, [t, h * d_v] for thd and else [b, s, h * d_v]."""
+        refuse_unsupported(type(self).__name__, te_arguments)
+        q, k, v = query_layer, key_layer, value_layer
+        qkv_format = self.qkv_format if qkv_format is None else qkv_format
+        self._check_heads(qkv_format, q, k, v)
+        mask_type = te_mask_type(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
+        if bottom_right_diagonal is None and not (attn_mask_type and "causal" in mask_type):
+            bottom_right_diagonal = self.bottom_right_diagonal
+        window_size = self.window_size if window_size is None else window_size
+        tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
+        if self.attention_type == "self" and q.size(tokens) == k.size(tokens):
+            attention_mask = _pad_queries_too(attention_mask, mask_type)
+        bias, slopes = self._biases(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
+        is_off_by_one = self.softmax_type == "off-by-one"
+
+        attend = partial(
+            attention,
+            qkv_format=qkv_format,
+            attn_mask_type=mask_type,
+            window_size=check_set_window_size(mask_type, window_size),
+            bottom_right_diagonal=bottom_right_diagonal,
+            attention_mask=attention_mask,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_kv=max_seqlen_kv,
+            bias=bias,
+            alibi_slopes=slopes,
+            softcap=self.softcap,
+            sinks=q.new_zeros(self.num_attention_heads) if is_off_by_one else self.softmax_offset,
+            softmax_scale=self.softmax_scale,
+            dropout_p=self.attention_dropout if self.training else 0.0,
+            return_max_logit=self.return_max_logit,
+            backend=self.backend,
+        )
+        if checkpoint_core_attention and torch.is_grad_enabled():
+            attend = partial(
+                checkpoint, attend, use_reentrant=False, context_fn=checkpoint_context_fn
+            )
+        # A forward pass within a backward pass is a recompute, outside the user's `with` block.
+        is_recompute = torch._C._current_graph_task_id() != -1
+        scope = self._forward_scope if is_recompute else scoped_names()
+        with Scope(scope):
+            result = attend(q, k, v)
+        self._forward_scope, self.last_decision = scope, last_decision()
+
+        out = result[0] if self.return_max_logit else result
+        out = (out.transpose(1, 2) if qkv_format == "bhsd" else out).flatten(-2)
+        return (out, result[1]) if self.return_max_logit else out
+
+    def _check_heads(self, qkv_format: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+        check_choice("qkv_format", qkv_format, FORMATS)
+        for name, tensor, heads, dim in (
+            ("query_layer", q, self.num_attention_heads, self.head_dim_qk),
+            ("key_layer", k, self.num_gqa_groups, self.head_dim_qk),
+            ("value_layer", v, self.num_gqa_groups, self.head_dim_v),
+        ):
+            check_tensor(name, tensor)
+            sizes = dict(zip(qkv_format, tensor.shape, strict=False))
+            if tensor.dim() != len(qkv_format) or (sizes["h"], sizes["d"]) != (heads, dim):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}; "
+                    f"expected format {qkv_format} with h={heads} and d={dim}"
+                )
+
+    def _biases(
+        self, bias_type: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor
+    ) -> tuple[Tensor | None, Tensor | None]:
+        check_choice("core_attention_bias_type", bias_type, BIAS_TYPES)
+        if (bias is not None) != bias_type.endswith("scale_bias"):
+            raise ValueError(
+                f"core_attention_bias is {'missing' if bias is None else 'given'} with "
+                f"core_attention_bias_type={bias_type!r}; "
+                "expected one exactly for 'post_scale_bias' and 'pre_scale_bias'"
+            )
+        if slopes is not None and bias_type != "alibi":
+            raise ValueError(
+                f"alibi_slopes is given with core_attention_bias_type={bias_type!r}; "
+                "expected 'alibi'"
+            )
+        if bias_type == "alibi" and slopes is None:
+            dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+            slopes = default_alibi_slopes(self.num_attention_heads, dtype, q.device)
+        if bias is not None and bias_type == "pre_scale_bias":
+            check_tensor("core_attention_bias", bias)
+            scale = self.head_dim_qk**-0.5 if self.softmax_scale is None else self.softmax_scale
+            bias = bias * scale if bias.is_floating_point() else bias  # attention() refuses it
+        return bias, slopes
+
+    def extra_repr(self) -> str:
+        names = "num_attention_heads", "num_gqa_groups", "qkv_format", "attn_mask_type", "backend"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # TransformerEngine stores pickled FP8 state under this key, for itself and its children.
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            if key.endswith("_extra_state"):
+                del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _pad_queries_too(mask: Any, attn_mask_type: str) -> Any:
+    """In self-attention a padded key is a padded query as well."""
+    lone = isinstance(mask, Tensor) and is_padding_mask(mask, attn_mask_type)
+    return (mask, mask) if lone else mask

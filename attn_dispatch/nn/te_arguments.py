@@ -1,0 +1,38 @@
+"""TransformerEngine's arguments that we do not implement: harmless, or refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_WITHOUT_EFFECT = ("fast_zero_fill", "is_first_microbatch", "pad_between_seqs", "max_ctx_len")
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "sequence_parallel": (False,),
+    "tp_size": (1,),
+    "tp_group": (None,),
+    "get_rng_state_tracker": (None,),
+    "cp_group": (None,),
+    "cp_global_ranks": (None,),
+    "cp_stream": (None,),
+    # Without a group, how it would communicate changes nothing.
+    "cp_comm_type": (None, "p2p", "all_gather", "a2a", "a2a+p2p"),
+    "inference_params": (None,),
+    "fp8_output": (False, None),
+    "num_splits": (1, None),
+}
+
+
+def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in _WITHOUT_EFFECT or name.startswith("ub_"):
+            continue
+        if name not in _NEUTRAL_VALUES:
+            raise TypeError(f"{owner} does not support the argument {name!r}")
+        if value not in _NEUTRAL_VALUES[name]:
+            expected = " or ".join(map(repr, _NEUTRAL_VALUES[name]))
+            raise ValueError(f"{owner} does not support {name}={value!r}; expected {expected}")
+
+
+def te_mask_type(attn_mask_type: str) -> str:
+    """TransformerEngine also accepts "causal,padding", "padding,causal" and "causal_padding"."""
+    if not isinstance(attn_mask_type, str):
+        raise TypeError(f"attn_mask_type is {attn_mask_type!r}; expected a string")
+    return attn_mask_type.replace(",", "_").replace("causal_padding", "padding_causal")

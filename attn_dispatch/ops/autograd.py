@@ -1,0 +1,66 @@
+"""The one autograd function, over the backend contract."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends.contract import Forward
+from attn_dispatch.core.call import Call
+from attn_dispatch.ops import passes
+from attn_dispatch.selection.decision import Decision
+
+
+def run(call: Call, decision: Decision) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, the LSE and, if asked for, the largest logits."""
+    if call.params.is_training:
+        return _Attention.apply(call, decision, call.q, call.k, call.v, call.bias, call.sinks)
+    with torch.no_grad():
+        result = passes.forward(decision.backend, call)
+    return result.out, result.lse, result.max_logit
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, decision: Decision, *_differentiable: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        out, lse, rng_state, max_logit = passes.forward(decision.backend, call)
+        # Tensors go through save_for_backward only, so checkpointing and offloading see them all.
+        params, scale, *inputs = call
+        ctx.description, ctx.backend = (params, scale), decision.backward_backend
+        ctx.save_for_backward(out, lse, rng_state, *inputs)
+        ctx.set_materialize_grads(False)
+        if max_logit is not None:
+            ctx.mark_non_differentiable(max_logit)
+        return out, lse, max_logit
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _grad_max_logit: None
+    ) -> tuple[Tensor | None, ...]:
+        out, lse, rng_state, *inputs = ctx.saved_tensors
+        call, saved = Call(*ctx.description, *inputs), Forward(out, lse, rng_state)
+        if grad_out is None:
+            grad_out = torch.zeros_like(out)
+        if torch.is_grad_enabled():
+            grads = _FirstOrderOnly.apply(ctx.backend, call, saved, grad_out, grad_lse, out)
+        else:
+            grads = passes.backward(ctx.backend, call, saved, grad_out, grad_lse)
+        return None, None, *grads
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """The backward pass under create_graph=True.
+
+    It takes the output as an input, so the gradients stay tied to the graph even when the incoming
+    gradient is a constant. `once_differentiable` would then drop a gradient penalty silently.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        return passes.backward(*arguments[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *_grads: Tensor) -> NoReturn:
+        raise RuntimeError("attn_dispatch.attention has no second-order gradients")

@@ -1,0 +1,94 @@
+"""Each pass of a backend, extended to the calls that its kernels cannot take as they are."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends import registry
+from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import empty_rows
+from attn_dispatch.ops import sinks
+
+
+def forward(name: str, call: Call) -> Forward:
+    backend = _EMPTY if _has_no_scores(call) else registry.load(name)
+    with _on_device(call.q):
+        padded = _pad_heads(call, backend)
+        result = backend.forward(padded)
+        if padded.v is not call.v:
+            result = result._replace(out=_resize(result.out, call.v.size(3)))
+        return result if call.sinks is None else sinks.absorb(result, call.sinks)
+
+
+def backward(
+    name: str, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v, bias and sinks."""
+    backend = _EMPTY if _has_no_scores(call) else registry.load(name)
+    with _on_device(call.q):
+        grad_sinks = None
+        if call.sinks is not None and call.sinks.requires_grad:
+            grad_sinks = sinks.gradient(call.sinks, saved, grad_out, grad_lse)
+        padded = _pad_heads(call, backend)
+        if padded.v is not call.v:
+            saved = saved._replace(out=_resize(saved.out, padded.v.size(3)))
+            grad_out = _resize(grad_out, padded.v.size(3))
+        grads = backend.backward(padded, saved, grad_out, grad_lse)
+        dim_qk, dim_v = call.q.size(3), call.v.size(3)
+        return (
+            _resize(grads.q, dim_qk),
+            _resize(grads.k, dim_qk),
+            _resize(grads.v, dim_v),
+            grads.bias,
+            grad_sinks,
+        )
+
+
+def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
+    """Vendor libraries and Triton launch on the current device, wherever their inputs are."""
+    if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return nullcontext()
+
+
+def _pad_heads(call: Call, backend: Backend) -> Call:
+    """Zeros at the end of a head change neither the scores nor the output's real columns."""
+    dims = call.q.size(3), call.v.size(3)
+    dim_qk, dim_v = backend.head_dims(*dims)
+    if (dim_qk, dim_v) == dims:
+        return call
+    return call._replace(
+        q=_resize(call.q, dim_qk), k=_resize(call.k, dim_qk), v=_resize(call.v, dim_v)
+    )
+
+
+def _resize(tensor: Tensor, dim: int) -> Tensor:
+    if tensor.size(3) == dim:
+        return tensor
+    resized, kept = empty_rows(tensor, dim), min(dim, tensor.size(3))
+    resized[..., :kept] = tensor[..., :kept]
+    resized[..., kept:] = 0
+    return resized
+
+
+def _has_no_scores(call: Call) -> bool:
+    params = call.params
+    sizes = params.batch_size, params.max_seqlen_q, params.max_seqlen_kv
+    return 0 in sizes or not (call.q.numel() and call.k.numel())
+
+
+def _empty_forward(call: Call) -> Forward:
+    lse = call.empty_lse().fill_(-torch.inf)
+    max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
+    out = empty_rows(call.q, call.v.size(3), call.out_dtype).zero_()
+    return Forward(out, lse, max_logit=max_logit)
+
+
+def _empty_backward(call: Call, *_: object) -> Gradients:
+    grad_bias = None if call.bias is None else torch.zeros_like(call.bias)
+    return Gradients(*(torch.zeros_like(x) for x in (call.q, call.k, call.v)), grad_bias)
+
+
+_EMPTY = Backend(_empty_forward, _empty_backward)

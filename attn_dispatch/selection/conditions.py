@@ -1,0 +1,65 @@
+"""Conditions on traits, as the matrix, the routing and users' files all write them."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+from attn_dispatch.selection.traits import CHOICES, ROUNDED, Facts, Traits
+
+_TYPES = {**Traits.__annotations__, "sm": int, "device": str}
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Range(Record):
+    """Both ends are included."""
+
+    min: int = 0
+    max: int | None = None
+
+    def __contains__(self, value: int) -> bool:
+        return self.min <= value and (self.max is None or value <= self.max)
+
+    def __str__(self) -> str:
+        if self.max is None:
+            return f"{self.min} or more" if self.min else "any"
+        return f"{self.min} to {self.max}" if self.min else f"up to {self.max}"
+
+
+def _parse(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return table
+    return {field: _parse_allowed(field, allowed) for field, allowed in table.items()}
+
+
+def _parse_allowed(field: str, allowed: Any) -> Range | tuple[Any, ...]:
+    if field not in _TYPES:
+        raise ValueError(f"unknown field {field!r}; expected one of {', '.join(_TYPES)}")
+    kind = _TYPES[field]
+    if isinstance(allowed, dict) and kind is int:
+        span = Range(**allowed)
+        edges = (span.min, 0 if span.max is None else span.max + 1)
+        if field in ROUNDED and any(edge & (edge - 1) for edge in edges):
+            raise ValueError(f"{field} is rounded: min must be a power of two, and max one below")
+        return span
+    if field in ROUNDED:
+        raise ValueError(f"{field} is {allowed!r}; expected a range, such as {{ max = 1023 }}")
+    values = tuple(allowed) if isinstance(allowed, list) else (allowed,)
+    for value in values:
+        if type(value) is not kind or value not in CHOICES.get(field, (value,)):
+            expected = ", ".join(CHOICES[field]) if field in CHOICES else f"type {kind.__name__}"
+            raise ValueError(f"{field} is {value!r}; expected {expected}")
+    return values
+
+
+Condition = Annotated[dict[str, Range | tuple[Any, ...]], BeforeValidator(_parse)]
+
+
+def holds(condition: Condition, facts: Facts) -> bool:
+    return all(facts[field] in allowed for field, allowed in condition.items())
+
+
+def spell(allowed: object) -> str:
+    return ", ".join(map(str, allowed)) if isinstance(allowed, tuple) else str(allowed)

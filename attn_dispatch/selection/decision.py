@@ -1,0 +1,70 @@
+"""`Decision`: the one object that errors, logs and the command line all render."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from attn_dispatch.selection.conditions import spell
+from attn_dispatch.selection.platform import Platform
+
+
+@dataclass(frozen=True)
+class Reason:
+    """One ground on which a backend cannot or may not serve a call."""
+
+    field: str
+    asked: Any
+    supported: Any
+    note: str = ""
+    """The reason in words, where the three fields alone would not explain it."""
+
+    def __str__(self) -> str:
+        if self.note:
+            return self.note
+        if self.asked is True:
+            return f"{self.field} is not supported"
+        return f"{self.field}={self.asked} is not supported (supported: {spell(self.supported)})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    backend: str | None
+    """Runs the forward pass. None only in the decision of a `NoBackendError`."""
+    backward_backend: str | None
+    """None for a call that needs no gradients."""
+    available: tuple[str, ...]
+    """Every backend that can and may serve the call, best first."""
+    rejected: dict[str, tuple[Reason, ...]]
+    why: str
+    """Why this backend was preferred, or the remedy if there is none."""
+    forced_by: str | None
+    """The override that named the backend, if one did."""
+    platform: Platform
+
+    def explain(self) -> str:
+        lines = [self.summary()]
+        if others := self.available[1:]:
+            lines.append(f"  also available: {', '.join(others)}")
+        for name, reasons in self.rejected.items():
+            lines.append(f"  rejected {name}:")
+            lines.extend(f"    - {reason}" for reason in reasons)
+        return "\n".join(lines)
+
+    def summary(self) -> str:
+        """The first line of `explain()`."""
+        if self.backend is None:
+            return f"No backend can serve this call on {self.platform}. {self.why}"
+        chosen = self.backend
+        if self.backward_backend not in (None, self.backend):
+            chosen += f" forward, {self.backward_backend} backward"
+        return f"{chosen} on {self.platform}: {self.why}"
+
+
+class NoBackendError(ValueError):
+    """The call is valid, but no backend that is allowed can serve it."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision)
+        self.decision = decision
+
+    def __str__(self) -> str:
+        return self.decision.explain()

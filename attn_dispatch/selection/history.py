@@ -1,0 +1,36 @@
+"""Noticing that lengths keep changing, which makes a plan per length a bad deal."""
+
+from collections import Counter
+from functools import lru_cache
+
+import torch
+
+_FREE_SHAPES = 8
+_CALLS_TO_EARN_A_PLAN = 1000
+_MAX_COUNTED_SHAPES = 4096
+
+
+class _Shapes:
+    def __init__(self) -> None:
+        self.steady: set[tuple[int, ...]] = set()
+        self.calls: Counter[tuple[int, ...]] = Counter()
+
+
+@lru_cache(maxsize=256)
+def _shapes_of(*_layer: int) -> _Shapes:
+    return _Shapes()
+
+
+def seqlens_vary(q: torch.Size, k: torch.Size) -> bool:
+    """False for the first few sizes that a kind of layer sees, and for any that it sees often."""
+    shapes, sizes = _shapes_of(q[2], k[2], q[3]), (q[0], q[1], k[1])
+    if sizes in shapes.steady:
+        return False
+    if len(shapes.calls) >= _MAX_COUNTED_SHAPES:
+        shapes.calls.clear()
+    shapes.calls[sizes] += 1
+    earned = shapes.calls[sizes] >= _CALLS_TO_EARN_A_PLAN
+    if len(shapes.steady) < (_MAX_COUNTED_SHAPES if earned else _FREE_SHAPES):
+        shapes.steady.add(sizes)
+        return False
+    return True

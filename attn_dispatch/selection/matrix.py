@@ -1,0 +1,117 @@
+"""The capability matrix, and the one checker that reads it. What is not declared is refused."""
+
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from typing import Annotated
+
+from packaging.specifiers import SpecifierSet
+from pydantic import AfterValidator, field_validator
+
+from attn_dispatch import configs
+from attn_dispatch.selection.conditions import Condition, Record, holds
+from attn_dispatch.selection.decision import Reason
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.traits import FEATURES, Facts
+
+Versions = dict[str, Annotated[str, AfterValidator(lambda spec: str(SpecifierSet(spec)))]]
+
+DECLARED = ("qkv_dtype", "qkv_format", "sequences", "mask", "diagonal", "heads")
+SIZES = ("head_dim_qk", "head_dim_v", "batch_size", "num_heads")
+
+
+class Limit(Record):
+    """A combination that is refused though each of its parts is supported."""
+
+    name: str
+    reason: str
+    when: Condition
+    versions: Versions = {}
+    """The library versions that have the limit. By default all do."""
+
+
+class Support(Record):
+    """What a backend does on one kind of device."""
+
+    libraries: Versions
+    features: tuple[str, ...]
+    supports: Condition
+    limits: tuple[Limit, ...] = ()
+
+    @field_validator("features")
+    @classmethod
+    def _known(cls, features: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := set(features) - set(FEATURES):
+            raise ValueError(f"unknown features {sorted(unknown)}; expected {', '.join(FEATURES)}")
+        return features
+
+    @field_validator("supports")
+    @classmethod
+    def _complete(cls, supports: Condition) -> Condition:
+        if missing := [field for field in (*DECLARED, *SIZES) if field not in supports]:
+            raise ValueError(f"does not declare {', '.join(missing)}")
+        return supports
+
+
+class Capabilities(Record):
+    summary: str
+    install: str
+    nan_safe_padding: bool
+    """Whether NaN in padded rows stays out of the results."""
+    devices: dict[str, Support]
+    """By `Platform.device`, or "any"."""
+
+    def on(self, platform: Platform) -> Support | None:
+        return self.devices.get(platform.device) or self.devices.get("any")
+
+
+@cache
+def capabilities(backend: str) -> Capabilities:
+    text = (configs.ROOT / "capabilities" / f"{backend}.toml").read_text("utf-8")
+    return Capabilities.model_validate(tomllib.loads(text))
+
+
+def platform_objections(backend: str, platform: Platform) -> Iterator[Reason]:
+    """Why a backend serves no call at all on this platform."""
+    entry = capabilities(backend)
+    support = entry.on(platform)
+    if support is None:
+        yield Reason("device", platform.device, tuple(entry.devices))
+        return
+    if platform.sm not in support.supports.get("sm", (platform.sm,)):
+        yield Reason("sm", platform.sm, support.supports["sm"])
+    for library, wanted in support.libraries.items():
+        version = platform.version(library)
+        if version is None or not _matches(version, wanted):
+            found = "is not present" if version is None else f"is {version}, not {wanted}"
+            yield Reason(library, version, wanted, f"{library} {found} ({entry.install})")
+
+
+def call_objections(backend: str, facts: Facts, platform: Platform) -> Iterator[Reason]:
+    support = capabilities(backend).on(platform)
+    if support is None:
+        return
+    for field, allowed in support.supports.items():
+        if field != "sm" and facts[field] not in allowed:
+            yield Reason(field, facts[field], allowed)
+    kv_dtypes = support.supports["qkv_dtype"]
+    if facts["kv_dtype"] != facts["qkv_dtype"] and facts["kv_dtype"] not in kv_dtypes:
+        yield Reason("kv_dtype", facts["kv_dtype"], kv_dtypes)
+    for feature in FEATURES:
+        if facts[feature] and feature not in support.features:
+            yield Reason(feature, True, (False,))
+    for limit in support.limits:
+        if holds(limit.when, facts) and has_limit(limit, platform):
+            asked = {field: facts[field] for field in limit.when}
+            yield Reason(limit.name, asked, "any other combination", limit.reason)
+
+
+def has_limit(limit: Limit, platform: Platform) -> bool:
+    """Whether the platform's GPU and libraries are among those with this limit."""
+    versions = ((platform.version(library), spec) for library, spec in limit.versions.items())
+    affected = all(version is None or _matches(version, spec) for version, spec in versions)
+    return affected and platform.sm in limit.when.get("sm", (platform.sm,))
+
+
+def _matches(version: str, specifier: str) -> bool:
+    return SpecifierSet(specifier).contains(version, prereleases=True)

@@ -1,0 +1,28 @@
+"""Backend names as people type them."""
+
+from collections.abc import Sequence
+
+from attn_dispatch.backends.registry import FAMILIES, NAMES
+
+_ALIASES = {"fused": "cudnn"}
+
+
+def parse_names(source: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    """Backends and families, in order, from a comma list or a sequence. Errors name `source`."""
+    words = value.split(",") if isinstance(value, str) else value
+    if not isinstance(words, (list, tuple)) or not all(isinstance(word, str) for word in words):
+        raise TypeError(f"{source} is {value!r}; expected a backend's name or a list of names")
+    names = []
+    for word in filter(None, map(str.strip, words)):
+        name = word.lower().replace("-", "_")
+        name = _ALIASES.get(name, name)
+        if name not in NAMES and name not in FAMILIES:
+            choices = ", ".join((*FAMILIES, *NAMES))
+            raise ValueError(f"{source} names {word!r}; expected one or more of {choices}")
+        names.append(name)
+    return tuple(names)
+
+
+def members(names: Sequence[str]) -> tuple[str, ...]:
+    """The names with each family written out, and nothing twice."""
+    return tuple(dict.fromkeys(one for name in names for one in FAMILIES.get(name, (name,))))

@@ -1,0 +1,57 @@
+"""Telling the user: the log of new decisions, and the warning about the slow path."""
+
+import logging
+import sys
+import warnings
+
+from attn_dispatch.core.errors import SlowPathWarning
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.traits import FEATURES, Traits, traits_of
+
+_logger = logging.getLogger("attn_dispatch")
+_LARGE_FLOPS = 2**30
+_warned: set[str] = set()
+
+
+def log_decision(decision: Decision, traits: Traits, asked_level: int) -> None:
+    """Log at the level that the variables or the application ask for, changing no logger."""
+    level = min(asked_level, _logger.getEffectiveLevel())
+    if level > logging.INFO:
+        return
+    detailed = level <= logging.DEBUG
+    record = _logger.makeRecord(
+        _logger.name,
+        logging.DEBUG if detailed else logging.INFO,
+        __file__,
+        0,
+        "[%s] %s",
+        (_describe(traits), decision.explain() if detailed else decision.summary()),
+        None,
+    )
+    if _logger.hasHandlers():
+        _logger.handle(record)
+    else:
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+        handler.handle(record)
+
+
+def warn_if_slow(decision: Decision, params: AttentionParams) -> None:
+    """Warn once for each set of reasons that sends a large GPU call to `unfused` unasked."""
+    if decision.backend != "unfused" or traits_of(params).flops < _LARGE_FLOPS:
+        return
+    if decision.forced_by or len(decision.available) > 1:
+        return
+    explanation = decision.explain()
+    if explanation not in _warned:
+        _warned.add(explanation)
+        message = f"This large attention call runs on the slow path.\n{explanation}"
+        warnings.warn(message, SlowPathWarning, stacklevel=3)
+
+
+def _describe(traits: Traits) -> str:
+    sizes = f"b={traits.batch_size} h={traits.num_heads} d={traits.head_dim_qk}"
+    words = [traits.qkv_dtype, traits.qkv_format, sizes, traits.heads, traits.sequences]
+    words.append(f"mask={traits.mask}")
+    return " ".join(words + [feature for feature in FEATURES if getattr(traits, feature)])

@@ -1,0 +1,184 @@
+"""`get_attention_backend()`: the matrix, the overrides and the routing, put together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from attn_dispatch.backends import registry
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.selection import matrix
+from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
+from attn_dispatch.selection.names import members, parse_names
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.reporting import log_decision
+from attn_dispatch.selection.routing import Preference, preference
+from attn_dispatch.selection.scope import scoped_names
+from attn_dispatch.selection.settings import Settings, current_settings
+from attn_dispatch.selection.traits import Facts, Traits, facts_of, traits_of
+
+DECISION_CACHE_SIZE = 2048
+_VARIABLE = "ATTN_DISPATCH_BACKEND"
+
+
+class _Force(NamedTuple):
+    source: str
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.source} ({', '.join(self.names)})"
+
+
+@dataclass(frozen=True, slots=True)
+class _Question:
+    traits: Traits
+    platform: Platform
+    settings: Settings
+    force: _Force | None
+    example: AttentionParams = field(compare=False)
+    """One call with these traits, for a library's own support check. Not part of the key."""
+
+
+def get_attention_backend(params: AttentionParams, platform: Platform | None = None) -> Decision:
+    """Decide which backend serves a call on `platform`, by default this machine.
+
+    Raises:
+        NoBackendError: No backend that is allowed can serve the call.
+    """
+    if not isinstance(params, AttentionParams):
+        raise TypeError(f"params is a {type(params).__name__}; expected AttentionParams")
+    if not isinstance(platform, Platform | None):
+        raise TypeError(f"platform is {platform!r}; expected Platform.current() or .named(gpu)")
+    settings = current_settings()
+    params = replace(params, deterministic=settings.is_deterministic(params.deterministic))
+    return decide(params, platform or Platform.current(), settings)
+
+
+def decide(
+    params: AttentionParams,
+    platform: Platform,
+    settings: Settings,
+    backend: str | Sequence[str] | None = None,
+) -> Decision:
+    question = _Question(traits_of(params), platform, settings, _force(backend, settings), params)
+    decision = _answer(question)
+    if decision.backend is None:
+        raise NoBackendError(decision)
+    return decision
+
+
+def _force(backend: str | Sequence[str] | None, settings: Settings) -> _Force | None:
+    if backend is not None and (names := parse_names("backend", backend)):
+        return _Force("the backend argument", names)
+    if names := scoped_names():
+        return _Force("use_backend", names)
+    return _Force(_VARIABLE, settings.forced) if settings.forced else None
+
+
+@lru_cache(maxsize=DECISION_CACHE_SIZE)
+def _answer(question: _Question) -> Decision:
+    traits, platform, force = question.traits, question.platform, question.force
+    facts = facts_of(traits, platform)
+    order = preference(facts, question.settings.routes)
+    rejected = {name: _objections(name, question, facts) for name in registry.NAMES}
+
+    while True:
+        able = [name for name in order.forward if not rejected[name]]
+        able.sort(key=lambda name: _rank(name, question))
+        chosen = _choose(able, order, question)
+        refusals = {name: found for name in chosen if (found := _library_refusal(name, question))}
+        if not refusals:
+            break
+        rejected |= refusals
+
+    if not chosen:
+        why = _remedy(question, facts)
+    elif force:
+        why = f"forced by {force}"
+    else:
+        why = order.reasons[chosen[0]]
+    decision = Decision(
+        backend=chosen[0] if chosen else None,
+        backward_backend=chosen[-1] if chosen and traits.is_training else None,
+        available=tuple(able),
+        rejected={name: reasons for name, reasons in rejected.items() if reasons},
+        why=why,
+        forced_by=force.source if force else None,
+        platform=platform,
+    )
+    log_decision(decision, traits, question.settings.log_level)
+    return decision
+
+
+def _objections(name: str, question: _Question, facts: Facts) -> tuple[Reason, ...]:
+    platform, entry = question.platform, matrix.capabilities(name)
+    overrides = _override_objections(name, question)
+    absences = list(matrix.platform_objections(name, platform))
+    limits = list(matrix.call_objections(name, facts, platform))
+    # An import can take seconds, so only a candidate gets one. A missing package fails at once.
+    is_missing = platform.device == "cuda" and any(reason.asked is None for reason in absences)
+    worth_importing = is_missing or not (overrides or absences or limits)
+    if platform.local_device and worth_importing and (error := registry.import_error(name)):
+        note = f"cannot be imported: {error} ({entry.install})"
+        absences = [Reason("import", error, "a library that imports", note)]
+    return (*overrides, *absences, *limits)
+
+
+def _override_objections(name: str, question: _Question) -> list[Reason]:
+    force, settings = question.force, question.settings
+    if force and name not in members(force.names):
+        return [Reason("backend", force.names, (name,), f"not chosen by {force}")]
+    outranked = force and (force.source != _VARIABLE or name in settings.switched_off_by_nvte)
+    if name in settings.disabled and not outranked:
+        setting = settings.disabled[name]
+        return [Reason("disabled", setting, "not disabled", f"disabled by {setting}")]
+    return []
+
+
+def _rank(name: str, question: _Question) -> tuple[int, bool]:
+    """A forced list keeps its order. Within a forced family, a disabled member comes last."""
+    names = question.force.names if question.force else ()
+    position = next((index for index, one in enumerate(names) if name in members([one])), 0)
+    return position, name in question.settings.disabled
+
+
+def _choose(able: list[str], order: Preference, question: _Question) -> tuple[str, ...]:
+    """The forward backend and, if another is faster there, the backward one."""
+    if not able or not question.traits.is_training or question.traits.dropout:
+        return tuple(able[:1])
+    backward = min(able, key=lambda name: (_rank(name, question), order.backward.index(name)))
+    return tuple(dict.fromkeys((able[0], backward)))
+
+
+def _library_refusal(name: str, question: _Question) -> tuple[Reason, ...]:
+    device = question.platform.local_device
+    if device is None or device.type != "cuda":
+        return ()
+    with torch.cuda.device(device):
+        refusal = registry.load(name).refusal(
+            replace(question.example, is_training=question.traits.is_training)
+        )
+    if refusal is None:
+        return ()
+    return (Reason("support_check", refusal, "what the library accepts", f"refused: {refusal}"),)
+
+
+def _remedy(question: _Question, facts: Facts) -> str:
+    platform = question.platform
+    capable = [
+        name
+        for name in registry.NAMES
+        if _override_objections(name, question)
+        and not any(matrix.platform_objections(name, platform))
+        and not any(matrix.call_objections(name, facts, platform))
+    ]
+    if not capable:
+        return "Change the call so that one backend's reasons no longer hold."
+    force, disabled = question.force, question.settings.disabled
+    settings = dict.fromkeys(
+        force.source if force and name not in members(force.names) else disabled[name]
+        for name in capable
+    )
+    return f"It could run on {', '.join(capable)}: change {' or '.join(settings)} to allow that."

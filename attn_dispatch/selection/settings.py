@@ -1,0 +1,105 @@
+"""The environment variables, read on every call and parsed when they change."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
+
+import torch
+
+from attn_dispatch.selection.names import members, parse_names
+from attn_dispatch.selection.routing import Route
+from attn_dispatch.selection.user_config import UserConfig, load_config
+
+_NVTE_SWITCHES = {
+    "NVTE_FLASH_ATTN": "flash",
+    "NVTE_FUSED_ATTN": "cudnn",
+    "NVTE_UNFUSED_ATTN": "unfused",
+}
+VARIABLES = (
+    "ATTN_DISPATCH_BACKEND",
+    "ATTN_DISPATCH_DISABLE",
+    "ATTN_DISPATCH_DETERMINISTIC",
+    "ATTN_DISPATCH_LOG",
+    "ATTN_DISPATCH_CHECK",
+    "ATTN_DISPATCH_CONFIG",
+    *_NVTE_SWITCHES,
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
+    "NVTE_DEBUG",
+    "NVTE_DEBUG_LEVEL",
+)
+
+_FLAGS = {word: True for word in ("1", "true", "on", "yes")} | {
+    word: False for word in ("0", "false", "off", "no")
+}
+_QUIET = logging.WARNING
+_LOG_LEVELS = {"info": logging.INFO, "debug": logging.DEBUG} | {
+    word: logging.INFO if on else _QUIET for word, on in _FLAGS.items()
+}
+_NVTE_LOG_LEVELS = {"0": _QUIET, "1": logging.INFO, "2": logging.DEBUG}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Compared by identity, which is cheap: a change to the environment makes a new one."""
+
+    forced: tuple[str, ...]
+    disabled: Mapping[str, str]
+    """Each backend that is switched off, and the setting that does it."""
+    switched_off_by_nvte: frozenset[str]
+    """The part of `disabled` that ATTN_DISPATCH_BACKEND outranks."""
+    deterministic: bool
+    log_level: int
+    check: bool
+    routes: tuple[Route, ...]
+
+    def is_deterministic(self, asked: bool | None) -> bool:
+        if asked is not None:
+            return asked
+        return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def current_settings() -> Settings:
+    return _parse(tuple(map(os.environ.get, VARIABLES)))
+
+
+@lru_cache(maxsize=1)
+def _parse(values: tuple[str | None, ...]) -> Settings:
+    env = {name: (value or "").strip() for name, value in zip(VARIABLES, values, strict=True)}
+    path = env["ATTN_DISPATCH_CONFIG"]
+    config = load_config(path) if path else UserConfig()
+
+    by_nvte = {
+        name: f"{variable}=0"
+        for variable, family in _NVTE_SWITCHES.items()
+        if _choice(env, variable, _FLAGS) is False
+        for name in members([family])
+    }
+    listed = parse_names("ATTN_DISPATCH_DISABLE", env["ATTN_DISPATCH_DISABLE"])
+    by_ours = dict.fromkeys(members(config.disable), "ATTN_DISPATCH_CONFIG")
+    by_ours |= dict.fromkeys(members(listed), "ATTN_DISPATCH_DISABLE")
+
+    nvte_deterministic = _choice(env, "NVTE_ALLOW_NONDETERMINISTIC_ALGO", _FLAGS) is False
+    deterministic = _choice(env, "ATTN_DISPATCH_DETERMINISTIC", _FLAGS)
+    nvte_level = _choice(env, "NVTE_DEBUG_LEVEL", _NVTE_LOG_LEVELS)
+    nvte_level = nvte_level if _choice(env, "NVTE_DEBUG", _FLAGS) else None
+    return Settings(
+        forced=parse_names("ATTN_DISPATCH_BACKEND", env["ATTN_DISPATCH_BACKEND"]),
+        disabled=by_nvte | by_ours,
+        switched_off_by_nvte=frozenset(by_nvte.keys() - by_ours.keys()),
+        deterministic=nvte_deterministic if deterministic is None else deterministic,
+        log_level=_choice(env, "ATTN_DISPATCH_LOG", _LOG_LEVELS) or nvte_level or _QUIET,
+        check=bool(_choice(env, "ATTN_DISPATCH_CHECK", _FLAGS)),
+        routes=config.routes,
+    )
+
+
+def _choice(env: Mapping[str, str], variable: str, meanings: Mapping[str, T]) -> T | None:
+    value = env[variable]
+    if value and value.lower() not in meanings:
+        raise ValueError(f"{variable} is {value!r}; expected one of {', '.join(meanings)}")
+    return meanings.get(value.lower())

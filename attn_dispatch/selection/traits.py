@@ -1,0 +1,148 @@
+"""`Traits`: all that the matrix and the routing may know of a call, and so the decision's key."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from attn_dispatch.core.layout import FORMATS
+from attn_dispatch.core.mask import OPEN
+from attn_dispatch.core.params import DTYPES, AttentionParams, dtype_name
+from attn_dispatch.selection.platform import Platform
+
+Facts = Mapping[str, Any]
+"""What a condition can test: a call's traits, and the platform's `device` and `sm`."""
+
+
+class Traits(NamedTuple):
+    qkv_dtype: str
+    kv_dtype: str
+    qkv_format: str
+    sequences: str
+    mask: str
+    diagonal: str
+    heads: str
+    lengths: str
+
+    batch_size: int
+    num_heads: int
+    head_dim_qk: int
+    head_dim_v: int
+    # These three are rounded down to a power of two, which keeps exact lengths out of the key.
+    seqlen_q: int
+    keys_per_query: int
+    flops: int
+
+    equal_head_dims: bool
+    whole_key_tiles: bool
+    varying_seqlens: bool
+
+    is_training: bool
+    deterministic: bool
+    lse_grad: bool
+    sinks: bool
+    padding_mask: bool
+    arbitrary_mask: bool
+    bias: bool
+    bias_grad: bool
+    alibi: bool
+    softcap: bool
+    dropout: bool
+    max_logit: bool
+    paged: bool
+
+
+CHOICES = {
+    "qkv_dtype": tuple(map(dtype_name, DTYPES)),
+    "kv_dtype": tuple(map(dtype_name, DTYPES)),
+    "qkv_format": FORMATS,
+    "sequences": ("dense", "padded", "packed", "packed_with_gaps"),
+    "mask": ("none", "causal", "causal_window", "window"),
+    "diagonal": ("either", "top_left", "bottom_right"),
+    "heads": ("mha", "gqa", "mqa"),
+    "lengths": ("equal", "more_keys", "more_queries"),
+}
+ROUNDED = ("seqlen_q", "keys_per_query", "flops")
+FEATURES = Traits._fields[Traits._fields.index("is_training") :]
+"""What a backend must declare in order to be given it."""
+
+
+@lru_cache(maxsize=1024)
+def traits_of(params: AttentionParams) -> Traits:
+    dropout, deterministic = params.attention_dropout > 0, bool(params.deterministic)
+    # A checkpointed forward pass runs twice, once perhaps without gradients. Where both runs must
+    # agree bit for bit, neither the grad mode nor earlier calls may sway the choice.
+    repeatable = dropout or deterministic
+    is_training = params.is_training or (repeatable and params.kv_dtype.itemsize > 1)
+    pairs = params.batch_size * params.num_heads * params.max_seqlen_q * params.keys_per_query
+    return Traits(
+        qkv_dtype=dtype_name(params.qkv_dtype),
+        kv_dtype=dtype_name(params.kv_dtype),
+        qkv_format=params.qkv_format,
+        sequences=_sequences(params),
+        mask=_mask(params),
+        diagonal=_diagonal(params),
+        heads=_heads(params),
+        lengths=_lengths(params),
+        batch_size=params.batch_size,
+        num_heads=params.num_heads,
+        head_dim_qk=params.head_dim_qk,
+        head_dim_v=params.head_dim_v,
+        seqlen_q=_round_down(params.max_seqlen_q),
+        keys_per_query=_round_down(params.keys_per_query),
+        flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
+        equal_head_dims=params.head_dim_qk == params.head_dim_v,
+        whole_key_tiles=params.max_seqlen_kv % 128 == 0,
+        varying_seqlens=params.varying_seqlens and not repeatable,
+        is_training=is_training,
+        deterministic=deterministic,
+        lse_grad=params.return_lse and is_training,
+        sinks=params.softmax_type != "vanilla",
+        padding_mask=params.mask_tensor == "padding",
+        arbitrary_mask="arbitrary" in (params.mask_tensor, params.attn_mask_type),
+        bias=params.has_bias,
+        bias_grad=params.has_bias and params.core_attention_bias_requires_grad and is_training,
+        alibi=params.has_alibi,
+        softcap=params.softcap is not None,
+        dropout=dropout,
+        max_logit=params.return_max_logit,
+        paged=params.is_paged,
+    )
+
+
+def facts_of(traits: Traits, platform: Platform) -> Facts:
+    return {**traits._asdict(), "device": platform.device, "sm": platform.sm}
+
+
+def _round_down(size: int) -> int:
+    return 1 << size.bit_length() >> 1
+
+
+def _sequences(params: AttentionParams) -> str:
+    if params.is_packed:
+        return "packed_with_gaps" if params.pad_between_seqs else "packed"
+    return "padded" if params.is_ragged else "dense"
+
+
+def _mask(params: AttentionParams) -> str:
+    left, right, _ = params.band
+    if right == 0:
+        return "causal" if left == OPEN else "causal_window"
+    return "window" if params.band.is_bounded else "none"
+
+
+def _diagonal(params: AttentionParams) -> str:
+    if params.is_square or not (params.band.is_bounded or params.has_alibi):
+        return "either"
+    return "bottom_right" if params.band.bottom_right else "top_left"
+
+
+def _heads(params: AttentionParams) -> str:
+    if params.num_gqa_groups == params.num_heads:
+        return "mha"
+    return "mqa" if params.num_gqa_groups == 1 else "gqa"
+
+
+def _lengths(params: AttentionParams) -> str:
+    if params.max_seqlen_q == params.max_seqlen_kv:
+        return "equal"
+    return "more_keys" if params.max_seqlen_kv > params.max_seqlen_q else "more_queries"

@@ -1,0 +1,1 @@
+"""The cuDNN family."""

@@ -1,0 +1,144 @@
+"""`cudnn_frontend`: cuDNN's fused attention, through nvidia-cudnn-frontend graphs."""
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.cudnn import graphs
+from attn_dispatch.backends.vendor import aligned, equal_or_mla_head_dims
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import empty_rows
+from attn_dispatch.core.params import AttentionParams
+
+_KEY_TILE = 128
+_SMALLEST_PACKED_BATCH = 8
+
+
+def forward(call: Call) -> Forward:
+    q, k, v = (_readable(call, tensor) for tensor in (call.q, call.k, call.v))
+    out = empty_rows(q, v.size(3))
+    lse = _lse_operand(call, call.empty_lse(), copy=False)
+    _run(call, {"q": q, "k": k, "v": v, "out": out, "lse": lse})
+    return dead_rows.clear_forward(call, out, lse[..., 0].transpose(1, 2).contiguous())
+
+
+def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
+    given = {"q": call.q, "k": call.k, "v": call.v, "out": saved.out, "dout": grad_out}
+    tensors = {name: _readable(call, tensor) for name, tensor in given.items()}
+    lse = _lse_operand(call, dead_rows.lse_for_backward(call, saved.lse), copy=True)
+    dq, dk, dv = (empty_rows(tensors[name]) for name in "qkv")
+    _run(call, {**tensors, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
+    return dead_rows.clear_gradients(call, dq, dk, dv)
+
+
+def refusal(params: AttentionParams) -> str | None:
+    """Put contiguous tensors of the call's sizes to cuDNN's own support check."""
+    batch, heads, heads_kv = params.batch_size, params.num_heads, params.num_gqa_groups
+    rows_q, rows_kv = params.max_seqlen_q, params.max_seqlen_kv
+    if 0 in (batch, rows_q, rows_kv):
+        return None
+    dim_qk, dim_v = equal_or_mla_head_dims(params.head_dim_qk, params.head_dim_v)
+    q, k, v, out = (
+        torch.empty(1 if params.is_packed else batch, *shape, device="meta")
+        for shape in (
+            (rows_q, heads, dim_qk),
+            (rows_kv, heads_kv, dim_qk),
+            (rows_kv, heads_kv, dim_v),
+            (rows_q, heads, dim_v),
+        )
+    )
+    call = Call(params, 1.0, q, k, v)
+    tensors = {"q": q, "k": k, "v": v, "out": out}
+    tensors["lse"] = _lse_operand(call, call.empty_lse(), copy=False)
+    objection = graphs.objection(_problem(call, tensors))
+    if objection is None and params.is_training:
+        return graphs.objection(_problem(call, {**tensors, "dout": out, "dq": q, "dk": k, "dv": v}))
+    return objection
+
+
+def _readable(call: Call, tensor: Tensor) -> Tensor:
+    """Ragged offsets count whole tokens, so a packed tensor needs its tokens outermost."""
+    if call.params.is_packed and tensor.stride(1) < tensor.size(2) * tensor.stride(2):
+        return tensor.new_empty(tensor.shape).copy_(tensor)
+    return aligned(tensor)
+
+
+def _lse_operand(call: Call, lse: Tensor, copy: bool) -> Tensor:
+    """The LSE as [batch, rows, heads, 1]. Packed, it too is stored with its tokens outermost."""
+    batch, heads, rows = lse.shape
+    if not call.params.is_packed:
+        return lse.as_strided((batch, rows, heads, 1), (heads * rows, 1, rows, 1))
+    operand = lse.new_empty(batch, rows, heads, 1)
+    return operand.copy_(lse.transpose(1, 2).unsqueeze(3)) if copy else operand
+
+
+def _run(call: Call, tensors: dict[str, Tensor]) -> None:
+    problem = _problem(call, tensors)
+    if problem.has_lengths:
+        tensors = {**tensors, **_sequence_tensors(call, problem)}
+    graphs.execute(problem, tensors)
+
+
+def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
+    params, is_backward = call.params, "dout" in tensors
+    rows_q, rows_kv = call.q.size(1), call.k.size(1)
+    # Without lengths cuDNN refuses a band over fewer keys than queries. And its backward pass
+    # leaves the end of the last tile unmasked, which gives NaN when all scores are very low.
+    needs_lengths = rows_q > rows_kv and params.band.is_bounded
+    needs_lengths |= is_backward and (rows_q == 1 or rows_kv % _KEY_TILE != 0)
+    return graphs.Problem(
+        device=torch.cuda.current_device(),
+        dtype=params.qkv_dtype,
+        operands=tuple(_operand(params, name, tensor) for name, tensor in tensors.items()),
+        scale=call.scale,
+        band=params.band,
+        has_lengths=params.is_ragged or needs_lengths,
+        packed_rows=(_token_bound(rows_q), _token_bound(rows_kv)) if params.is_packed else None,
+        deterministic=is_backward and bool(params.deterministic),
+    )
+
+
+def _operand(params: AttentionParams, name: str, tensor: Tensor) -> graphs.Operand:
+    batch, rows, heads, dim = tensor.shape
+    batch_stride, row_stride, head_stride, _ = tensor.stride()
+    if params.is_packed:
+        # Offsets and lengths carry the real sizes. Rounding these lets packings share a plan.
+        longest = params.max_seqlen_kv if name in graphs.KEY_SIDE else params.max_seqlen_q
+        batch = max(_power_of_two(params.batch_size), _SMALLEST_PACKED_BATCH)
+        rows = max(_power_of_two(min(longest, rows)), _KEY_TILE)
+        batch_stride = rows * row_stride
+    return graphs.Operand(name, (batch, heads, rows, dim), (batch_stride, head_stride, row_stride, 1))
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _token_bound(rows: int) -> int:
+    """It sizes the workspace, so it rounds up in finer steps: four to each power of two."""
+    step = max(_power_of_two(rows) // 8, _KEY_TILE)
+    return -(-rows // step) * step
+
+
+def _sequence_tensors(call: Call, problem: graphs.Problem) -> dict[str, Tensor]:
+    batch_size = call.params.batch_size
+    spare = problem.operands[0].shape[0] - batch_size
+    tensors = {}
+    for side, sequences in (("q", call.queries), ("kv", call.keys)):
+        lengths = sequences.lengths(batch_size, call.q.device)
+        tensors[f"lengths_{side}"] = torch.constant_pad_nd(lengths, (0, spare)) if spare else lengths
+        if sequences.starts is None:
+            continue
+        starts = torch.cat((sequences.starts, sequences.starts[-1:].expand(spare))).long()
+        strides = {
+            name: strides[2]
+            for name, _, strides in problem.operands
+            if (name in graphs.KEY_SIDE) == (side == "kv")
+        }
+        offsets = {stride: starts * stride for stride in set(strides.values())}
+        tensors |= {f"{name}_offsets": offsets[stride] for name, stride in strides.items()}
+    return tensors
+
+
+BACKEND = Backend(forward, backward, equal_or_mla_head_dims, refusal)

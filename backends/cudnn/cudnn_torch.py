@@ -1,0 +1,56 @@
+"""`cudnn_torch`: the cuDNN attention ops inside PyTorch, for dense input."""
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import dense_strides
+
+_forward_op = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+_backward_op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+
+
+def forward(call: Call) -> Forward:
+    out, lse, *_ = _forward_op(
+        *(tensor.transpose(1, 2) for tensor in aligned_qkv(call)),
+        attn_bias=None,
+        compute_log_sumexp=True,
+        is_causal=call.params.band.is_bounded,
+        scale=call.scale,
+    )
+    return Forward(out.transpose(1, 2), lse.view(lse.shape[:3]))
+
+
+def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
+    q, k, v = aligned_qkv(call)
+    tensors = _laid_out_like(q, grad_out), q, k, v, _laid_out_like(q, saved.out)
+    no_dropout = q.new_empty((), dtype=torch.int64)
+    grads = _backward_op(
+        *(tensor.transpose(1, 2) for tensor in tensors),
+        logsumexp=saved.lse.unsqueeze(3),
+        philox_seed=no_dropout,
+        philox_offset=no_dropout,
+        attn_bias=None,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=q.size(1),
+        max_k=k.size(1),
+        dropout_p=0.0,
+        is_causal=call.params.band.is_bounded,
+        scale=call.scale,
+    )
+    return dead_rows.clear_gradients(call, *(grad.transpose(1, 2) for grad in grads))
+
+
+def _laid_out_like(q: Tensor, tensor: Tensor) -> Tensor:
+    """PyTorch keys its plans on the strides of q, k and v alone, so the others must follow q's."""
+    strides = dense_strides(q, tensor.size(3))
+    if tensor.stride() == strides:
+        return aligned(tensor)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+BACKEND = Backend(forward, backward, equal_or_mla_head_dims)

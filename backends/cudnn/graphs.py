@@ -1,0 +1,184 @@
+"""cuDNN graphs. Each is built from a `Problem` and nothing else, so that is the whole cache key."""
+
+import threading
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import cudnn
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.mask import OPEN, Band
+
+PLAN_CACHE_SIZE = 256
+KEY_SIDE = frozenset(("k", "v", "dk", "dv"))
+
+_DATA_TYPES = {torch.float16: cudnn.data_type.HALF, torch.bfloat16: cudnn.data_type.BFLOAT16}
+
+
+class Operand(NamedTuple):
+    """A tensor as cuDNN sees it: [b, h, s, d]."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Problem(NamedTuple):
+    device: int
+    dtype: torch.dtype
+    operands: tuple[Operand, ...]
+    """q, k, v, out and lse; for the backward pass also dout, dq, dk and dv."""
+    scale: float
+    band: Band
+    has_lengths: bool
+    packed_rows: tuple[int, int] | None
+    """For packed input, bounds on the number of query and key tokens."""
+    deterministic: bool
+
+
+class Plan(NamedTuple):
+    graph: Any
+    uids: dict[str, int]
+    workspace_bytes: int
+
+
+class _Handles(threading.local):
+    """A handle carries a stream, so threads must not share one."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[int, int] = {}
+
+    def get(self, device: int) -> int:
+        if device not in self.by_device:
+            torch.cuda.set_device(device)  # gives a new thread, such as autograd's, its context
+            self.by_device[device] = cudnn.create_handle()
+        handle = self.by_device[device]
+        cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream(device).cuda_stream)
+        return handle
+
+
+_handles = _Handles()
+
+
+def execute(problem: Problem, tensors: dict[str, Tensor]) -> None:
+    """Run on the current stream. `tensors` holds the operands, `lengths_*` and `*_offsets`."""
+    graph, uids, workspace_bytes = plan(problem)
+    workspace = tensors["q"].new_empty(max(workspace_bytes, 1), dtype=torch.uint8)
+    pointers = {uid: tensors[name].data_ptr() for name, uid in uids.items()}
+    graph.execute(pointers, workspace.data_ptr(), handle=_handles.get(problem.device))
+
+
+def objection(problem: Problem) -> str | None:
+    """Why cuDNN would not run this problem. Asking compiles nothing."""
+    try:
+        _supported_graph(problem)
+    except cudnn.cudnnGraphNotSupportedError as error:
+        return str(error).strip().splitlines()[0]
+    return None
+
+
+@lru_cache(maxsize=PLAN_CACHE_SIZE)
+def plan(problem: Problem) -> Plan:
+    graph, uids = _supported_graph(problem)
+    graph.build_plans()
+    return Plan(graph, uids, graph.get_workspace_size())
+
+
+def _supported_graph(problem: Problem) -> tuple[Any, dict[str, int]]:
+    builder = _Builder(problem)
+    if "dout" in builder.operands:
+        builder.add_backward()
+    else:
+        builder.add_forward()
+    graph = builder.graph
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    graph.check_support()
+    return graph, builder.uids
+
+
+class _Builder:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.operands = {operand.name: operand for operand in problem.operands}
+        self.batch_size = self.operands["q"].shape[0]
+        self.uids: dict[str, int] = {}
+        self.graph = cudnn.pygraph(
+            io_data_type=_DATA_TYPES[problem.dtype],
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+            handle=_handles.get(problem.device),
+        )
+
+    def add_forward(self) -> None:
+        q, k, v = map(self._input, ("q", "k", "v"))
+        out, lse = self.graph.sdpa(q=q, k=k, v=v, generate_stats=True, **self._options())
+        self._output("out", out)
+        self._output("lse", lse)
+
+    def add_backward(self) -> None:
+        q, k, v, out, dout, lse = map(self._input, ("q", "k", "v", "out", "dout", "lse"))
+        rows_q, rows_kv = self.problem.packed_rows or (None, None)
+        grads = self.graph.sdpa_backward(
+            q=q,
+            k=k,
+            v=v,
+            o=out,
+            dO=dout,
+            stats=lse,
+            max_total_seq_len_q=rows_q,
+            max_total_seq_len_kv=rows_kv,
+            use_deterministic_algorithm=self.problem.deterministic,
+            **self._options(),
+        )
+        for name, grad in zip(("dq", "dk", "dv"), grads, strict=True):
+            self._output(name, grad)
+
+    def _options(self) -> dict[str, Any]:
+        left, right, bottom_right = self.problem.band
+        alignment = cudnn.diagonal_alignment
+        options = {
+            "attn_scale": self.problem.scale,
+            "diagonal_alignment": alignment.BOTTOM_RIGHT if bottom_right else alignment.TOP_LEFT,
+            # cuDNN's left bound counts the query's own key.
+            "diagonal_band_left_bound": None if left == OPEN else left + 1,
+            "diagonal_band_right_bound": None if right == OPEN else right,
+        }
+        if self.problem.has_lengths:
+            options["use_padding_mask"] = True
+            for side in ("q", "kv"):
+                lengths = self._vector(f"lengths_{side}", self.batch_size, cudnn.data_type.INT32)
+                options[f"seq_len_{side}"] = lengths
+        return options
+
+    def _input(self, name: str) -> Any:
+        _, shape, strides = self.operands[name]
+        tensor = self.graph.tensor(name=name, dim=list(shape), stride=list(strides))
+        return self._bind(name, tensor)
+
+    def _output(self, name: str, tensor: Any) -> None:
+        _, shape, strides = self.operands[name]
+        tensor.set_output(True).set_dim(list(shape)).set_stride(list(strides))
+        self._bind(name, tensor)
+
+    def _bind(self, name: str, tensor: Any) -> Any:
+        data_type = cudnn.data_type.FLOAT if name == "lse" else _DATA_TYPES[self.problem.dtype]
+        tensor.set_data_type(data_type)
+        tensor.set_uid(self._new_uid(name))
+        if self.problem.packed_rows:
+            offsets = self._vector(f"{name}_offsets", self.batch_size + 1, cudnn.data_type.INT64)
+            tensor.set_ragged_offset(offsets)
+        return tensor
+
+    def _vector(self, name: str, size: int, data_type: Any) -> Any:
+        tensor = self.graph.tensor(
+            name=name, dim=[size, 1, 1, 1], stride=[1, 1, 1, 1], data_type=data_type
+        )
+        tensor.set_uid(self._new_uid(name))
+        return tensor
+
+    def _new_uid(self, name: str) -> int:
+        self.uids[name] = len(self.uids) + 1
+        return self.uids[name]

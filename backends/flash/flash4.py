@@ -1,0 +1,68 @@
+"""`flash4`: the flash-attn-4 package, through the entry points below its autograd functions."""
+
+from typing import Any
+
+from flash_attn.cute.interface import _flash_attn_bwd, _flash_attn_fwd
+from torch import Tensor
+
+from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import empty_rows
+from attn_dispatch.core.mask import OPEN
+
+
+def forward(call: Call) -> Forward:
+    q, k, v = aligned_qkv(call)
+    out, lse = empty_rows(q, v.size(3)), call.empty_lse()
+    # Detached, as FA4 compiles another kernel for inputs that require a gradient.
+    tensors = _unbatched(call, q=q.detach(), k=k.detach(), v=v.detach(), out=out, lse=lse)
+    _flash_attn_fwd(**tensors, **_options(call), return_lse=True)
+    return dead_rows.clear_forward(call, out, lse)
+
+
+def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    q, k, v = aligned_qkv(call)
+    dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
+    tensors = _unbatched(
+        call,
+        q=q.detach(),
+        k=k.detach(),
+        v=v.detach(),
+        out=aligned(saved.out).detach(),
+        lse=saved.lse.detach(),
+        dout=aligned(grad_out).detach(),
+        dlse=None if grad_lse is None else grad_lse.detach().contiguous(),
+        dq=dq,
+        dk=dk,
+        dv=dv,
+    )
+    _flash_attn_bwd(**tensors, **_options(call), deterministic=bool(call.params.deterministic))
+    return dead_rows.clear_gradients(call, dq, dk, dv)
+
+
+def _unbatched(call: Call, **tensors: Tensor | None) -> dict[str, Tensor | None]:
+    if not call.params.is_packed:
+        return tensors
+    return {name: None if tensor is None else tensor[0] for name, tensor in tensors.items()}
+
+
+def _options(call: Call) -> dict[str, Any]:
+    params = call.params
+    left, right, _ = params.band
+    options = {
+        "softmax_scale": call.scale,
+        "window_size_left": None if left == OPEN else left,
+        "window_size_right": None if right == OPEN else right,
+        "seqused_q": call.used_q,
+        "seqused_k": call.used_kv,
+    }
+    if params.is_packed:
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = call.starts_q, call.starts_kv
+        options["max_seqlen_q"] = min(params.max_seqlen_q, call.q.size(1))
+        options["max_seqlen_k"] = min(params.max_seqlen_kv, call.k.size(1))
+    return options
+
+
+BACKEND = Backend(forward, backward, equal_or_mla_head_dims)

@@ -1,0 +1,1 @@
+"""`triton`: our own fused kernels."""

@@ -1,0 +1,90 @@
+"""A kernel that writes only the dead rows of a result, so its cost follows their number."""
+
+from collections import abc
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn_dispatch.backends.triton.addressing import View, find_sequence, tile_width, view_of
+from attn_dispatch.backends.triton.masking import find_reach
+from attn_dispatch.core.call import Sequences
+from attn_dispatch.core.mask import Band
+
+_PROGRAMS = 2048
+_ELEMENTS_PER_STEP = 4096
+
+
+def clear_rows(
+    own: Sequences, other: Sequences, band: Band, tensors: abc.Sequence[Tensor], lse: Tensor | None
+) -> None:
+    """Write 0 to the dead rows of `tensors`, one or two of them, and -inf to those of `lse`."""
+    first, second = tensors[0], tensors[-1]
+    batch, rows, heads, _ = first.shape
+    sequences = batch if own.starts is None else own.starts.numel() - 1
+    unbounded = rows + other.max_length if other.starts is None else 2**29
+    behind, ahead = band.reach(unbounded)
+    width = tile_width(max(first.size(3), second.size(3)))
+    _clear_kernel[sequences, min(max(_PROGRAMS // sequences, 1), rows)](
+        view_of(first),
+        view_of(second) if len(tensors) > 1 else None,
+        lse,
+        own.starts,
+        own.used,
+        other.starts,
+        other.used,
+        rows,
+        other.max_length if other.starts is None else unbounded,
+        heads,
+        min(behind, unbounded),
+        min(ahead, unbounded),
+        int(band.bottom_right),
+        first.size(3),
+        second.size(3),
+        max(_ELEMENTS_PER_STEP // width, 1),
+    )
+
+
+@triton.jit
+def _zero(
+    view: View, batch: tl.tensor, row: tl.tensor, head: tl.tensor, dead: tl.tensor, DIM: tl.constexpr
+) -> None:
+    columns = tl.arange(0, tile_width(DIM))[None, :]
+    pointers = view[0] + batch * view[1] + row * view[2] + head * view[3]
+    tl.store(pointers[:, None] + columns * view[4], 0.0, mask=dead[:, None] & (columns < DIM))
+
+
+@triton.jit(do_not_specialize=("rows", "other_rows", "heads", "behind", "ahead", "bottom_right"))
+def _clear_kernel(
+    first_view: View, second_view: View, lse: tl.tensor,
+    starts: tl.tensor, used: tl.tensor, other_starts: tl.tensor, other_used: tl.tensor,
+    rows: int, other_rows: int, heads: int, behind: int, ahead: int, bottom_right: int,
+    FIRST_DIM: tl.constexpr, SECOND_DIM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0)
+    own = find_sequence(starts, used, index, rows)
+    other = find_sequence(other_starts, other_used, index, other_rows)
+    reach = find_reach(behind, ahead, bottom_right, own.length, other.length)
+    live_begin = tl.minimum(tl.maximum(-reach.high, 0), own.length)
+    live_end = tl.minimum(other.length - reach.low, own.length)
+    live = tl.where(other.length > 0, tl.maximum(live_end - live_begin, 0), 0)
+
+    # A packed sequence answers for the gap after it, and the first also for the one before it.
+    begin, end = 0 * index, rows
+    if starts is not None:
+        begin = tl.where(index == 0, 0, own.start.to(tl.int32))
+        following = tl.minimum(tl.load(starts + index + 1), rows)
+        end = tl.where(index == tl.num_programs(0) - 1, rows, following)
+
+    count = (end - begin - live).to(tl.int64) * heads
+    for at in range(tl.program_id(1).to(tl.int64) * BLOCK, count, tl.num_programs(1) * BLOCK):
+        # One 64-bit division per step, not one per row.
+        slots = (at % heads).to(tl.int32) + tl.arange(0, BLOCK)
+        row, head = begin + at // heads + slots // heads, (slots % heads).to(tl.int64)
+        row += tl.where(row < own.start + live_begin, 0, live)
+        dead = row < end
+        _zero(first_view, own.batch, row, head, dead, FIRST_DIM)
+        if second_view is not None:
+            _zero(second_view, own.batch, row, head, dead, SECOND_DIM)
+        if lse is not None:
+            tl.store(lse + (own.batch * heads + head) * rows + row, float("-inf"), mask=dead)

@@ -1,0 +1,93 @@
+"""The forward and backward passes, block by block, in fp32 or fp64."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.unfused import dropout, scores
+from attn_dispatch.backends.unfused.blocks import blocks
+from attn_dispatch.backends.unfused.scores import by_group, grouped_matmul
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import empty_rows
+
+
+def forward(call: Call) -> Forward:
+    out = empty_rows(call.q, call.v.size(3), call.out_dtype).zero_()
+    lse, reached = call.empty_lse().zero_(), call.empty_lse().zero_()
+    max_logit = lse.new_full((lse.size(1),), -torch.inf)
+    rng_state = dropout.draw_state(call)
+    with _without_autocast(call):
+        for block in blocks(call):
+            q, k, v = scores.read_qkv(call, block)
+            logits = scores.compute(call, block, q, k).values
+            peak = logits.amax(3, keepdim=True)
+            weights = logits.sub_(_finite(peak)).exp_()
+            total = weights.sum(3, keepdim=True)
+            if rng_state is not None:
+                weights *= dropout.factors(call, block, rng_state)
+            # The peak's own term is 1, so only a row that sees no key has a total below 1.
+            block.queries.add_to(out, grouped_matmul(weights, v) / total.clamp(min=1))
+            block.queries.add_to(_as_rows(lse), peak + total.log())
+            block.queries.add_to(_as_rows(reached), torch.ones_like(peak))
+            max_logit = torch.maximum(max_logit, peak.amax((0, 2, 3)))
+    lse.masked_fill_(reached == 0, -torch.inf)
+    return Forward(out, lse, rng_state, max_logit if call.params.return_max_logit else None)
+
+
+def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
+    dtype, heads_kv = call.lse_dtype, call.k.size(2)
+    dq = empty_rows(call.q).zero_()
+    dk, dv = (empty_rows(tensor, dtype=dtype).zero_() for tensor in (call.k, call.v))
+    dbias = None
+    if call.bias is not None and call.params.core_attention_bias_requires_grad:
+        dbias = torch.zeros_like(call.bias, dtype=dtype)
+
+    with _without_autocast(call):
+        for block in blocks(call):
+            queries, keys = block.queries, block.keys
+            q, k, v = scores.read_qkv(call, block)
+            logits, tanh = scores.compute(call, block, q, k)
+            weights = logits.sub_(_finite(queries.read(_as_rows(saved.lse), dtype))).exp_()
+            dout = queries.read(grad_out, dtype)
+            delta = (dout * queries.read(saved.out, dtype)).sum(3, keepdim=True)
+            if grad_lse is not None:
+                delta -= queries.read(_as_rows(grad_lse), dtype)
+
+            dweights, dropped = grouped_matmul(dout, v.mT), weights
+            if saved.rng_state is not None:
+                factors = dropout.factors(call, block, saved.rng_state)
+                dweights, dropped = dweights.mul_(factors), factors.mul_(weights)
+            dlogits = dweights.sub_(delta).mul_(weights)
+            if dbias is not None:
+                part = block.cut(dbias)
+                part += dlogits.sum_to_size(part.shape)
+            if tanh is not None:
+                dlogits *= 1 - tanh.square_()
+
+            queries.add_to(dq, grouped_matmul(dlogits, k) * call.scale)
+            keys.add_to(dk, by_group(dlogits, heads_kv).mT @ by_group(q * call.scale, heads_kv))
+            keys.add_to(dv, by_group(dropped, heads_kv).mT @ by_group(dout, heads_kv))
+
+    if dbias is not None and call.bias is not None:
+        dbias = dbias.to(call.bias.dtype)
+    return Gradients(dq, dk.to(call.k.dtype), dv.to(call.v.dtype), dbias)
+
+
+def _as_rows(lse: Tensor) -> Tensor:
+    return lse.transpose(1, 2).unsqueeze(3)
+
+
+def _finite(shift: Tensor) -> Tensor:
+    """A row that sees no key is not shifted: its weights are exp(-inf) = 0, not NaN."""
+    return shift.masked_fill(shift == -torch.inf, 0)
+
+
+def _without_autocast(call: Call) -> AbstractContextManager[object]:
+    device = call.q.device.type
+    available = torch.amp.is_autocast_available(device)
+    return torch.autocast(device, enabled=False) if available else nullcontext()
+
+
+BACKEND = Backend(forward, backward)

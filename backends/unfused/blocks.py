@@ -1,0 +1,124 @@
+"""Cutting a call into blocks of scores, and moving rows between a block and the full tensors."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.call import Call, Sequences
+
+CPU_BLOCK_ELEMENTS = 1 << 21
+GPU_BLOCK_ELEMENTS = 1 << 25
+_MIN_ROWS, _MAX_BANDED_ROWS = 16, 256
+
+
+class Rows:
+    """Positions `span` of the sequences `batch`, whether dense, packed or paged."""
+
+    def __init__(self, call: Call, batch: slice, span: slice, *, keys: bool) -> None:
+        sequences, tensor = (call.keys, call.k) if keys else (call.queries, call.q)
+        padding = call.padding_kv if keys else call.padding_q
+        self.span = span
+        self.positions = positions = torch.arange(span.start, span.stop, device=tensor.device)
+
+        self.valid: Tensor | None = None
+        """[b, n], or None when every row is."""
+        if sequences.starts is not None or sequences.used is not None:
+            self.valid = positions < _lengths(call, sequences)[batch, None]
+        if padding is not None:
+            unpadded = ~padding[batch, span]
+            self.valid = unpadded if self.valid is None else self.valid & unpadded
+
+        self.index: tuple[slice, slice] | tuple[Tensor, Tensor] = (batch, span)
+        if keys and call.page_table is not None:
+            page_count, page_size = tensor.shape[:2]
+            pages = call.page_table[batch][:, positions // page_size].long()
+            self.index = (pages.clamp(0, page_count - 1), (positions % page_size).expand_as(pages))
+        elif sequences.starts is not None:
+            rows = (sequences.starts[batch, None] + positions).clamp(0, tensor.size(1) - 1)
+            self.index = (torch.zeros_like(rows), rows)
+
+    def read(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """[batch, rows, h, d] to [b, h, n, d], with 0 for whatever the invalid rows hold."""
+        return self._zero_invalid(tensor[self.index].to(dtype)).transpose(1, 2)
+
+    def add_to(self, tensor: Tensor, values: Tensor) -> None:
+        """The reverse of `read`. Invalid rows may alias valid ones, so they add 0."""
+        values = self._zero_invalid(values.transpose(1, 2)).to(tensor.dtype)
+        first, second = self.index
+        if isinstance(first, Tensor) and isinstance(second, Tensor):
+            tensor.index_put_((first, second), values, accumulate=True)
+        else:
+            tensor[self.index] += values
+
+    def _zero_invalid(self, rows: Tensor) -> Tensor:
+        return rows if self.valid is None else torch.where(self.valid[:, :, None, None], rows, 0)
+
+
+class Block(NamedTuple):
+    batch: slice
+    queries: Rows
+    keys: Rows
+    offset: Tensor | int
+    """Of the diagonal: a number, or [b, 1, 1, 1]."""
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """This block's part of a tensor that broadcasts to [b, h, sq, skv]."""
+        spans = self.batch, slice(None), self.queries.span, self.keys.span
+        pairs = zip(spans, tensor.shape, strict=True)
+        return tensor[tuple(span if size > 1 else slice(None) for span, size in pairs)]
+
+
+def blocks(call: Call) -> Iterator[Block]:
+    """Blocks that each hold all the keys their queries can see. Both passes get the same ones."""
+    params = call.params
+    budget = CPU_BLOCK_ELEMENTS if call.q.is_cpu else GPU_BLOCK_ELEMENTS
+    heads, dim = params.num_heads, max(params.head_dim_qk, params.head_dim_v)
+    max_q, max_kv = params.max_seqlen_q, params.max_seqlen_kv
+    rows = min(max(budget // (heads * max_kv), _MIN_ROWS), max_q)
+    if params.band.is_bounded:
+        rows = min(rows, _MAX_BANDED_ROWS)
+    sequences = max(budget // (heads * max(rows * max_kv, (rows + max_kv) * dim)), 1)
+    offsets = _diagonal_offsets(call)
+
+    for first in range(0, params.batch_size, sequences):
+        batch = slice(first, min(first + sequences, params.batch_size))
+        length_q, length_kv = _longest(call, call.queries, batch), _longest(call, call.keys, batch)
+        offset = offsets if isinstance(offsets, int) else offsets[batch, None, None, None]
+        left, right = params.band.reach(max_q + max_kv)
+        lowest, highest = (offset, offset) if isinstance(offset, int) else (-max_q, max_kv)
+        for start in range(0, length_q, rows):
+            span = slice(start, min(start + rows, length_q))
+            seen = slice(max(start + lowest - left, 0), min(span.stop + highest + right, length_kv))
+            if seen.start < seen.stop:
+                queries = Rows(call, batch, span, keys=False)
+                yield Block(batch, queries, Rows(call, batch, seen, keys=True), offset)
+
+
+def _lengths(call: Call, sequences: Sequences) -> Tensor:
+    return sequences.lengths(call.params.batch_size, call.q.device)
+
+
+def _longest(call: Call, sequences: Sequences, batch: slice) -> int:
+    """Exact on a CPU. Elsewhere a bound, as reading the lengths would cost a sync."""
+    if call.q.is_cpu and call.params.is_ragged:
+        return int(_lengths(call, sequences)[batch].max())
+    return sequences.max_length
+
+
+def _diagonal_offsets(call: Call) -> Tensor | int:
+    params = call.params
+    if not params.band.bottom_right:
+        return 0
+    if not params.is_ragged and call.padding_q is None:
+        return params.max_seqlen_kv - params.max_seqlen_q
+    end_q, end_kv = _lengths(call, call.queries), _lengths(call, call.keys)
+    if call.padding_q is not None and call.padding_kv is not None:
+        end_q, end_kv = _valid_end(call.padding_q, end_q), _valid_end(call.padding_kv, end_kv)
+    return end_kv - end_q
+
+
+def _valid_end(padding: Tensor, lengths: Tensor) -> Tensor:
+    ends = torch.arange(1, padding.size(1) + 1, device=padding.device)
+    return (ends * (~padding & (ends <= lengths[:, None]))).amax(1)

@@ -1,0 +1,80 @@
+"""The scores of one block: the definition of a call, term by term."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends.unfused.blocks import Block
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.mask import OPEN
+
+
+class Scores(NamedTuple):
+    values: Tensor
+    """[b, h, n, m], -inf where hidden."""
+    tanh: Tensor | None
+    """Of the softcap, for its derivative."""
+
+
+def read_qkv(call: Call, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+    """[b, heads, n, d] each, in the precision that the block is computed in."""
+    dtype = call.lse_dtype
+    return (
+        _descale(block.queries.read(call.q, dtype), call.q_descale),
+        _descale(block.keys.read(call.k, dtype), call.k_descale),
+        _descale(block.keys.read(call.v, dtype), call.v_descale),
+    )
+
+
+def _descale(rows: Tensor, descale: Tensor | None) -> Tensor:
+    if descale is None:
+        return rows
+    return (rows.unflatten(1, (descale.numel(), -1)) * descale[:, None, None, None]).flatten(1, 2)
+
+
+def by_group(per_head: Tensor, heads_kv: int) -> Tensor:
+    """[b, h, n, x] to [b, h_kv, group * n, x], so that k and v need no copy per query head."""
+    return per_head.reshape(per_head.size(0), heads_kv, -1, per_head.size(3))
+
+
+def grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:
+    product = by_group(per_head, per_group.size(1)) @ per_group
+    return product.view(*per_head.shape[:3], per_group.size(3))
+
+
+def compute(call: Call, block: Block, q: Tensor, k: Tensor) -> Scores:
+    scores, tanh = grouped_matmul(q, k.mT).mul_(call.scale), None
+    if softcap := call.params.softcap:
+        tanh = scores.div_(softcap).tanh_()
+        scores = tanh * softcap
+    if call.bias is not None:
+        scores += block.cut(call.bias).to(scores.dtype)
+    if call.alibi_slopes is not None:
+        slopes = block.cut(call.alibi_slopes[:, :, None, None]).to(scores.dtype)
+        scores -= slopes * _past_diagonal(block).abs()
+    if (hidden := _hidden(call, block)) is not None:
+        scores.masked_fill_(hidden, -torch.inf)
+    return Scores(scores, tanh)
+
+
+def _past_diagonal(block: Block) -> Tensor:
+    """j - (i + o)"""
+    return block.keys.positions - (block.queries.positions[:, None] + block.offset)
+
+
+def _hidden(call: Call, block: Block) -> Tensor | None:
+    left, right, _ = call.params.band
+    parts = []
+    if left != OPEN:
+        parts.append(_past_diagonal(block) < -left)
+    if right != OPEN:
+        parts.append(_past_diagonal(block) > right)
+    if block.queries.valid is not None:
+        parts.append(~block.queries.valid[:, None, :, None])
+    if block.keys.valid is not None:
+        parts.append(~block.keys.valid[:, None, None, :])
+    if call.hidden is not None:
+        parts.append(block.cut(call.hidden))
+    return reduce(torch.logical_or, parts) if parts else None

@@ -1,0 +1,31 @@
+"""What the flash and cuDNN kernels all need of their inputs."""
+
+from torch import Tensor
+
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import empty_rows
+
+_VECTOR = 8  # elements of fp16 or bf16 in a 16-byte access
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself if every head starts on a 16-byte boundary of its own, else a copy."""
+    *outer, last = tensor.stride()
+    on_boundaries = not (outer[0] | outer[1] | outer[2]) % _VECTOR and not tensor.data_ptr() % 16
+    if last == 1 and on_boundaries and 0 not in outer:
+        return tensor
+    return empty_rows(tensor).copy_(tensor)
+
+
+def aligned_qkv(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    return aligned(call.q), aligned(call.k), aligned(call.v)
+
+
+def equal_head_dims(dim_qk: int, dim_v: int) -> tuple[int, int]:
+    dim = -(-max(dim_qk, dim_v) // _VECTOR) * _VECTOR
+    return dim, dim
+
+
+def equal_or_mla_head_dims(dim_qk: int, dim_v: int) -> tuple[int, int]:
+    """For libraries whose only kernels for unequal heads are those of latent attention."""
+    return (dim_qk, dim_v) if (dim_qk, dim_v) == (192, 128) else equal_head_dims(dim_qk, dim_v)
