@@ -1,0 +1,120 @@
+"""The accuracy rule: an answer may be about twice as far from fp64 as textbook attention is."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.layout import from_rows, to_rows
+from attn_dispatch.testing.oracle import textbook_attention
+
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_OF_NO_MEANING = ("backend", "deterministic", "return_lse", "return_max_logit")
+
+Arguments = Mapping[str, Any]
+"""The arguments of `attention()`, all by name."""
+
+
+class Deviation(NamedTuple):
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def is_acceptable(self) -> bool:
+        return self.error <= self.allowed  # False for NaN
+
+    def __str__(self) -> str:
+        return f"{self.name} is off by {self.error:.2e} (allowed: {self.allowed:.2e})"
+
+
+class Reference:
+    """The oracle's results for one call, and the error that the rule allows in each."""
+
+    def __init__(
+        self, arguments: Arguments, grad_out: Tensor | None = None, grad_lse: Tensor | None = None
+    ) -> None:
+        dtype = arguments["q"].dtype if arguments["q"].element_size() > 1 else torch.bfloat16
+        self.exact, plain = (
+            evaluate(_textbook, _in_dtype(arguments, each), grad_out, grad_lse)
+            for each in (torch.float64, dtype)
+        )
+        factor = 2 if arguments.get("softcap") is None else 3
+        eps = torch.finfo(dtype).eps * (16 if dtype == torch.float32 else 1)
+        self.allowed = {
+            name: factor * _distance(plain[name], exact)
+            + eps * _largest(exact.nan_to_num(neginf=0))
+            + 1e-5
+            for name, exact in self.exact.items()
+        }
+
+    def compare(self, results: Mapping[str, Tensor]) -> list[Deviation]:
+        return [
+            Deviation(name, _distance(results[name], exact), self.allowed[name])
+            for name, exact in self.exact.items()
+        ]
+
+
+def evaluate(
+    attend: Callable[..., Any],
+    arguments: Arguments,
+    grad_out: Tensor | None = None,
+    grad_lse: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """Call a function like `attention()`, and name its results: out, lse, max_logit, dq and so on."""
+    leaves = {
+        name: arguments[name].detach().requires_grad_()
+        for name in DIFFERENTIABLE
+        if grad_out is not None and arguments.get(name) is not None
+    }
+    returned = attend(**{**arguments, **leaves})
+    names = ["out", *(name for name in ("lse", "max_logit") if arguments.get(f"return_{name}"))]
+    results = dict(zip(names, returned if len(names) > 1 else [returned], strict=True))
+    if grad_out is not None:
+        pairs = [
+            (results[name], grad.to(results[name].dtype))
+            for name, grad in (("out", grad_out), ("lse", grad_lse))
+            if grad is not None and results[name].requires_grad
+        ]
+        if pairs:
+            torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
+        for name, leaf in leaves.items():
+            results[f"d{name}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+    return {name: result.detach() for name, result in results.items()}
+
+
+def _textbook(**arguments: Any) -> Any:
+    meaningful = {name: value for name, value in arguments.items() if name not in _OF_NO_MEANING}
+    answer = textbook_attention(**meaningful)
+    extras = [getattr(answer, x) for x in ("lse", "max_logit") if arguments.get(f"return_{x}")]
+    return (answer.out, *extras) if extras else answer.out
+
+
+def _in_dtype(arguments: Arguments, dtype: torch.dtype) -> dict[str, Any]:
+    converted = dict(arguments)
+    if converted.pop("dropout_p", 0):
+        raise ValueError("dropout_p is not 0; the oracle cannot know a kernel's random mask")
+    for name in "qkv":
+        tensor, descale = arguments[name], converted.pop(f"{name}_descale", None)
+        if descale is not None:
+            paged = name != "q" and arguments.get("page_table") is not None
+            qkv_format = "bshd" if paged else arguments.get("qkv_format", "bshd")
+            rows = to_rows(tensor.double(), qkv_format)
+            per_head = descale.flatten().repeat_interleave(rows.size(2) // descale.numel())
+            tensor = from_rows(rows * per_head[:, None], qkv_format)
+        converted[name] = tensor.to(dtype)
+    if dtype == torch.float64:
+        extras = [name for name in ("bias", "sinks", "alibi_slopes") if name in arguments]
+        converted |= {name: arguments[name].double() for name in extras if arguments[name] is not None}
+    return converted
+
+
+def _distance(result: Tensor, exact: Tensor) -> float:
+    if result.shape != exact.shape:
+        return torch.inf
+    return _largest((result.double() - exact).masked_fill(result == exact, 0))
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from attn_dispatch.selection.settings import VARIABLES
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _clean_start(monkeypatch):
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The (backend, pass) of each kernel call made during the test, in order."""
+    from attn_dispatch.backends import registry
+
+    calls, load = [], registry.load
+
+    def spying_load(name):
+        def spy(which):
+            def run(*args):
+                calls.append((name, which))
+                return getattr(load(name), which)(*args)
+
+            return run
+
+        return load(name)._replace(forward=spy("forward"), backward=spy("backward"))
+
+    monkeypatch.setattr(registry, "load", spying_load)
+    return calls

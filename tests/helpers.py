@@ -1,0 +1,72 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from attn_dispatch import Platform
+from attn_dispatch.backends import registry
+from attn_dispatch.selection import matrix
+from attn_dispatch.testing.cases import Inputs
+from attn_dispatch.testing.conformance import deviations
+
+HAS_GPU = torch.cuda.is_available()
+CPU_BACKENDS = ("flash_torch", "unfused") if HAS_GPU else ("flash_torch", "triton", "unfused")
+FUSED = tuple(name for name in registry.NAMES if name != "unfused")
+
+
+def on_gpu(backend, *values, label=""):
+    """A parameter set that needs a GPU, and the backend's optional library."""
+    marks = [pytest.mark.gpu]
+    if HAS_GPU and backend:
+        absent = next(matrix.platform_objections(backend, Platform.current()), None)
+        marks.append(pytest.mark.skipif(absent is not None, reason=str(absent)))
+    return pytest.param(backend, "cuda", *values, marks=marks, id=f"{backend}-cuda{label}")
+
+
+def targets(*names):
+    """Parametrize `backend` and `device` over everywhere the named backends run; by default all."""
+    names = names or registry.NAMES
+    cpu = [pytest.param(name, "cpu") for name in names if name in (*CPU_BACKENDS, None)]
+    return pytest.mark.parametrize(("backend", "device"), cpu + [on_gpu(name) for name in names])
+
+
+def half(device):
+    """bf16, but for a CPU, where Triton's interpreter multiplies it wrongly."""
+    return torch.float16 if device == "cpu" else torch.bfloat16
+
+
+def qkv(b=2, sq=8, skv=None, h=4, hkv=None, d=64, dv=None, dtype=torch.float32, device="cpu"):
+    skv, hkv = sq if skv is None else skv, hkv or h
+    shapes = {"q": (b, sq, h, d), "k": (b, skv, hkv, d), "v": (b, skv, hkv, dv or d)}
+    return {name: torch.randn(shape, dtype=dtype, device=device) for name, shape in shapes.items()}
+
+
+def int32(values, device="cpu"):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def packed(lengths, lengths_kv=None, spare=0, device="cpu", **sizes):
+    """The arguments of a thd call, with `spare` rows after the last sequence."""
+    rows = sum(lengths) + spare, sum(lengths_kv or lengths) + spare
+    arguments = {name: x[0] for name, x in qkv(1, *rows, device=device, **sizes).items()}
+    for side, each in (("q", lengths), ("kv", lengths_kv)):
+        if each:
+            arguments[f"cu_seqlens_{side}"] = int32([0, *accumulate(each)], device)
+            arguments[f"max_seqlen_{side}"] = max(each)
+    return {**arguments, "qkv_format": "thd"}
+
+
+def grad_for(arguments):
+    q = arguments["q"]
+    return torch.randn(*q.shape[:-1], arguments["v"].size(-1), device=q.device).to(q.dtype)
+
+
+def assert_right(backend, arguments, grad_out="random", grad_lse=None):
+    """The output and all gradients meet the accuracy rule."""
+    grad_out = grad_for(arguments) if isinstance(grad_out, str) else grad_out
+    found = deviations(backend, Inputs(arguments, grad_out, grad_lse))
+    assert not [str(deviation) for deviation in found if not deviation.is_acceptable]
+
+
+def both_passes(backend):
+    return [(backend, "forward"), (backend, "backward")]
