@@ -22,6 +22,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+def pytest_runtest_logfinish():
+    """A faulting kernel spoils its process's CUDA context, so let xdist start a new worker."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(autouse=True)
 def _clean_start(monkeypatch):
     for name in VARIABLES:

@@ -46,10 +46,11 @@ def claimed_cases(backend: str, platform: Platform, seed: int = 0) -> list[Case]
         for case in _candidates(axes, seed)
         if not objections(backend, case, platform)
     }
-    uncovered, chosen = set().union(*pairs.values()), []
-    while uncovered:
-        chosen.append(max(pairs, key=lambda case: len(pairs[case] & uncovered)))
-        uncovered -= pairs[chosen[-1]]
+    chosen = []
+    while pairs:
+        chosen.append(max(pairs, key=lambda case: len(pairs[case])))
+        covered = pairs[chosen[-1]]
+        pairs = {case: rest for case, own in pairs.items() if (rest := own - covered)}
     return chosen
 
 

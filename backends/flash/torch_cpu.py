@@ -1,6 +1,7 @@
 """PyTorch's CPU flash kernel. It knows no lengths, so ragged input runs a sequence at a time."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -46,6 +47,10 @@ def _forward(call: Call, *qkv: Tensor) -> tuple[Tensor, Tensor]:
 
 def _backward(call: Call, *tensors: Tensor) -> list[Tensor]:
     *matrices, lse = tensors
+    dtype = matrices[0].dtype
+    # Without matrix units for it, the half-precision kernel is ten times slower than fp32's.
+    if dtype == torch.float16 or (dtype == torch.bfloat16 and not _has_amx()):
+        matrices = [matrix.float() for matrix in matrices]
     grads = _backward_op(
         *map(_heads_first, matrices),
         logsumexp=lse.transpose(1, 2),
@@ -53,7 +58,12 @@ def _backward(call: Call, *tensors: Tensor) -> list[Tensor]:
         is_causal=call.params.band.is_bounded,
         scale=call.scale,
     )
-    return [grad.transpose(1, 2) for grad in grads]
+    return [grad.transpose(1, 2).to(dtype) for grad in grads]
+
+
+@cache
+def _has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

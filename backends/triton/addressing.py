@@ -1,7 +1,4 @@
-"""Where rows are: in a tensor of any strides, within a dense, padded or packed sequence.
-
-A `view` is (pointer, batch stride, row stride, head stride, column stride). Offsets are 64-bit.
-"""
+"""Where rows are: in a tensor of any strides, within a dense, padded or packed sequence."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-View = tuple[Any, ...]
+
+class View(NamedTuple):
+    """A [batch, rows, heads, dim] tensor, as one kernel argument."""
+
+    data: Any
+    batch_stride: int
+    row_stride: int
+    head_stride: int
+    column_stride: int
 
 
 def view_of(tensor: Tensor) -> View:
-    return tensor, *tensor.stride()
+    return View(tensor, *tensor.stride())
 
 
 class Sequence(NamedTuple):
@@ -48,10 +53,10 @@ def row_pointers(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    corner = sequence.batch * view[1] + (sequence.start + first) * view[2]
-    corner += head.to(tl.int64) * view[3]
+    corner = sequence.batch * view.batch_stride + (sequence.start + first) * view.row_stride
+    corner += head.to(tl.int64) * view.head_stride
     rows, columns = tl.arange(0, ROWS).to(tl.int64), tl.arange(0, COLUMNS).to(tl.int64)
-    return view[0] + corner + (rows[:, None] * view[2] + columns[None, :] * view[4])
+    return view.data + corner + (rows[:, None] * view.row_stride + columns[None, :] * view.column_stride)
 
 
 @triton.constexpr_function
@@ -75,7 +80,7 @@ def load_rows(
     if EDGE or DIM != WIDTH:
         inside = tl.arange(0, WIDTH)[None, :] < DIM
         if EDGE:
-            inside = inside & (first + tl.arange(0, ROWS) < sequence.length)[:, None]
+            inside = inside & (tl.arange(0, ROWS) < sequence.length - first)[:, None]
         rows = tl.load(pointers, mask=inside, other=0.0)
     else:
         rows = tl.load(pointers)
@@ -95,7 +100,7 @@ def store_rows(
     ROWS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
     rows = (first + tl.arange(0, ROWS))[:, None]
-    values = tl.where(rows < sequence.length, values, 0.0).to(view[0].dtype.element_ty)
+    values = tl.where(rows < sequence.length, values, 0.0).to(view.data.dtype.element_ty)
     inside = (rows < sequence.writable) & (tl.arange(0, WIDTH)[None, :] < DIM)
     tl.store(row_pointers(view, sequence, head, first, ROWS, WIDTH), values, mask=inside)
 

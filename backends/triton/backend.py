@@ -13,6 +13,7 @@ from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.clear import clear_rows
 from attn_dispatch.backends.triton.forward import forward_kernel
 from attn_dispatch.backends.triton.geometry import geometry
+from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_for
 from attn_dispatch.core.call import Call
@@ -27,23 +28,23 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
     triton.runtime.driver.active.get_current_target()
 
 
-def forward(call: Call) -> Forward:
-    q, k, v = call.q, call.k, call.v
+def forward(call: Call, tiles: Tiles | None = None) -> Forward:
+    q, k, v, tiles = call.q, call.k, call.v, tiles or tiles_of(call)
     out, lse = empty_rows(q, v.size(3)), call.empty_lse()
-    _launch(forward_kernel, call, _tiles(call).forward, q, (q, k, v, out), lse)
+    _launch(forward_kernel, call, tiles.forward, q, (q, k, v, out), lse)
     if call.params.is_packed:
         clear_rows(call.queries, call.keys, _NO_BAND, [out], lse)
     return Forward(out, lse)
 
 
-def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    q, k, v, tiles = call.q, call.k, call.v, _tiles(call)
+def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, tiles: Tiles | None = None) -> Gradients:
+    q, k, v, tiles = call.q, call.k, call.v, tiles or tiles_of(call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
     dlse = None if grad_lse is None else grad_lse.contiguous()
-    scratch = call.empty_lse(), call.empty_lse()
+    terms = empty_row_terms(call)
     views = q, k, v, saved.out, grad_out, dq
-    _launch(dq_kernel, call, tiles.dq, q, views, saved.lse, dlse, *scratch)
-    _launch(dkdv_kernel, call, tiles.dkdv, k, (q, k, v, grad_out, dk, dv), *scratch)
+    _launch(dq_kernel, call, tiles.dq, q, views, saved.lse, dlse, terms)
+    _launch(dkdv_kernel, call, tiles.dkdv, k, (q, k, v, grad_out, dk, dv), terms)
     if call.params.is_packed:
         clear_rows(call.queries, call.keys, _NO_BAND, [dq], None)
         clear_rows(call.keys, call.queries, _NO_BAND, [dk, dv], None)
@@ -67,7 +68,7 @@ def _launch(
     )
 
 
-def _tiles(call: Call) -> Tiles:
+def tiles_of(call: Call) -> Tiles:
     """Chosen by window and never by length, so that a new length compiles nothing."""
     params = call.params
     left, right = params.window_size or (OPEN, OPEN)

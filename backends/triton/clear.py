@@ -50,8 +50,8 @@ def _zero(
     view: View, batch: tl.tensor, row: tl.tensor, head: tl.tensor, dead: tl.tensor, DIM: tl.constexpr
 ) -> None:
     columns = tl.arange(0, tile_width(DIM))[None, :]
-    pointers = view[0] + batch * view[1] + row * view[2] + head * view[3]
-    tl.store(pointers[:, None] + columns * view[4], 0.0, mask=dead[:, None] & (columns < DIM))
+    pointers = view.data + batch * view.batch_stride + row * view.row_stride + head * view.head_stride
+    tl.store(pointers[:, None] + columns * view.column_stride, 0.0, mask=dead[:, None] & (columns < DIM))
 
 
 @triton.jit(do_not_specialize=("rows", "other_rows", "heads", "behind", "ahead", "bottom_right"))

@@ -21,9 +21,10 @@ from attn_dispatch.backends.triton.scoring import LN_2, LOG2_E, finite, tile_sco
 def forward_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, lse: tl.tensor,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
-    rows_q: int, rows_kv: int, sequences: int, heads: int, group: int,
+    rows_q: int, rows_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, scale: float,
-    DIM_QK: tl.constexpr, DIM_V: tl.constexpr, OWN: tl.constexpr, OTHER: tl.constexpr,
+    GROUP: tl.constexpr, DIM_QK: tl.constexpr, DIM_V: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     index, head, first = assign_tile(starts_q, rows_q, sequences, heads, OWN, True)
     queries = find_sequence(starts_q, used_q, index, rows_q)
@@ -38,8 +39,8 @@ def forward_kernel(
     for EDGE in tl.static_range(2):
         for step in range(step_count(walk, EDGE)):
             key = step_row(walk, step, OTHER, EDGE)
-            k = load_rows(k_view, keys, head // group, key, OTHER, DIM_QK, EDGE)
-            v = load_rows(v_view, keys, head // group, key, OTHER, DIM_V, EDGE)
+            k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE)
+            v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE)
             scores = tile_scores(q, k, reach, first, key, EDGE)
             new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * LOG2_E))
             shift = finite(new_peak) if EDGE else new_peak

@@ -22,11 +22,11 @@ def geometry(call: Call) -> dict[str, Any]:
         "rows_kv": rows_kv,
         "sequences": params.batch_size,
         "heads": params.num_heads,
-        "group": params.num_heads // params.num_gqa_groups,
         "left": min(left, unbounded),
         "right": min(right, unbounded),
         "bottom_right": int(params.band.bottom_right),
         "scale": call.scale,
+        "GROUP": params.num_heads // params.num_gqa_groups,
         "DIM_QK": call.q.size(3),
         "DIM_V": call.v.size(3),
     }

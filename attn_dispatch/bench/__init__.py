@@ -1,0 +1,1 @@
+"""Measuring the dispatcher beside each backend and the peer libraries, answers checked first."""

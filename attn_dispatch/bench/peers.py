@@ -1,0 +1,165 @@
+"""The peers, called as their own users would: masks and plans are made once, outside the timing.
+
+Each takes a workload and its arguments, and gives a function of (q, k, v, bias, sinks).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from attn_dispatch.bench.workloads import Workload, prefix_docs_visible
+
+Attend = Callable[..., Tensor]
+Peer = Callable[[Workload, dict[str, Any]], Attend]
+_Rule = Callable[[Tensor, Any, Tensor, Tensor], Tensor]
+
+
+class UnsupportedError(Exception):
+    """A peer has no way to express a workload."""
+
+
+def require_none_of(workload: Workload, *features: str) -> None:
+    if present := [feature for feature in features if getattr(workload, feature)]:
+        raise UnsupportedError(f"no {', '.join(present)}")
+
+
+def require_half_on_gpu(arguments: dict[str, Any]) -> None:
+    if not arguments["q"].is_cuda or arguments["q"].dtype == torch.float32:
+        raise UnsupportedError("needs a GPU, and fp16 or bf16")
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.dim() == 4 else tensor[None]).transpose(1, 2)
+
+
+def tokens_first(tensor: Tensor, workload: Workload) -> Tensor:
+    return tensor.squeeze(0).transpose(0, 1) if workload.packed else tensor.transpose(1, 2)
+
+
+def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
+    from torch.nn.attention.bias import causal_lower_right
+
+    require_none_of(workload, "softcap", "sinks")
+    (rows, keys), q = workload.rows, arguments["q"]
+    is_dense = workload.window is not None or any(
+        getattr(workload, name) for name in ("lengths", "packed", "prefix_docs", "alibi")
+    )
+    mask, is_causal = None, workload.causal and rows == keys and not is_dense
+    if is_dense:
+        i, j = torch.arange(rows, device=q.device)[:, None], torch.arange(keys, device=q.device)
+        batch = torch.arange(workload.batch, device=q.device)[:, None, None, None]
+        rule = _visibility(workload, arguments)
+        mask = None if rule is None else rule(batch, None, i, j)
+        if workload.alibi:
+            distance = (i + keys - rows - j).abs()
+            alibi = (-arguments["alibi_slopes"][None, :, None, None] * distance).to(q.dtype)
+            mask = alibi if mask is None else alibi.masked_fill(~mask, -torch.inf)
+    elif workload.causal and 1 < rows != keys:
+        mask = causal_lower_right(rows, keys)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        out = scaled_dot_product_attention(
+            *map(heads_first, (q, k, v)),
+            attn_mask=mask if bias is None else bias,
+            dropout_p=workload.dropout,
+            is_causal=is_causal,
+            enable_gqa=workload.group > 1,
+        )
+        return tokens_first(out, workload)
+
+    return attend
+
+
+def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+    require_none_of(workload, "dropout")
+    (rows, keys), device = workload.rows, arguments["q"].device
+    if device.type != "cuda":
+        raise UnsupportedError("needs a GPU")
+    torch.compiler.reset()  # each workload recompiles, and past a limit Dynamo would run eagerly
+    compiled = torch.compile(flex_attention, dynamic=False)
+    rule, block_mask = _visibility(workload, arguments, pad_queries=True), None
+    if rule is not None:
+        batch = workload.batch if workload.lengths else None
+        block_mask = create_block_mask(rule, batch, None, rows, keys, device=device)
+    slopes, softcap = arguments.get("alibi_slopes"), workload.softcap
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        def modify(score: Tensor, _batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            score = score if softcap is None else softcap * torch.tanh(score / softcap)
+            score = score if bias is None else score + bias[0, head, i, j]
+            return score if slopes is None else score - slopes[head] * (i + keys - rows - j).abs()
+
+        result: Any = compiled(
+            *map(heads_first, (q, k, v)),
+            score_mod=modify if softcap or workload.bias or workload.alibi else None,
+            block_mask=block_mask,
+            enable_gqa=workload.group > 1,
+            return_aux=None if sinks is None else AuxRequest(lse=True),
+        )
+        if sinks is not None:
+            out, extras = result
+            result = out * torch.sigmoid(extras.lse - sinks[:, None])[..., None].to(out.dtype)
+        return tokens_first(result, workload)
+
+    return attend
+
+
+def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
+    require_half_on_gpu(arguments)
+    require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs")
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    options = {
+        "causal": workload.causal,
+        "window_size": (workload.window, None),
+        "softcap": workload.softcap or 0.0,
+    }
+    if workload.lengths:
+        options["seqused_q"] = options["seqused_k"] = arguments["seqlens_q"]
+    if workload.packed:
+        options["cu_seqlens_q"] = options["cu_seqlens_k"] = arguments["cu_seqlens_q"]
+        options["max_seqlen_q"] = options["max_seqlen_k"] = max(workload.packed)
+    function = flash_attn_varlen_func if workload.lengths or workload.packed else flash_attn_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return function(q, k, v, learnable_sink=sinks, **options)[0]
+
+    return attend
+
+
+def _visibility(
+    workload: Workload, arguments: dict[str, Any], pad_queries: bool = False
+) -> _Rule | None:
+    """The workload's mask as a function of (batch, head, query, key), or None without one."""
+    rows, keys = workload.rows
+    rules: list[_Rule] = []
+    if workload.causal:
+        rules.append(lambda b, h, i, j: j <= i + (keys - rows))
+    if (window := workload.window) is not None:
+        rules.append(lambda b, h, i, j: j >= i + (keys - rows - window))
+    if workload.lengths:
+        lengths = arguments["seqlens_q"]
+        rules.append(lambda b, h, i, j: j < lengths[b])
+        if pad_queries:
+            rules.append(lambda b, h, i, j: i < lengths[b])
+    if workload.packed:
+        document = torch.repeat_interleave(arguments["cu_seqlens_q"].diff())
+        rules.append(lambda b, h, i, j: document[i] == document[j])
+    if workload.prefix_docs:
+        size = workload.seqlen // workload.prefix_docs
+        rules.append(lambda b, h, i, j: prefix_docs_visible(i, j, size))
+
+    def visible(batch: Tensor, head: Any, i: Tensor, j: Tensor) -> Tensor:
+        result = rules[0](batch, head, i, j)
+        for rule in rules[1:]:
+            result = result & rule(batch, head, i, j)
+        return result
+
+    return visible if rules else None

@@ -1,0 +1,128 @@
+"""Running one workload through every contender."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends import registry
+from attn_dispatch.bench import peers
+from attn_dispatch.bench.checking import Checker
+from attn_dispatch.bench.cudnn_peer import cudnn_graphs
+from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
+from attn_dispatch.bench.timing import Step, peak_mib, time_steps
+from attn_dispatch.bench.workloads import Workload
+from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.selection.decision import NoBackendError
+from attn_dispatch.testing.accuracy import DIFFERENTIABLE, evaluate
+
+DISPATCHER = "dispatcher"
+PEERS: dict[str, Peer] = {
+    "peer:sdpa": peers.sdpa,
+    "peer:flex": peers.flex,
+    "peer:fa4": peers.fa4,
+    "peer:cudnn": cudnn_graphs,
+}
+CONTENDERS = (DISPATCHER, *registry.NAMES, *PEERS)
+
+
+@dataclass
+class Result:
+    contender: str
+    status: str = "ok"
+    """ok, unsupported, wrong or error. Only an answer that is ok gets timed."""
+    note: str = ""
+    forward_ms: float | None = None
+    total_ms: float | None = None
+    """Forward and backward, or for inference the forward pass alone."""
+    host_us: float | None = None
+    tflops: float | None = None
+    peak_mib: float | None = None
+    vs_best_peer: float | None = None
+    """The fastest peer's time over this one's: above 1 is faster."""
+
+    @property
+    def is_our_failure(self) -> bool:
+        if self.contender == DISPATCHER:
+            return self.status != "ok"
+        return self.contender not in PEERS and self.status in ("wrong", "error")
+
+
+def run_workload(
+    workload: Workload,
+    contenders: Sequence[str],
+    device: torch.device,
+    repeats: int,
+    report_stage: Callable[[str], None],
+) -> list[Result]:
+    report_stage("oracle")
+    arguments = workload.arguments(device)
+    checker = Checker(workload, arguments)
+    results = {name: Result(name) for name in contenders}
+    steps: dict[tuple[str, str], Step] = {}
+    for name, result in results.items():
+        report_stage(f"checking {name}")
+        if attend := _admit(result, workload, arguments, checker):
+            inputs = {key: x.detach().requires_grad_(workload.train) for key, x in checker.inputs.items()}
+            steps[name, "total"] = partial(_step, attend, inputs, checker.grad_out)
+            if workload.train:
+                steps[name, "forward"] = partial(_step, attend, inputs, None)
+
+    report_stage("timing")
+    timings = time_steps(steps, device, repeats)
+    timed = {name: timings[name, "total"] for name in results if (name, "total") in timings}
+    best_peer = min((timed[name].device_ms for name in PEERS if name in timed), default=None)
+    for name, total in timed.items():
+        result = results[name]
+        result.total_ms, result.host_us = total
+        result.forward_ms = timings.get((name, "forward"), total).device_ms
+        result.tflops = workload.flops() / total.device_ms / 1e9
+        result.peak_mib = peak_mib(steps[name, "total"], device)
+        result.vs_best_peer = best_peer and best_peer / total.device_ms
+    return list(results.values())
+
+
+def _admit(
+    result: Result, workload: Workload, arguments: dict[str, Any], checker: Checker
+) -> Attend | None:
+    """The contender's function if its answer is right; otherwise `result` says what happened."""
+    name = result.contender
+    build = PEERS.get(name, partial(_ours, None if name == DISPATCHER else name))
+    try:
+        # No oracle knows a kernel's random mask, so the check runs without dropout.
+        attend = build(workload.model_copy(update={"dropout": 0.0}), arguments)
+        if faults := checker.faults(attend, ignore_padding=name in PEERS):
+            result.status, result.note = "wrong", "; ".join(map(str, faults))
+            return None
+        if workload.dropout:
+            attend = build(workload, arguments)
+            evaluate(attend, checker.inputs, checker.grad_out)
+    except NoBackendError as error:
+        reasons = error.decision.rejected.get(name, [error.decision.why])
+        result.status, result.note = "unsupported", "; ".join(map(str, reasons))
+    except (UnsupportedError, ImportError) as error:
+        result.status, result.note = "unsupported", str(error)
+    except Exception as error:  # one contender's crash must not cost the others their numbers
+        result.status, result.note = "error", f"{type(error).__name__}: {error}"[:300]
+    else:
+        if name == DISPATCHER and (decision := last_decision()):
+            chosen = dict.fromkeys(filter(None, (decision.backend, decision.backward_backend)))
+            result.note = " + ".join(chosen)
+        return attend
+    return None
+
+
+def _ours(backend: str | None, workload: Workload, arguments: dict[str, Any]) -> Attend:
+    if backend == "triton" and arguments["q"].is_cpu:
+        raise UnsupportedError("needs a GPU")
+    fixed = {name: value for name, value in arguments.items() if name not in DIFFERENTIABLE}
+    return partial(attention, **fixed, dropout_p=workload.dropout, backend=backend)
+
+
+def _step(attend: Attend, inputs: dict[str, Tensor], grad_out: Tensor | None) -> None:
+    out = attend(**inputs)
+    if grad_out is not None:
+        torch.autograd.grad(out, list(inputs.values()), grad_out)

@@ -1,0 +1,84 @@
+"""Times candidate tiles of the Triton kernels on this GPU, for `configs/triton_tiles.toml`.
+
+python -m attn_dispatch.bench.tile_sweep WORKLOAD...
+"""
+
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
+from multiprocessing import get_context
+from unittest.mock import patch
+
+import torch
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from attn_dispatch import functional
+from attn_dispatch.backends.triton import backend
+from attn_dispatch.backends.triton.addressing import tile_width
+from attn_dispatch.backends.triton.tiles import Tile, Tiles
+from attn_dispatch.bench.timing import Step, time_steps
+from attn_dispatch.bench.workloads import Workload, shipped_workloads
+from attn_dispatch.core.call import Call
+from attn_dispatch.ops.autograd import run
+
+_SHOWN = 6
+_MAX_ACCUMULATORS_PER_THREAD = 224
+
+
+def candidates(workload: Workload, kernel: str) -> list[Tile]:
+    """Those whose fp32 accumulators have a chance of fitting in registers."""
+    dim_qk = tile_width(workload.head_dim)
+    dim_v = tile_width(workload.head_dim_v or workload.head_dim)
+    columns = {"forward": dim_v, "dq": dim_qk, "dkdv": dim_qk + dim_v}[kernel]
+    score_tiles = 1 if kernel == "forward" else 2
+    shapes = ((64, 4), (64, 8), (128, 4), (128, 8))
+    return [
+        Tile(own, other, warps, stages)
+        for (own, warps), other, stages in product(shapes, (32, 64, 128), (2, 3))
+        if own * (columns + score_tiles * other) / (32 * warps) <= _MAX_ACCUMULATORS_PER_THREAD
+        and ((own, warps) != (64, 8) or columns >= 384)
+    ]
+
+
+def _call(workload: Workload) -> Call:
+    with patch.object(functional, "run", wraps=run) as spy:
+        functional.attention(**workload.arguments(torch.device("cuda")), backend="triton")
+    return spy.call_args.args[0]
+
+
+def _step(call: Call, kernel: str, tile: Tile) -> Step:
+    """A backward step runs both of its kernels, one of them with its shipped tile."""
+    tiles = backend.tiles_of(call)._replace(**{kernel: tile})
+    if kernel == "forward":
+        return partial(backend.forward, call, tiles)
+    saved = backend.forward(call)
+    return partial(backend.backward, call, saved, torch.randn_like(saved.out), None, tiles)
+
+
+def _compiles(job: tuple[Workload, str, Tile]) -> bool:
+    workload, kernel, tile = job
+    try:
+        _step(_call(workload.scaled_down()), kernel, tile)()
+    except (OutOfResources, PTXASError):
+        return False
+    return True
+
+
+def main(names: list[str]) -> None:
+    workloads = [shipped_workloads()[name].model_copy(update={"softcap": None}) for name in names]
+    sweeps = list(product(workloads, Tiles._fields))
+    jobs = [(*sweep, tile) for sweep in sweeps for tile in candidates(*sweep)]
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        usable = dict(zip(jobs, pool.map(_compiles, jobs), strict=True))
+    for workload, kernel in sweeps:
+        call = _call(workload)
+        tiles = [tile for tile in candidates(workload, kernel) if usable[workload, kernel, tile]]
+        timings = time_steps({tile: _step(call, kernel, tile) for tile in tiles}, call.q.device, 4)
+        ranked = sorted(tiles, key=lambda tile: timings[tile].device_ms)[:_SHOWN]
+        cells = [f"{list(tile)} {timings[tile].device_ms:.3f}" for tile in ranked]
+        print(workload.name, kernel, *cells, sep="  ")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,134 @@
+"""Benchmark workloads, and the `attention()` arguments that each stands for."""
+
+import tomllib
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from attn_dispatch import configs
+from attn_dispatch.nn.alibi import default_alibi_slopes
+from attn_dispatch.selection.conditions import Record
+
+_CPU_BATCH, _CPU_KV_HEADS, _CPU_GROUP, _CPU_SEQLEN = 2, 2, 2, 1024
+
+
+class Workload(Record):
+    name: str
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    batch: PositiveInt = 1
+    seqlen: PositiveInt = 1
+    seqlen_kv: PositiveInt | None = None
+    heads: PositiveInt
+    kv_heads: PositiveInt | None = None
+    head_dim: PositiveInt
+    head_dim_v: PositiveInt | None = None
+    train: bool = True
+    causal: bool = True
+    """Aligned bottom right."""
+    window: NonNegativeInt | None = None
+    """The keys visible before the query's own."""
+    lengths: tuple[PositiveInt, ...] = ()
+    """The valid tokens of each right-padded sequence."""
+    packed: tuple[PositiveInt, ...] = ()
+    """The lengths of the documents in one thd row."""
+    prefix_docs: NonNegativeInt = 0
+    """A dense mask of this many documents, each causal with its first quarter visible to all."""
+    bias: bool = False
+    """A trained [1, h, sq, skv] bias."""
+    alibi: bool = False
+    sinks: bool = False
+    softcap: PositiveFloat | None = None
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """Of q and of k, per batch element."""
+        rows = sum(self.packed) or self.seqlen
+        return rows, self.seqlen_kv or rows
+
+    @property
+    def group(self) -> int:
+        return self.heads // (self.kv_heads or self.heads)
+
+    def flops(self) -> float:
+        """Of the matrix products over visible pairs; the backward pass counts 2.5 times more."""
+        sizes = [(n, n) for n in self.packed or self.lengths] or [self.rows] * self.batch
+        pairs = sum(self._visible_pairs(*size) for size in sizes)
+        forward = 2 * pairs * self.heads * (self.head_dim + (self.head_dim_v or self.head_dim))
+        return forward * (3.5 if self.train else 1)
+
+    def _visible_pairs(self, rows: int, keys: int) -> int:
+        if self.prefix_docs:
+            return int(self._prefix_docs_mask("cpu").sum())
+        diagonal = torch.arange(rows) + keys - rows
+        stop = diagonal + 1 if self.causal else torch.full_like(diagonal, keys)
+        start = 0 if self.window is None else (diagonal - self.window).clamp(min=0)
+        return int((stop - start).clamp(min=0).sum())
+
+    def _prefix_docs_mask(self, device: torch.device | str) -> Tensor:
+        i = torch.arange(self.seqlen, device=device)
+        return prefix_docs_visible(i[:, None], i, self.seqlen // self.prefix_docs)
+
+    def scaled_down(self) -> "Workload":
+        """The same kind of call at a size that a CPU can time."""
+        divisor = max(max(self.rows) // _CPU_SEQLEN, 1)
+        kv_heads = _CPU_KV_HEADS * (1 if self.group > 1 else _CPU_GROUP)
+        changes: dict[str, Any] = {
+            "batch": min(self.batch, _CPU_BATCH),
+            "heads": _CPU_KV_HEADS * _CPU_GROUP,
+            "kv_heads": kv_heads,
+            "lengths": tuple(max(n // divisor, 1) for n in self.lengths[:_CPU_BATCH]),
+            "packed": tuple(max(n // divisor, 1) for n in self.packed),
+        }
+        for name in ("seqlen", "seqlen_kv", "window"):
+            if size := getattr(self, name):
+                changes[name] = max(size // divisor, 1)
+        return self.model_copy(update=changes)
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        """Seeded inputs for `attention()`, in bshd or thd."""
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> Tensor:
+            dtype = getattr(torch, self.dtype)
+            return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+
+        batch = () if self.packed else (self.batch,)
+        (rows, keys), kv_heads = self.rows, self.kv_heads or self.heads
+        arguments: dict[str, Any] = {
+            "q": normal(*batch, rows, self.heads, self.head_dim),
+            "k": normal(*batch, keys, kv_heads, self.head_dim),
+            "v": normal(*batch, keys, kv_heads, self.head_dim_v or self.head_dim),
+            "attn_mask_type": "causal_bottom_right" if self.causal else "no_mask",
+            "window_size": None if self.window is None else (self.window, -1),
+            "softcap": self.softcap,
+        }
+        if self.lengths:
+            lengths = torch.tensor(self.lengths, dtype=torch.int32, device=device)
+            arguments |= {"seqlens_q": lengths, "seqlens_kv": lengths}
+        if self.packed:
+            offsets = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=device)
+            arguments |= {"qkv_format": "thd", "cu_seqlens_q": offsets}
+            arguments["max_seqlen_q"] = max(self.packed)
+        if self.prefix_docs:
+            hidden = ~self._prefix_docs_mask(device)
+            arguments["attention_mask"] = hidden.repeat(self.batch, 1, 1, 1)
+        if self.bias:
+            arguments["bias"] = normal(1, self.heads, rows, keys)
+        if self.alibi:
+            arguments["alibi_slopes"] = default_alibi_slopes(self.heads, torch.float32, device)
+        if self.sinks:
+            arguments["sinks"] = normal(self.heads)
+        return arguments
+
+
+def prefix_docs_visible(i: Tensor, j: Tensor, size: int) -> Tensor:
+    return (i // size == j // size) & ((j <= i) | (j % size < size // 4))
+
+
+def shipped_workloads() -> dict[str, Workload]:
+    tables = tomllib.loads((configs.ROOT / "workloads.toml").read_text("utf-8"))
+    return {name: Workload(name=name, **table) for name, table in tables.items()}

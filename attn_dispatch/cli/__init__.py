@@ -1,0 +1,21 @@
+"""The `attn-dispatch` command."""
+
+import typer
+
+from attn_dispatch.cli.bench import bench
+from attn_dispatch.cli.explain import explain
+from attn_dispatch.cli.report import report
+
+app = typer.Typer(
+    help="See which attention kernel serves a call, why, and how fast it is.",
+    epilog="Exit codes: 0 success, 1 no backend or a wrong answer, 2 bad usage or settings.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (report, explain, bench):
+    app.command()(_command)
+
+
+def main() -> None:
+    app(prog_name="attn-dispatch")

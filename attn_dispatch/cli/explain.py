@@ -1,0 +1,120 @@
+"""`attn-dispatch explain`"""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from attn_dispatch.cli import common
+from attn_dispatch.cli.common import call_option
+from attn_dispatch.core.mask import MASK_TYPES
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.selection.decision import Decision, NoBackendError
+from attn_dispatch.selection.scope import use_backend
+from attn_dispatch.selection.selector import get_attention_backend
+
+
+def explain(
+    gpu: common.Gpu = None,
+    backend: Annotated[str | None, typer.Option(help="Force a backend or a comma list.")] = None,
+    as_json: common.Json = False,
+    dtype: common.Dtype = "bf16",
+    qkv_format: Annotated[str, call_option("bshd, sbhd, bhsd or thd.", "--format")] = "bshd",
+    batch: common.Batch = 4,
+    seqlen: Annotated[int, call_option("Queries per sequence.", "--seqlen", "-s")] = 4096,
+    seqlen_kv: common.SeqlenKv = None,
+    heads: common.Heads = 32,
+    kv_heads: common.KvHeads = None,
+    head_dim: common.HeadDim = 128,
+    head_dim_v: common.HeadDimV = None,
+    mask: Annotated[str, call_option(", ".join(MASK_TYPES))] = "causal",
+    window: Annotated[tuple[int, int] | None, call_option("LEFT RIGHT; -1 is open.")] = None,
+    top_left: Annotated[bool, call_option("Align a window top left.", "--top-left")] = False,
+    padding_mask: Annotated[bool, call_option("Pad by a mask tensor.", "--padding-mask")] = False,
+    gaps: Annotated[bool, call_option("thd with gaps between sequences.", "--gaps")] = False,
+    paged: Annotated[bool, call_option("Keys and values in pages.", "--paged")] = False,
+    bias: Annotated[bool, call_option("With a trained bias.", "--bias")] = False,
+    alibi: common.Alibi = False,
+    sinks: common.Sinks = False,
+    softcap: common.Softcap = None,
+    dropout: common.Dropout = 0.0,
+    lse: Annotated[bool, call_option("Return the LSE.", "--lse")] = False,
+    max_logit: Annotated[bool, call_option("Return the largest logits.", "--max-logit")] = False,
+    deterministic: Annotated[bool, call_option("Bitwise reproducible.", "--deterministic")] = False,
+    inference: common.Inference = False,
+) -> None:
+    """Describe a call; see which backend gets it, and why each other one does not."""
+    with common.usage_errors():
+        if gaps and qkv_format != "thd":
+            raise ValueError("--gaps needs --format thd")
+        sizes: dict[str, Any] = {
+            "max_seqlen_kv": seqlen_kv,
+            "num_gqa_groups": kv_heads,
+            "head_dim_v": head_dim_v,
+        }
+        params = AttentionParams(
+            qkv_dtype=common.parse_dtype(dtype),
+            qkv_format=qkv_format,
+            batch_size=batch,
+            num_heads=heads,
+            max_seqlen_q=seqlen,
+            head_dim_qk=head_dim,
+            attn_mask_type=mask,
+            window_size=window,
+            bottom_right_diagonal=False if top_left else None,
+            mask_tensor="padding" if padding_mask else None,
+            pad_between_seqs=gaps,
+            is_paged=paged,
+            core_attention_bias_type="post_scale_bias" if bias else "no_bias",
+            core_attention_bias_requires_grad=bias,
+            alibi_slopes_shape=(heads,) if alibi else None,
+            softcap=softcap,
+            softmax_type="learnable" if sinks else "vanilla",
+            attention_dropout=dropout,
+            is_training=not inference,
+            deterministic=deterministic or None,
+            return_lse=lse,
+            return_max_logit=max_logit,
+            **sizes,
+        )
+        try:
+            with use_backend(backend):
+                decision = get_attention_backend(params, common.platform_for(gpu))
+        except NoBackendError as error:
+            decision = error.decision
+
+    if as_json:
+        common.print_json({**_record(decision), "params": asdict(params)})
+    else:
+        _print(decision)
+    if decision.backend is None:
+        raise typer.Exit(common.FAILED)
+
+
+def _record(decision: Decision) -> dict[str, Any]:
+    return {
+        "backend": decision.backend,
+        "backward_backend": decision.backward_backend,
+        "why": decision.why,
+        "available": decision.available,
+        "rejected": {
+            name: [
+                {"field": r.field, "asked": r.asked, "supported": r.supported, "message": str(r)}
+                for r in reasons
+            ]
+            for name, reasons in decision.rejected.items()
+        },
+        "platform": common.platform_record(decision.platform),
+    }
+
+
+def _print(decision: Decision) -> None:
+    table = common.new_table("", "backend", "verdict", "reasons")
+    passes = {"forward": decision.backend, "backward": decision.backward_backend}
+    for name in decision.available:
+        chosen = " and ".join(which for which, backend in passes.items() if backend == name)
+        verdict = f"runs {chosen}" if chosen else "available"
+        table.add_row(name, verdict, style="green" if chosen else None)
+    for name, reasons in decision.rejected.items():
+        table.add_row(name, "rejected", "\n".join(map(str, reasons)))
+    common.console().print(decision.summary(), table)

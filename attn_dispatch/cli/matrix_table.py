@@ -1,0 +1,42 @@
+"""The capability matrix as rows of text, for `report` and for the docs."""
+
+from attn_dispatch.backends import registry
+from attn_dispatch.selection import matrix
+from attn_dispatch.selection.conditions import spell
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.traits import CHOICES, FEATURES
+
+
+def backends_on(platform: Platform) -> dict[str, matrix.Support]:
+    supports = {name: matrix.capabilities(name).on(platform) for name in registry.NAMES}
+    return {name: support for name, support in supports.items() if support is not None}
+
+
+def matrix_rows(platform: Platform) -> list[list[str]]:
+    """A header, then one row per capability, with a column per backend of this kind of device."""
+    supports = backends_on(platform)
+
+    def ticks(label: str, values: list[bool]) -> list[str]:
+        return [label, *("yes" if value else "-" for value in values)]
+
+    rows = [["", *supports]]
+    for field in matrix.DECLARED:
+        for value in CHOICES[field]:
+            allowed = [value in support.supports[field] for support in supports.values()]
+            rows.append(ticks(f"{field}={value}", allowed))
+    for field in matrix.SIZES:
+        rows.append([field, *(spell(support.supports[field]) for support in supports.values())])
+    for feature in FEATURES:
+        rows.append(ticks(feature, [feature in support.features for support in supports.values()]))
+    nan_safe = [matrix.capabilities(name).nan_safe_padding for name in supports]
+    return [*rows, ticks("NaN in padding is ignored", nan_safe)]
+
+
+def limit_rows(platform: Platform) -> list[list[str]]:
+    """(backend, name, reason) of each limit that this platform has."""
+    return [
+        [name, limit.name, limit.reason]
+        for name, support in backends_on(platform).items()
+        for limit in support.limits
+        if matrix.has_limit(limit, platform)
+    ]

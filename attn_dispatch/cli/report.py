@@ -1,0 +1,61 @@
+"""`attn-dispatch report`"""
+
+from typing import Any
+
+from attn_dispatch import __version__
+from attn_dispatch.backends import registry
+from attn_dispatch.cli import common
+from attn_dispatch.cli.matrix_table import backends_on, limit_rows, matrix_rows
+from attn_dispatch.selection import matrix
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.settings import Settings, current_settings
+
+
+def report(gpu: common.Gpu = None, as_json: common.Json = False) -> None:
+    """Show the device, the state of each backend, and the capability matrix."""
+    with common.usage_errors():
+        platform, settings = common.platform_for(gpu), current_settings()
+    states = {name: _state(name, platform, settings) for name in registry.NAMES}
+    if as_json:
+        supports = backends_on(platform).items()
+        common.print_json(
+            {
+                "version": __version__,
+                "platform": common.platform_record(platform),
+                "backends": states,
+                "matrix": {name: support.model_dump() for name, support in supports},
+            }
+        )
+        return
+
+    backends = common.new_table("Backends", "backend", "usable", "versions", "notes")
+    for name, state in states.items():
+        versions = "\n".join(" ".join(pair) for pair in state["versions"].items())
+        notes = [*state["problems"]] or [state["summary"]]
+        if state["import_error"]:
+            notes += [state["import_error"], f"To install: {state['install']}"]
+        backends.add_row(name, "yes" if state["usable"] else "no", versions, "\n".join(notes))
+    header, *rows = matrix_rows(platform)
+    capabilities = common.new_table(f"Capabilities on {platform.device}", *header)
+    limits = common.new_table("Limits on combinations", "backend", "name", "reason")
+    for table, content in ((capabilities, rows), (limits, limit_rows(platform))):
+        for row in content:
+            table.add_row(*row)
+    common.console().print(f"attn-dispatch {__version__} on {platform}\n", backends, capabilities, limits)
+
+
+def _state(name: str, platform: Platform, settings: Settings) -> dict[str, Any]:
+    entry = matrix.capabilities(name)
+    import_error = registry.import_error(name) if platform.local_device else None
+    problems = [str(reason) for reason in matrix.platform_objections(name, platform)]
+    if name in settings.disabled:
+        problems.append(f"disabled by {settings.disabled[name]}")
+    needed = {library for support in entry.devices.values() for library in support.libraries}
+    return {
+        "usable": not problems and import_error is None,
+        "summary": entry.summary,
+        "versions": {library: found for library, found in platform.libraries if library in needed},
+        "problems": problems,
+        "import_error": import_error,
+        "install": entry.install,
+    }
