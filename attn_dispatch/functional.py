@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -134,14 +134,14 @@ def attention(
         tensors.check_per_head("alibi_slopes", alibi_slopes, shapes, device)
     if sinks is not None:
         tensors.check_per_head("sinks", sinks, [(heads,)], device, trainable=True)
-    scale = q.size(3) ** -0.5 if softmax_scale is None else as_finite("softmax_scale", softmax_scale)
+    scale = (
+        q.size(3) ** -0.5 if softmax_scale is None else as_finite("softmax_scale", softmax_scale)
+    )
     if scale <= 0:
         q, scale = _fold_sign(q, scale)
 
-    trained = [
-        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
-        for tensor in (q, k, v, sinks, bias)
-    ]
+    trains_bias, trains_sinks = (x is not None and x.requires_grad for x in (bias, sinks))
+    trains = trains_bias or trains_sinks or q.requires_grad or k.requires_grad or v.requires_grad
     params = _describe(
         qkv_dtype=q.dtype,
         kv_dtype=k.dtype,
@@ -164,12 +164,13 @@ def attention(
         varying_seqlens=q.is_cuda and not packed and seqlens_vary(q.shape, k.shape),
         core_attention_bias_type="no_bias" if bias is None else "post_scale_bias",
         core_attention_bias_shape=None if bias is None else _spell_shape(bias),
-        core_attention_bias_requires_grad=trained[-1],
+        core_attention_bias_requires_grad=trains_bias,
         alibi_slopes_shape=None if alibi_slopes is None else alibi_slopes.shape,
         softcap=as_softcap(softcap),
         softmax_type="vanilla" if sinks is None else "learnable",
+        sinks_require_grad=trains_sinks,
         attention_dropout=as_probability("dropout_p", dropout_p),
-        is_training=any(trained),
+        is_training=trains and torch.is_grad_enabled(),
         deterministic=settings.is_deterministic(as_flag("deterministic", deterministic)),
         return_lse=bool(return_lse),
         return_max_logit=bool(return_max_logit),
@@ -197,7 +198,8 @@ def attention(
     decision = _thread.decision = decide(params, Platform.current(device), settings, backend)
     if q.is_cuda:
         warn_if_slow(decision, params)
-    out, lse, max_logit = run(call, decision)
+    chosen = cast(str, decision.backend)
+    out, lse, max_logit = run(call, chosen, decision.backward_backend or chosen)
 
     results = [from_rows(out, qkv_format)]
     if return_lse:
@@ -224,4 +226,6 @@ def _fold_sign(q: Tensor, scale: float) -> tuple[Tensor, float]:
 
 
 def _spell_shape(bias: Tensor) -> str:
-    return "".join("1" if size == 1 else axis for size, axis in zip(bias.shape, "bhss", strict=True))
+    return "".join(
+        "1" if size == 1 else axis for size, axis in zip(bias.shape, "bhss", strict=True)
+    )

@@ -30,6 +30,12 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     bias: Tensor | None = None
+    deltas: Tensor | None = None
+    """If `params.trains_sinks`: shaped like the LSE, each query's sum of weight * dweight.
+
+    The sinks' gradient is made from it. out . dout is the same sum in theory, but with the output
+    rounded to 16 bits it misses the accuracy rule on a few calls in a hundred.
+    """
 
 
 class Backend(NamedTuple):

@@ -61,11 +61,16 @@ def grad_for(arguments):
     return torch.randn(*q.shape[:-1], arguments["v"].size(-1), device=q.device).to(q.dtype)
 
 
-def assert_right(backend, arguments, grad_out="random", grad_lse=None):
+def assert_right(backend, arguments, grad_out="random", *more):
     """The output and all gradients meet the accuracy rule."""
     grad_out = grad_for(arguments) if isinstance(grad_out, str) else grad_out
-    found = deviations(backend, Inputs(arguments, grad_out, grad_lse))
-    assert not [str(deviation) for deviation in found if not deviation.is_acceptable]
+    found = deviations(backend, Inputs(arguments, grad_out, *more))
+    assert_acceptable(found)
+
+
+def assert_acceptable(found):
+    faults = [str(deviation) for deviation in found if not deviation.is_acceptable]
+    assert not faults, "; ".join(faults)
 
 
 def both_passes(backend):

@@ -14,6 +14,7 @@ from attn_dispatch.ops.autograd import run
 from attn_dispatch.testing.accuracy import Reference
 from tests.helpers import (
     CPU_BACKENDS,
+    assert_acceptable,
     assert_right,
     grad_for,
     half,
@@ -33,7 +34,7 @@ def call_of(**arguments):
 
 def assert_matches(reference, out, grads):
     results = dict(zip(("out", "dq", "dk", "dv"), (out, *grads), strict=False))
-    assert not [str(found) for found in reference.compare(results) if not found.is_acceptable]
+    assert_acceptable(reference.compare(results))
 
 
 @targets()
@@ -51,8 +52,12 @@ def test_backward_takes_an_lse_over_more_keys(backend, device):
     grad, whole = grad_for(arguments), passes.forward("unfused", call_of(**arguments))
     halves = zip(arguments["k"].chunk(2, 1), arguments["v"].chunk(2, 1), strict=True)
     calls = [call_of(q=arguments["q"], k=k, v=v) for k, v in halves]
-    dq, dk, dv, *_ = zip(*(passes.backward(backend, c, whole, grad, None) for c in calls), strict=True)
-    assert_matches(Reference(arguments, grad), whole.out, (sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)))
+    dq, dk, dv, *_ = zip(
+        *(passes.backward(backend, c, whole, grad, None) for c in calls), strict=True
+    )
+    assert_matches(
+        Reference(arguments, grad), whole.out, (sum(dq), torch.cat(dk, 1), torch.cat(dv, 1))
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from attn_dispatch.backends import registry
 from attn_dispatch.testing.accuracy import Reference, evaluate
 from tests.helpers import (
     FUSED,
+    assert_acceptable,
     assert_right,
     both_passes,
     grad_for,
@@ -53,7 +54,9 @@ def test_rows_before_and_after_the_sequences_are_zero(backend, device, ran):
     arguments = packed([100, 140], spare=16, h=2, dtype=half(device), device=device)
     arguments["cu_seqlens_q_padded"] = int32([7, 110, 250], device)
     assert_right(backend, arguments)
-    for result in evaluate(attention, {**arguments, "backend": backend}, grad_for(arguments)).values():
+    for result in evaluate(
+        attention, {**arguments, "backend": backend}, grad_for(arguments)
+    ).values():
         assert not torch.cat([result[:7], result[107:110], result[250:]]).any()
     assert set(ran) == set(both_passes(backend))
 
@@ -119,7 +122,16 @@ def test_keys_broadcast_by_a_zero_stride(backend, device, axis, ran):
 @targets()
 @pytest.mark.parametrize(
     ("sq", "skv", "mask"),
-    [(192, 192, "no_mask"), (192, 192, "causal"), (1, 128, "no_mask"), (256, 64, "causal"), (70, 200, "no_mask")],
+    [
+        (192, 192, "no_mask"),
+        (192, 192, "causal"),
+        (1, 128, "no_mask"),
+        (256, 192, "causal"),
+        (192, 128, "no_mask"),
+        (70, 160, "no_mask"),
+        (64, 224, "no_mask"),
+        (70, 201, "no_mask"),
+    ],
 )
 def test_very_low_scores(backend, device, sq, skv, mask, ran):
     arguments = qkv(b=1, sq=sq, skv=skv, h=2, dtype=half(device), device=device)
@@ -140,12 +152,24 @@ def test_any_softmax_scale(backend, device, scale, ran):
 def test_packed_sinks(backend, device, ran):
     arguments = packed([3, 100, 100], h=2, d=192, dv=128, dtype=half(device), device=device)
     sinks = 8 + torch.randn(2, device=device) / 4
-    assert_right(backend, {**arguments, "attn_mask_type": "causal", "sinks": sinks})
+    arguments |= {"attn_mask_type": "causal", "sinks": sinks}
+    right_or_refused(backend, arguments, ran, ["flash4", "flash_torch", "cudnn_frontend"])
+
+
+@targets("triton", "unfused")
+def test_sink_gradient_does_not_come_from_the_rounded_output(backend, device, ran):
+    arguments = qkv(b=1, sq=40, h=2, dtype=half(device), device=device)
+    arguments["sinks"], grad = torch.randn(2, device=device), grad_for(arguments)
+    dsinks = evaluate(attention, {**arguments, "backend": backend}, grad)["dsinks"]
+    exact = Reference(arguments, grad).exact["dsinks"]
+    torch.testing.assert_close(dsinks, exact.float(), atol=5e-6, rtol=5e-6)
     assert ran == both_passes(backend)
 
 
 @on_gpus(*FUSED)
-@pytest.mark.parametrize("dims", [(8, 8), (40, 40), (72, 72), (136, 136), (192, 192), (200, 200), (128, 256)])
+@pytest.mark.parametrize(
+    "dims", [(8, 8), (40, 40), (72, 72), (136, 136), (192, 192), (200, 200), (128, 256)]
+)
 def test_odd_head_sizes(backend, device, dims, ran):
     arguments = qkv(sq=256, h=9, hkv=3, d=dims[0], dv=dims[1], dtype=torch.bfloat16, device=device)
     assert_right(backend, {**arguments, "attn_mask_type": "causal"})
@@ -174,14 +198,17 @@ def test_grid_limits(backend, device, many, ran):
     sample = [0, 1, 65535, 65536, count - 1]
     reference = Reference({name: dense[name][sample] for name in "qkv"}, dense["grad"][sample])
     found = reference.compare({name: back(x)[sample] for name, x in results.items()})
-    assert all(deviation.is_acceptable for deviation in found)
+    assert_acceptable(found)
 
 
 @on_gpus(*registry.NAMES)
 def test_offsets_beyond_32_bits(backend, device, ran):
     arguments = qkv(b=1, sq=4224, h=2, dtype=torch.bfloat16, device=device)
     wide = torch.empty(1, 4224, 2**13, 64, dtype=torch.bfloat16, device=device)
-    views = {name: view.copy_(arguments[name]) for name, view in zip("qkv", wide.split(2, 2), strict=False)}
+    views = {
+        name: view.copy_(arguments[name])
+        for name, view in zip("qkv", wide.split(2, 2), strict=False)
+    }
     assert_right(backend, {**views, "attn_mask_type": "causal"})
     assert ran == both_passes(backend)
 
@@ -209,7 +236,7 @@ def test_cuda_graph_follows_offsets_changed_in_place(backend, device):
     assert last_decision().backend == backend
     arguments["cu_seqlens_q"].copy_(int32([0, 30, 30, 170]))
     graph.replay()
-    assert Reference(arguments).compare({"out": out})[0].is_acceptable
+    assert_acceptable(Reference(arguments).compare({"out": out}))
 
 
 @on_gpus(*registry.NAMES)
@@ -243,11 +270,13 @@ def test_side_stream_in_another_thread(backend, device, ran):
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(1_000_000_000)  # a kernel on another stream would read zeros
             late_q.copy_(arguments["q"])
-            results.update(evaluate(attention, {**arguments, "q": late_q, "backend": backend}, grad))
+            results.update(
+                evaluate(attention, {**arguments, "q": late_q, "backend": backend}, grad)
+            )
             torch.cuda.synchronize()
 
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    assert all(deviation.is_acceptable for deviation in reference.compare(results))
+    assert_acceptable(reference.compare(results))
     assert ran == both_passes(backend) * 2

@@ -1,4 +1,4 @@
-"""Checking a contender's answer at full size, on one group of heads, where the oracle can follow."""
+"""Checking an answer at full size, on one group of heads: the oracle is quadratic."""
 
 from typing import Any
 

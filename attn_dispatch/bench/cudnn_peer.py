@@ -13,6 +13,7 @@ from attn_dispatch.bench.peers import (
     require_none_of,
 )
 from attn_dispatch.bench.workloads import Workload
+from attn_dispatch.testing.accuracy import DIFFERENTIABLE
 
 
 def cudnn_graphs(workload: Workload, arguments: dict[str, Any]) -> Attend:
@@ -52,12 +53,14 @@ class _Graph:
         self.device, self.handle = q.device, cudnn.create_handle()
         cudnn.set_stream(handle=self.handle, stream=torch.cuda.current_stream().cuda_stream)
         self.graph = cudnn.pygraph(
-            io_data_type=cudnn.data_type.HALF if q.dtype == torch.half else cudnn.data_type.BFLOAT16,
+            io_data_type=cudnn.data_type.HALF
+            if q.dtype == torch.half
+            else cudnn.data_type.BFLOAT16,
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
             handle=self.handle,
         )
-        self.differentiable = [name for name in ("q", "k", "v", "bias", "sinks") if name in arguments]
+        self.differentiable: list[str] = [name for name in DIFFERENTIABLE if name in arguments]
         self.like = {name: arguments[name].to("meta") for name in self.differentiable}
         self.like["out"] = self.like["q"].new_empty(*q.shape[:-1], v.size(-1))
         lse = self.like["q"].new_empty(*q.shape[:-1], 1, dtype=torch.float32)
@@ -76,7 +79,9 @@ class _Graph:
         self.workspace_bytes = max(self.graph.get_workspace_size(), 1)
 
     def run(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        outputs = {name: torch.empty_like(self.like[name], device=self.device) for name in self.outputs}
+        outputs = {
+            name: torch.empty_like(self.like[name], device=self.device) for name in self.outputs
+        }
         tensors = inputs | outputs
         bound = {node: tensors[name] for name, node in self.nodes.items()}
         workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
@@ -146,12 +151,16 @@ class _Graph:
             node = output.set_output(True).set_dim(shape).set_stride(strides)
             node.set_data_type(like.dtype)
         if is_ragged:
-            node.set_ragged_offset(self._constant(self.arguments["cu_seqlens_q"].long() * strides[2]))
+            node.set_ragged_offset(
+                self._constant(self.arguments["cu_seqlens_q"].long() * strides[2])
+            )
         self.nodes[name] = node
         return node
 
     def _constant(self, values: Tensor) -> Any:
         values = values.to(self.device).view(*values.shape, *[1] * (4 - values.dim()))
-        node = self.graph.tensor(dim=list(values.shape), stride=list(values.stride()), data_type=values.dtype)
+        node = self.graph.tensor(
+            dim=list(values.shape), stride=list(values.stride()), data_type=values.dtype
+        )
         self.constants[node] = values
         return node

@@ -62,7 +62,9 @@ def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         out = scaled_dot_product_attention(
-            *map(heads_first, (q, k, v)),
+            heads_first(q),
+            heads_first(k),
+            heads_first(v),
             attn_mask=mask if bias is None else bias,
             dropout_p=workload.dropout,
             is_causal=is_causal,
@@ -81,7 +83,7 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
     if device.type != "cuda":
         raise UnsupportedError("needs a GPU")
     torch.compiler.reset()  # each workload recompiles, and past a limit Dynamo would run eagerly
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
     rule, block_mask = _visibility(workload, arguments, pad_queries=True), None
     if rule is not None:
         batch = workload.batch if workload.lengths else None
@@ -96,8 +98,10 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
             score = score if bias is None else score + bias[0, head, i, j]
             return score if slopes is None else score - slopes[head] * (i + keys - rows - j).abs()
 
-        result: Any = compiled(
-            *map(heads_first, (q, k, v)),
+        result = compiled(
+            heads_first(q),
+            heads_first(k),
+            heads_first(v),
             score_mod=modify if softcap or workload.bias or workload.alibi else None,
             block_mask=block_mask,
             enable_gqa=workload.group > 1,

@@ -13,7 +13,7 @@ from attn_dispatch.bench import peers
 from attn_dispatch.bench.checking import Checker
 from attn_dispatch.bench.cudnn_peer import cudnn_graphs
 from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
-from attn_dispatch.bench.timing import Step, peak_mib, time_steps
+from attn_dispatch.bench.timing import Step, device_ms, host_us, peak_mib
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.selection.decision import NoBackendError
@@ -66,22 +66,24 @@ def run_workload(
     for name, result in results.items():
         report_stage(f"checking {name}")
         if attend := _admit(result, workload, arguments, checker):
-            inputs = {key: x.detach().requires_grad_(workload.train) for key, x in checker.inputs.items()}
+            inputs = {
+                key: x.detach().requires_grad_(workload.train) for key, x in checker.inputs.items()
+            }
             steps[name, "total"] = partial(_step, attend, inputs, checker.grad_out)
             if workload.train:
                 steps[name, "forward"] = partial(_step, attend, inputs, None)
 
     report_stage("timing")
-    timings = time_steps(steps, device, repeats)
-    timed = {name: timings[name, "total"] for name in results if (name, "total") in timings}
-    best_peer = min((timed[name].device_ms for name in PEERS if name in timed), default=None)
-    for name, total in timed.items():
+    timings = device_ms(steps, device, repeats)
+    totals = {name: timings[name, "total"] for name in results if (name, "total") in timings}
+    best_peer = min((totals[name] for name in PEERS if name in totals), default=None)
+    for name, total in totals.items():
         result = results[name]
-        result.total_ms, result.host_us = total
-        result.forward_ms = timings.get((name, "forward"), total).device_ms
-        result.tflops = workload.flops() / total.device_ms / 1e9
+        result.forward_ms, result.total_ms = timings.get((name, "forward"), total), total
+        result.host_us = host_us(steps[name, "total"], device)
+        result.tflops = workload.flops() / total / 1e9
         result.peak_mib = peak_mib(steps[name, "total"], device)
-        result.vs_best_peer = best_peer and best_peer / total.device_ms
+        result.vs_best_peer = best_peer and best_peer / total
     return list(results.values())
 
 

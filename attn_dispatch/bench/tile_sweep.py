@@ -17,7 +17,7 @@ from attn_dispatch import functional
 from attn_dispatch.backends.triton import backend
 from attn_dispatch.backends.triton.addressing import tile_width
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
-from attn_dispatch.bench.timing import Step, time_steps
+from attn_dispatch.bench.timing import Step, device_ms
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
 from attn_dispatch.core.call import Call
 from attn_dispatch.ops.autograd import run
@@ -69,15 +69,15 @@ def main(names: list[str]) -> None:
     workloads = [shipped_workloads()[name].model_copy(update={"softcap": None}) for name in names]
     sweeps = list(product(workloads, Tiles._fields))
     jobs = [(*sweep, tile) for sweep in sweeps for tile in candidates(*sweep)]
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:  # compiles to the disk cache
         usable = dict(zip(jobs, pool.map(_compiles, jobs), strict=True))
     for workload, kernel in sweeps:
         call = _call(workload)
         tiles = [tile for tile in candidates(workload, kernel) if usable[workload, kernel, tile]]
-        timings = time_steps({tile: _step(call, kernel, tile) for tile in tiles}, call.q.device, 4)
-        ranked = sorted(tiles, key=lambda tile: timings[tile].device_ms)[:_SHOWN]
-        cells = [f"{list(tile)} {timings[tile].device_ms:.3f}" for tile in ranked]
-        print(workload.name, kernel, *cells, sep="  ")
+        timings = device_ms({tile: _step(call, kernel, tile) for tile in tiles}, call.q.device, 4)
+        ranked = sorted(tiles, key=timings.__getitem__)[:_SHOWN]
+        cells = [f"{list(tile)} {timings[tile]:.3f}" for tile in ranked]
+        print(workload.name, kernel, *cells, sep="  ", flush=True)
 
 
 if __name__ == "__main__":

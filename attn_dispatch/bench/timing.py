@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from statistics import median
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -12,49 +12,47 @@ Step = Callable[[], object]
 K = TypeVar("K")
 
 _FLUSH_BYTES = 256 << 20
-_HEAD_START_CYCLES = 6_000_000  # about 3 ms
+_HEAD_START_CYCLES = 24_000_000  # about 12 ms
+_BURST = 10
 
 
-class Timing(NamedTuple):
-    device_ms: float
-    host_us: float | None
-    """Spent in the call before it returns. None on a CPU, where that is all of it."""
-
-
-def time_steps(steps: Mapping[K, Step], device: torch.device, repeats: int) -> dict[K, Timing]:
+def device_ms(steps: Mapping[K, Step], device: torch.device, repeats: int) -> dict[K, float]:
     """Medians, after a first round that is thrown away."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
-    samples: dict[K, list[tuple[float, float]]] = {key: [] for key in steps}
+    samples: dict[K, list[float]] = {key: [] for key in steps}
     order = list(steps)
     for turn in range(repeats + 1):
         random.Random(turn).shuffle(order)
         for key in order:
-            samples[key].append(_on_gpu(steps[key], flush) if flush.is_cuda else _on_cpu(steps[key]))
-    return {
-        key: Timing(
-            median(elapsed for elapsed, _ in taken[1:]),
-            median(host for _, host in taken[1:]) if flush.is_cuda else None,
-        )
-        for key, taken in samples.items()
-    }
+            step = steps[key]
+            samples[key].append(_gpu_ms(step, flush) if flush.is_cuda else _wall_ms(step))
+    return {key: median(taken[1:]) for key, taken in samples.items()}
 
 
-def _on_gpu(step: Step, flush: torch.Tensor) -> tuple[float, float]:
+def _gpu_ms(step: Step, flush: torch.Tensor) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     flush.zero_()  # evicts L2
     torch.cuda._sleep(_HEAD_START_CYCLES)  # lets the host run ahead, as it does in a model
     start.record()
-    _, host_us = _on_cpu(step)
+    step()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end), host_us
+    return start.elapsed_time(end)
 
 
-def _on_cpu(step: Step) -> tuple[float, float]:
+def _wall_ms(step: Step) -> float:
     began = time.perf_counter()
     step()
-    seconds = time.perf_counter() - began
-    return seconds * 1e3, seconds * 1e6
+    return (time.perf_counter() - began) * 1e3
+
+
+def host_us(step: Step, device: torch.device) -> float | None:
+    """The time until a step returns, among steps queued back to back. None on a CPU."""
+    if device.type != "cuda":
+        return None
+    taken = [_wall_ms(step) for _ in range(_BURST)]
+    torch.cuda.synchronize(device)
+    return median(taken) * 1e3
 
 
 def peak_mib(step: Step, device: torch.device) -> float | None:

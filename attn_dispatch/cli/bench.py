@@ -36,7 +36,8 @@ def bench(
         list[str] | None, typer.Argument(help="Names of workloads. By default all of them.")
     ] = None,
     only: Annotated[
-        str | None, typer.Option(help="A comma list of: dispatcher, backends, peers, or their names.")
+        str | None,
+        typer.Option(help="A comma list of: dispatcher, backends, peers, or their names."),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs per contender.")] = 15,
     as_json: common.Json = False,
@@ -108,18 +109,29 @@ def _named(names: list[str], device: torch.device) -> list[Workload]:
     shipped = shipped_workloads()
     for name in names:
         check_choice("the workload", name, shipped)
-    return [shipped[name].scaled_down() if device.type == "cpu" else shipped[name] for name in names]
+    return [
+        shipped[name].scaled_down() if device.type == "cpu" else shipped[name] for name in names
+    ]
 
 
 def _run_with_progress(
-    workload: Workload, contenders: list[str], device: torch.device, repeats: int, done: int, of: int
+    workload: Workload,
+    contenders: list[str],
+    device: torch.device,
+    repeats: int,
+    done: int,
+    of: int,
 ) -> list[Result]:
     errors = Console(stderr=True)
     if not errors.is_terminal:
         errors.print(f"{done + 1}/{of} {workload.name}", highlight=False)
     columns = SpinnerColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
     with Progress(
-        *columns, TimeElapsedColumn(), console=errors, transient=True, disable=not errors.is_terminal
+        *columns,
+        TimeElapsedColumn(),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
     ) as progress:
         task = progress.add_task(workload.name, total=of, completed=done)
         return run_workload(

@@ -85,7 +85,9 @@ def platform_record(platform: Platform) -> dict[str, Any]:
 
 
 def console() -> Console:
-    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    return Console(
+        markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
+    )
 
 
 def new_table(title: str, *columns: str) -> Table:

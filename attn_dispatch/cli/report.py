@@ -41,7 +41,9 @@ def report(gpu: common.Gpu = None, as_json: common.Json = False) -> None:
     for table, content in ((capabilities, rows), (limits, limit_rows(platform))):
         for row in content:
             table.add_row(*row)
-    common.console().print(f"attn-dispatch {__version__} on {platform}\n", backends, capabilities, limits)
+    common.console().print(
+        f"attn-dispatch {__version__} on {platform}\n", backends, capabilities, limits
+    )
 
 
 def _state(name: str, platform: Platform, settings: Settings) -> dict[str, Any]:

@@ -58,6 +58,8 @@ class AttentionParams:
     softcap: float | None = None
     softmax_type: str = "vanilla"
     """Anything but "vanilla" means sinks."""
+    sinks_require_grad: bool = True
+    """False for "learnable" sinks that are frozen."""
     attention_dropout: float = 0.0
 
     is_training: bool = True
@@ -120,6 +122,10 @@ class AttentionParams:
     @property
     def has_bias(self) -> bool:
         return self.core_attention_bias_type.endswith("scale_bias")
+
+    @property
+    def trains_sinks(self) -> bool:
+        return self.softmax_type == "learnable" and self.sinks_require_grad
 
     @property
     def keys_per_query(self) -> int:

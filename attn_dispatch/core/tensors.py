@@ -174,7 +174,8 @@ def _check_boolean(mask: Any, device: torch.device) -> None:
 def _as_padding(name: str, mask: Tensor, batch_size: int, length: int) -> Tensor:
     if mask.shape[1:] not in ((length,), (1, 1, length)) or mask.size(0) not in (1, batch_size):
         raise ValueError(
-            f"{name} has shape {list(mask.shape)}; expected a padding mask, [{batch_size}, {length}]"
-            f" or [{batch_size}, 1, 1, {length}] (an [sq, skv] mask needs attn_mask_type='arbitrary')"
+            f"{name} has shape {list(mask.shape)}; expected a padding mask, "
+            f"[{batch_size}, {length}] or [{batch_size}, 1, 1, {length}] "
+            "(an [sq, skv] mask needs attn_mask_type='arbitrary')"
         )
     return mask.flatten(1).expand(batch_size, length)

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from attn_dispatch.core.errors import as_finite, as_integer, as_probability, as_softcap, check_choice
+from attn_dispatch.core.errors import (
+    as_finite,
+    as_integer,
+    as_probability,
+    as_softcap,
+    check_choice,
+)
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import check_set_window_size, resolve_band
 from attn_dispatch.core.params import BIAS_TYPES, SOFTMAX_TYPES

@@ -8,27 +8,28 @@ from torch import Tensor
 from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.call import Call
 from attn_dispatch.ops import passes
-from attn_dispatch.selection.decision import Decision
 
 
-def run(call: Call, decision: Decision) -> tuple[Tensor, Tensor, Tensor | None]:
+def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, the LSE and, if asked for, the largest logits."""
     if call.params.is_training:
-        return _Attention.apply(call, decision, call.q, call.k, call.v, call.bias, call.sinks)
+        return _Attention.apply(
+            call, backend, backward_backend, call.q, call.k, call.v, call.bias, call.sinks
+        )
     with torch.no_grad():
-        result = passes.forward(decision.backend, call)
+        result = passes.forward(backend, call)
     return result.out, result.lse, result.max_logit
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Call, decision: Decision, *_differentiable: Tensor | None
+        ctx: Any, call: Call, backend: str, backward_backend: str, *_differentiable: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        out, lse, rng_state, max_logit = passes.forward(decision.backend, call)
+        out, lse, rng_state, max_logit = passes.forward(backend, call)
         # Tensors go through save_for_backward only, so checkpointing and offloading see them all.
         params, scale, *inputs = call
-        ctx.description, ctx.backend = (params, scale), decision.backward_backend
+        ctx.description, ctx.backend = (params, scale), backward_backend
         ctx.save_for_backward(out, lse, rng_state, *inputs)
         ctx.set_materialize_grads(False)
         if max_logit is not None:
@@ -47,7 +48,7 @@ class _Attention(torch.autograd.Function):
             grads = _FirstOrderOnly.apply(ctx.backend, call, saved, grad_out, grad_lse, out)
         else:
             grads = passes.backward(ctx.backend, call, saved, grad_out, grad_lse)
-        return None, None, *grads
+        return None, None, None, *grads
 
 
 class _FirstOrderOnly(torch.autograd.Function):

@@ -28,14 +28,14 @@ def backward(
     """The gradients of q, k, v, bias and sinks."""
     backend = _EMPTY if _has_no_scores(call) else registry.load(name)
     with _on_device(call.q):
-        grad_sinks = None
-        if call.sinks is not None and call.sinks.requires_grad:
-            grad_sinks = sinks.gradient(call.sinks, saved, grad_out, grad_lse)
         padded = _pad_heads(call, backend)
         if padded.v is not call.v:
             saved = saved._replace(out=_resize(saved.out, padded.v.size(3)))
             grad_out = _resize(grad_out, padded.v.size(3))
         grads = backend.backward(padded, saved, grad_out, grad_lse)
+        grad_sinks = None
+        if call.sinks is not None and grads.deltas is not None:
+            grad_sinks = sinks.gradient(call.sinks, saved.lse, grads.deltas, grad_lse)
         dim_qk, dim_v = call.q.size(3), call.v.size(3)
         return (
             _resize(grads.q, dim_qk),
@@ -88,7 +88,8 @@ def _empty_forward(call: Call) -> Forward:
 
 def _empty_backward(call: Call, *_: object) -> Gradients:
     grad_bias = None if call.bias is None else torch.zeros_like(call.bias)
-    return Gradients(*(torch.zeros_like(x) for x in (call.q, call.k, call.v)), grad_bias)
+    dq, dk, dv = map(torch.zeros_like, (call.q, call.k, call.v))
+    return Gradients(dq, dk, dv, grad_bias, call.empty_lse().zero_())
 
 
 _EMPTY = Backend(_empty_forward, _empty_backward)

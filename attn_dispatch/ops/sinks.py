@@ -15,13 +15,8 @@ def absorb(result: Forward, sinks: Tensor) -> Forward:
     return result._replace(out=result.out.mul_(kept), lse=lse)
 
 
-def gradient(sinks: Tensor, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
-    out, lse = saved.out, saved.lse
-    # The output of a padded row is 0, and whatever gradient arrives there must not count.
-    products = out.to(lse.dtype).mul(grad_out).masked_fill_(out == 0, 0)
-    pull = -products.sum(3).transpose(1, 2)
-    if grad_lse is not None:
-        pull = pull + grad_lse
+def gradient(sinks: Tensor, lse: Tensor, deltas: Tensor, grad_lse: Tensor | None) -> Tensor:
+    pull = -deltas if grad_lse is None else grad_lse - deltas
     return (_share(sinks.to(lse.dtype)[:, None], lse) * pull).sum((0, 2)).to(sinks.dtype)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Annotated
 
 from packaging.specifiers import SpecifierSet
-from pydantic import AfterValidator, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from attn_dispatch import configs
 from attn_dispatch.selection.conditions import Condition, Record, holds
@@ -26,7 +26,7 @@ class Limit(Record):
     name: str
     reason: str
     when: Condition
-    versions: Versions = {}
+    versions: Versions = Field(default_factory=dict)
     """The library versions that have the limit. By default all do."""
 
 

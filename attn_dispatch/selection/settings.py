@@ -31,9 +31,8 @@ VARIABLES = (
     "NVTE_DEBUG_LEVEL",
 )
 
-_FLAGS = {word: True for word in ("1", "true", "on", "yes")} | {
-    word: False for word in ("0", "false", "off", "no")
-}
+_FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True)
+_FLAGS |= dict.fromkeys(("0", "false", "off", "no"), False)
 _QUIET = logging.WARNING
 _LOG_LEVELS = {"info": logging.INFO, "debug": logging.DEBUG} | {
     word: logging.INFO if on else _QUIET for word, on in _FLAGS.items()

@@ -33,13 +33,15 @@ class Traits(NamedTuple):
     flops: int
 
     equal_head_dims: bool
-    whole_key_tiles: bool
+    half_key_tile: bool
+    """The key length is 64 more than a multiple of 128."""
     varying_seqlens: bool
 
     is_training: bool
     deterministic: bool
     lse_grad: bool
     sinks: bool
+    sinks_grad: bool
     padding_mask: bool
     arbitrary_mask: bool
     bias: bool
@@ -91,12 +93,13 @@ def traits_of(params: AttentionParams) -> Traits:
         keys_per_query=_round_down(params.keys_per_query),
         flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
         equal_head_dims=params.head_dim_qk == params.head_dim_v,
-        whole_key_tiles=params.max_seqlen_kv % 128 == 0,
+        half_key_tile=params.max_seqlen_kv % 128 == 64,
         varying_seqlens=params.varying_seqlens and not repeatable,
         is_training=is_training,
         deterministic=deterministic,
         lse_grad=params.return_lse and is_training,
         sinks=params.softmax_type != "vanilla",
+        sinks_grad=params.trains_sinks and is_training,
         padding_mask=params.mask_tensor == "padding",
         arbitrary_mask="arbitrary" in (params.mask_tensor, params.attn_mask_type),
         bias=params.has_bias,

@@ -1,6 +1,6 @@
 """The accuracy rule: an answer may be about twice as far from fp64 as textbook attention is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,11 +33,15 @@ class Reference:
     """The oracle's results for one call, and the error that the rule allows in each."""
 
     def __init__(
-        self, arguments: Arguments, grad_out: Tensor | None = None, grad_lse: Tensor | None = None
+        self,
+        arguments: Arguments,
+        grad_out: Tensor | None = None,
+        grad_lse: Tensor | None = None,
+        frozen: Collection[str] = (),
     ) -> None:
         dtype = arguments["q"].dtype if arguments["q"].element_size() > 1 else torch.bfloat16
         self.exact, plain = (
-            evaluate(_textbook, _in_dtype(arguments, each), grad_out, grad_lse)
+            evaluate(_textbook, _in_dtype(arguments, each), grad_out, grad_lse, frozen)
             for each in (torch.float64, dtype)
         )
         factor = 2 if arguments.get("softcap") is None else 3
@@ -61,12 +65,13 @@ def evaluate(
     arguments: Arguments,
     grad_out: Tensor | None = None,
     grad_lse: Tensor | None = None,
+    frozen: Collection[str] = (),
 ) -> dict[str, Tensor]:
-    """Call a function like `attention()`, and name its results: out, lse, max_logit, dq and so on."""
+    """Call a function like `attention()`, and name its results: out, lse, dq and so on."""
     leaves = {
         name: arguments[name].detach().requires_grad_()
         for name in DIFFERENTIABLE
-        if grad_out is not None and arguments.get(name) is not None
+        if grad_out is not None and arguments.get(name) is not None and name not in frozen
     }
     returned = attend(**{**arguments, **leaves})
     names = ["out", *(name for name in ("lse", "max_logit") if arguments.get(f"return_{name}"))]
@@ -78,7 +83,7 @@ def evaluate(
             if grad is not None and results[name].requires_grad
         ]
         if pairs:
-            torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
+            torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
         for name, leaf in leaves.items():
             results[f"d{name}"] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
     return {name: result.detach() for name, result in results.items()}
@@ -106,7 +111,9 @@ def _in_dtype(arguments: Arguments, dtype: torch.dtype) -> dict[str, Any]:
         converted[name] = tensor.to(dtype)
     if dtype == torch.float64:
         extras = [name for name in ("bias", "sinks", "alibi_slopes") if name in arguments]
-        converted |= {name: arguments[name].double() for name in extras if arguments[name] is not None}
+        converted |= {
+            name: arguments[name].double() for name in extras if arguments[name] is not None
+        }
     return converted
 
 

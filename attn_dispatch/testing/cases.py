@@ -49,8 +49,10 @@ STORAGES = ("contiguous", "sliced", "heads_outermost", "columns_outermost", "una
 
 class Inputs(NamedTuple):
     arguments: dict[str, Any]
-    grad_out: Tensor | None
-    grad_lse: Tensor | None
+    grad_out: Tensor | None = None
+    grad_lse: Tensor | None = None
+    frozen: tuple[str, ...] = ()
+    """The arguments that get no gradient."""
 
 
 class _Side(NamedTuple):
@@ -76,6 +78,8 @@ class _Maker:
         self.heads, self.heads_kv = _HEADS[case.heads]
         long = self.random.choice([longest, self.random.randint(longest // 2, longest)])
         short = self.random.randint(longest // 8, longest // 2 - 1)
+        # Half a tile of keys is a trait of its own, which a case does not ask for.
+        long, short = (size + (size % 128 == 64) for size in (long, short))
         self.queries = self._side(short if case.lengths == "more_keys" else long, packed_too=True)
         self.keys = self.queries
         if case.diagonal != "either" or case.lengths != "equal" or case.feature == "paged":
@@ -96,13 +100,14 @@ class _Maker:
         if self.dtype.itemsize == 1:
             arguments |= {f"{name}_descale": self._normal(self.heads_kv).abs() for name in "qkv"}
         if case.feature == "inference":
-            return Inputs({**arguments, "return_lse": True}, None, None)
+            return Inputs({**arguments, "return_lse": True})
         grad_lse = None
         if case.feature == "lse_grad":
             batch, rows = self.queries.valid.shape
             grad_lse = self._normal(batch, self.heads, rows)
             grad_lse = grad_lse[0] if case.qkv_format == "thd" else grad_lse
-        return Inputs(arguments, self._rows(self.queries, self.heads, dim_v), grad_lse)
+        frozen = (case.feature,) if case.feature in ("bias", "sinks") else ()
+        return Inputs(arguments, self._rows(self.queries, self.heads, dim_v), grad_lse, frozen)
 
     def _side(self, longest: int, packed_too: bool) -> _Side:
         if self.case.sequences == "dense":
@@ -119,7 +124,10 @@ class _Maker:
         valid = torch.zeros(1, starts[-1] + self.random.randint(0, 9), dtype=torch.bool)
         for start, length in zip(starts, lengths, strict=False):
             valid[0, start : start + length] = True
-        arguments = {"cu_seqlens_{}": self._int32([0, *accumulate(lengths)]), "max_seqlen_{}": longest}
+        arguments = {
+            "cu_seqlens_{}": self._int32([0, *accumulate(lengths)]),
+            "max_seqlen_{}": longest,
+        }
         if has_gaps:
             arguments["cu_seqlens_{}_padded"] = self._int32(starts)
         return _Side(longest, lengths, valid, arguments)
@@ -148,14 +156,16 @@ class _Maker:
                 return {"return_lse": True}
             case "max_logit":
                 return {"return_max_logit": True}
-            case "sinks":
+            case "sinks" | "sinks_grad":
                 return {"sinks": self._normal(self.heads) * 3}
             case "softcap":
                 return {"softcap": 2.0}
             case "dropout":
                 return {"dropout_p": 0.25}
             case "alibi":
-                return {"alibi_slopes": self._normal(*scores[self.random.randint(0, 1) : 2]).abs() / 8}
+                return {
+                    "alibi_slopes": self._normal(*scores[self.random.randint(0, 1) : 2]).abs() / 8
+                }
             case "bias" | "bias_grad":
                 return {"bias": self._normal(*broadcast).to(self.dtype)}
             case "arbitrary_mask":
@@ -171,7 +181,9 @@ class _Maker:
         valid = torch.arange(per_sequence * _PAGE_SIZE) < torch.tensor(self.keys.lengths)[:, None]
         unused = ~valid.view(-1, _PAGE_SIZE, 1, 1)[table.argsort()].to(self.device)
         k, v = (
-            self._normal(len(table), _PAGE_SIZE, self.heads_kv, dim).masked_fill(unused, self.filler)
+            self._normal(len(table), _PAGE_SIZE, self.heads_kv, dim).masked_fill(
+                unused, self.filler
+            )
             for dim in self.case.head_dims
         )
         return {

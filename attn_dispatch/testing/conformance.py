@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -76,11 +77,9 @@ def inputs_for(backend: str, case: Case, device: torch.device) -> Inputs:
 
 def deviations(backend: str | None, inputs: Inputs) -> list[Deviation]:
     """Run a call on one backend, or as routed, and measure each of its results."""
-    arguments, grad_out, grad_lse = inputs
-    reference = Reference(arguments, grad_out, grad_lse)
-    poison_free_memory(list(reference.exact.values()), arguments["q"].dtype)
-    results = evaluate(attention, {**arguments, "backend": backend}, grad_out, grad_lse)
-    return reference.compare(results)
+    reference = Reference(*inputs)
+    poison_free_memory(list(reference.exact.values()), inputs.arguments["q"].dtype)
+    return reference.compare(evaluate(partial(attention, backend=backend), *inputs))
 
 
 def poison_free_memory(like: list[torch.Tensor], dtype: torch.dtype) -> None:
@@ -121,10 +120,11 @@ def _outline(case: Case) -> AttentionParams:
         pad_between_seqs=case.sequences == "packed_with_gaps",
         is_paged=feature == "paged",
         core_attention_bias_type="post_scale_bias" if feature.startswith("bias") else "no_bias",
-        core_attention_bias_requires_grad=feature.startswith("bias"),
+        core_attention_bias_requires_grad=feature == "bias_grad",
         alibi_slopes_shape=(4,) if feature == "alibi" else None,
         softcap=2.0 if feature == "softcap" else None,
-        softmax_type="learnable" if feature == "sinks" else "vanilla",
+        softmax_type="learnable" if feature.startswith("sinks") else "vanilla",
+        sinks_require_grad=feature == "sinks_grad",
         attention_dropout=0.25 if feature == "dropout" else 0.0,
         is_training=feature != "inference",
         deterministic=feature == "deterministic",

@@ -1,4 +1,4 @@
-"""Textbook attention, one sequence at a time. It shares no code with the backends that it judges."""
+"""Textbook attention, one sequence at a time. It shares no code with the backends."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,7 +47,9 @@ def textbook_attention(
     axes = "bshd" if qkv_format == "thd" else qkv_format
     q = torch.einsum(f"{axes}->bhsd", q[None] if qkv_format == "thd" else q)
     if page_table is None:
-        k, v = (torch.einsum(f"{axes}->bhsd", x[None] if qkv_format == "thd" else x) for x in (k, v))
+        k, v = (
+            torch.einsum(f"{axes}->bhsd", x[None] if qkv_format == "thd" else x) for x in (k, v)
+        )
     else:
         pages = page_table.long().clamp(0, k.size(0) - 1)
         k, v = (x[pages].flatten(1, 2).transpose(1, 2) for x in (k, v))

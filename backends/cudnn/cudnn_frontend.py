@@ -84,9 +84,9 @@ def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
     params, is_backward = call.params, "dout" in tensors
     rows_q, rows_kv = call.q.size(1), call.k.size(1)
     # Without lengths cuDNN refuses a band over fewer keys than queries. And its backward pass
-    # leaves the end of the last tile unmasked, which gives NaN when all scores are very low.
+    # leaves these tiles partly unmasked, which gives NaN when all scores are very low.
     needs_lengths = rows_q > rows_kv and params.band.is_bounded
-    needs_lengths |= is_backward and (rows_q == 1 or rows_kv % _KEY_TILE != 0)
+    needs_lengths |= is_backward and (rows_q == 1 or rows_kv % _KEY_TILE == _KEY_TILE // 2)
     return graphs.Problem(
         device=torch.cuda.current_device(),
         dtype=params.qkv_dtype,
@@ -108,7 +108,9 @@ def _operand(params: AttentionParams, name: str, tensor: Tensor) -> graphs.Opera
         batch = max(_power_of_two(params.batch_size), _SMALLEST_PACKED_BATCH)
         rows = max(_power_of_two(min(longest, rows)), _KEY_TILE)
         batch_stride = rows * row_stride
-    return graphs.Operand(name, (batch, heads, rows, dim), (batch_stride, head_stride, row_stride, 1))
+    return graphs.Operand(
+        name, (batch, heads, rows, dim), (batch_stride, head_stride, row_stride, 1)
+    )
 
 
 def _power_of_two(size: int) -> int:
@@ -127,7 +129,9 @@ def _sequence_tensors(call: Call, problem: graphs.Problem) -> dict[str, Tensor]:
     tensors = {}
     for side, sequences in (("q", call.queries), ("kv", call.keys)):
         lengths = sequences.lengths(batch_size, call.q.device)
-        tensors[f"lengths_{side}"] = torch.constant_pad_nd(lengths, (0, spare)) if spare else lengths
+        tensors[f"lengths_{side}"] = (
+            torch.constant_pad_nd(lengths, (0, spare)) if spare else lengths
+        )
         if sequences.starts is None:
             continue
         starts = torch.cat((sequences.starts, sequences.starts[-1:].expand(spare))).long()

@@ -23,7 +23,9 @@ def forward(call: Call) -> Forward:
     out, lse = empty_rows(call.q).zero_(), call.empty_lse().fill_(-torch.inf)
     lse_rows = lse.transpose(1, 2)
     for queries, keys in _live_spans(call):
-        out[queries], lse_rows[queries] = _forward(call, call.q[queries], call.k[keys], call.v[keys])
+        out[queries], lse_rows[queries] = _forward(
+            call, call.q[queries], call.k[keys], call.v[keys]
+        )
     return Forward(out, lse)
 
 

@@ -31,7 +31,9 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def find_sequence(starts: tl.tensor, used: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Sequence:
+def find_sequence(
+    starts: tl.tensor, used: tl.tensor, index: tl.tensor, rows: tl.tensor
+) -> Sequence:
     """Offsets and lengths are clamped, so wrong ones cannot send a kernel out of bounds."""
     if starts is None:
         batch, start, length = index, 0 * index, rows
@@ -41,7 +43,9 @@ def find_sequence(starts: tl.tensor, used: tl.tensor, index: tl.tensor, rows: tl
         length = tl.minimum(tl.maximum(tl.load(starts + index + 1), start), rows) - start
     if used is not None:
         length = tl.minimum(tl.maximum(tl.load(used + index), 0), length)
-    return Sequence(batch.to(tl.int64), start.to(tl.int64), length, rows if starts is None else length)
+    return Sequence(
+        batch.to(tl.int64), start.to(tl.int64), length, rows if starts is None else length
+    )
 
 
 @triton.jit
@@ -56,7 +60,11 @@ def row_pointers(
     corner = sequence.batch * view.batch_stride + (sequence.start + first) * view.row_stride
     corner += head.to(tl.int64) * view.head_stride
     rows, columns = tl.arange(0, ROWS).to(tl.int64), tl.arange(0, COLUMNS).to(tl.int64)
-    return view.data + corner + (rows[:, None] * view.row_stride + columns[None, :] * view.column_stride)
+    return (
+        view.data
+        + corner
+        + (rows[:, None] * view.row_stride + columns[None, :] * view.column_stride)
+    )
 
 
 @triton.constexpr_function

@@ -37,22 +37,34 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     return Forward(out, lse)
 
 
-def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, tiles: Tiles | None = None) -> Gradients:
+def backward(
+    call: Call,
+    saved: Forward,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    tiles: Tiles | None = None,
+) -> Gradients:
     q, k, v, tiles = call.q, call.k, call.v, tiles or tiles_of(call)
     dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
     dlse = None if grad_lse is None else grad_lse.contiguous()
+    deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     terms = empty_row_terms(call)
     views = q, k, v, saved.out, grad_out, dq
-    _launch(dq_kernel, call, tiles.dq, q, views, saved.lse, dlse, terms)
+    _launch(dq_kernel, call, tiles.dq, q, views, saved.lse, dlse, deltas, terms)
     _launch(dkdv_kernel, call, tiles.dkdv, k, (q, k, v, grad_out, dk, dv), terms)
     if call.params.is_packed:
         clear_rows(call.queries, call.keys, _NO_BAND, [dq], None)
         clear_rows(call.keys, call.queries, _NO_BAND, [dk, dv], None)
-    return Gradients(dq, dk, dv)
+    return Gradients(dq, dk, dv, deltas=deltas)
 
 
 def _launch(
-    kernel: Any, call: Call, tile: Tile, own: Tensor, views: tuple[Tensor, ...], *flat: Tensor | None
+    kernel: Any,
+    call: Call,
+    tile: Tile,
+    own: Tensor,
+    views: tuple[Tensor, ...],
+    *flat: Tensor | None,
 ) -> None:
     _, rows, heads, _ = own.shape
     programs = program_count(rows, call.params.batch_size, heads, tile.own, call.params.is_packed)

@@ -1,4 +1,4 @@
-"""The backward kernels. Each gradient element is summed by one program, so they are deterministic."""
+"""The backward kernels. One program sums each gradient element, so they are deterministic."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,11 @@ from attn_dispatch.backends.triton.addressing import (
 )
 from attn_dispatch.backends.triton.geometry import UNSPECIALIZED
 from attn_dispatch.backends.triton.masking import find_reach, plan_walk, step_count, step_row
-from attn_dispatch.backends.triton.row_terms import load_row_terms, locate_row_terms, store_row_terms
+from attn_dispatch.backends.triton.row_terms import (
+    load_row_terms,
+    locate_row_terms,
+    store_row_terms,
+)
 from attn_dispatch.backends.triton.schedule import assign_tile
 from attn_dispatch.backends.triton.scoring import LOG2_E, finite, tile_scores, tile_weights
 
@@ -21,7 +25,7 @@ from attn_dispatch.backends.triton.scoring import LOG2_E, finite, tile_scores, t
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def dq_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, dout_view: View, dq_view: View,
-    lse: tl.tensor, dlse: tl.tensor, terms: tl.tensor,
+    lse: tl.tensor, dlse: tl.tensor, deltas: tl.tensor, terms: tl.tensor,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
     rows_q: int, rows_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, scale: float,
@@ -47,6 +51,7 @@ def dq_kernel(
     store_row_terms(terms + head * stride, rows, queries.length, shift, delta)
 
     dq = tl.zeros([OWN, tile_width(DIM_QK)], tl.float32)
+    exact_delta = tl.zeros([OWN], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(step_count(walk, EDGE)):
             key = step_row(walk, step, OTHER, EDGE)
@@ -54,9 +59,13 @@ def dq_kernel(
             v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE)
             scores = tile_scores(q, k, reach, first, key, EDGE)
             dweights = tl.dot(dout, tl.trans(v))
-            dscores = tile_weights(scores, scale, shift[:, None]) * (dweights - delta[:, None])
-            dq = tl.dot(dscores.to(k.dtype), k, dq)
+            weights = tile_weights(scores, scale, shift[:, None])
+            if deltas is not None:
+                exact_delta += tl.sum(weights * dweights, 1)
+            dq = tl.dot((weights * (dweights - delta[:, None])).to(k.dtype), k, dq)
     store_rows(dq_view, queries, head, first, dq * scale, DIM_QK)
+    if deltas is not None:
+        tl.store(deltas + at, exact_delta, mask=live)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)

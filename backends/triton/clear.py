@@ -47,18 +47,27 @@ def clear_rows(
 
 @triton.jit
 def _zero(
-    view: View, batch: tl.tensor, row: tl.tensor, head: tl.tensor, dead: tl.tensor, DIM: tl.constexpr
+    view: View,
+    batch: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    dead: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, tile_width(DIM))[None, :]
-    pointers = view.data + batch * view.batch_stride + row * view.row_stride + head * view.head_stride
-    tl.store(pointers[:, None] + columns * view.column_stride, 0.0, mask=dead[:, None] & (columns < DIM))
+    pointers = (
+        view.data + batch * view.batch_stride + row * view.row_stride + head * view.head_stride
+    )
+    tl.store(
+        pointers[:, None] + columns * view.column_stride, 0.0, mask=dead[:, None] & (columns < DIM)
+    )
 
 
 @triton.jit(do_not_specialize=("rows", "other_rows", "heads", "behind", "ahead", "bottom_right"))
 def _clear_kernel(
     first_view: View, second_view: View, lse: tl.tensor,
     starts: tl.tensor, used: tl.tensor, other_starts: tl.tensor, other_used: tl.tensor,
-    rows: int, other_rows: int, heads: int, behind: int, ahead: int, bottom_right: int,
+    rows: int, other_rows: int, heads: tl.tensor, behind: int, ahead: int, bottom_right: int,
     FIRST_DIM: tl.constexpr, SECOND_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)

@@ -1,4 +1,4 @@
-"""The forward kernel: a program owns a tile of queries and keeps an online softmax over the keys."""
+"""The forward kernel: a program owns a tile of queries and keeps an online softmax."""
 
 import triton
 import triton.language as tl

@@ -20,7 +20,7 @@ class Reach(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """In tiles: [begin, inner_begin) and [inner_end, end) are edges, and between them is no mask."""
+    """In tiles: [begin, inner_begin) and [inner_end, end) are edges; the rest needs no mask."""
 
     begin: tl.tensor
     inner_begin: tl.tensor

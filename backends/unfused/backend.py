@@ -43,6 +43,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     dbias = None
     if call.bias is not None and call.params.core_attention_bias_requires_grad:
         dbias = torch.zeros_like(call.bias, dtype=dtype)
+    deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
 
     with _without_autocast(call):
         for block in blocks(call):
@@ -59,6 +60,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
             if saved.rng_state is not None:
                 factors = dropout.factors(call, block, saved.rng_state)
                 dweights, dropped = dweights.mul_(factors), factors.mul_(weights)
+            if deltas is not None:
+                queries.add_to(_as_rows(deltas), (weights * dweights).sum(3, keepdim=True))
             dlogits = dweights.sub_(delta).mul_(weights)
             if dbias is not None:
                 part = block.cut(dbias)
@@ -72,7 +75,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
 
     if dbias is not None and call.bias is not None:
         dbias = dbias.to(call.bias.dtype)
-    return Gradients(dq, dk.to(call.k.dtype), dv.to(call.v.dtype), dbias)
+    return Gradients(dq, dk.to(call.k.dtype), dv.to(call.v.dtype), dbias, deltas)
 
 
 def _as_rows(lse: Tensor) -> Tensor:
