@@ -16,6 +16,7 @@ from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.sequences import Given, resolve_layout
 from attn_dispatch.ops.autograd import run
+from attn_dispatch.ops.compiling import outside_graphs
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import seqlens_vary
 from attn_dispatch.selection.platform import Platform
@@ -32,6 +33,7 @@ def last_decision() -> Decision | None:
     return getattr(_thread, "decision", None)
 
 
+@outside_graphs
 def attention(
     q: Tensor,
     k: Tensor,
@@ -99,8 +101,6 @@ def attention(
         ValueError, TypeError: An argument is malformed.
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(attention)(**locals())
     settings = current_settings()
     tensors.check_tensor("q", q)
     device = q.device

@@ -17,10 +17,8 @@ from attn_dispatch.core.call import Call
 # (head sizes, window, sequences): each row of the tile table, with the three layouts among them.
 VARIANTS = [
     ((64, 64), None, "padded"),
-    ((64, 64), (127, 0), "dense"),
     ((128, 128), None, "packed"),
-    ((128, 128), (127, 0), "dense"),
-    ((192, 128), None, "dense"),
+    ((192, 128), (127, 0), "dense"),
     ((256, 256), None, "dense"),
 ]
 

@@ -2,20 +2,18 @@
 
 import random
 from itertools import permutations
-from unittest.mock import patch
 
 import pytest
 import torch
 
-from attn_dispatch import attention, functional
 from attn_dispatch.backends import registry
 from attn_dispatch.ops import passes
-from attn_dispatch.ops.autograd import run
 from attn_dispatch.testing.accuracy import Reference
 from tests.helpers import (
     CPU_BACKENDS,
     assert_acceptable,
     assert_right,
+    call_of,
     grad_for,
     half,
     int32,
@@ -24,12 +22,6 @@ from tests.helpers import (
     qkv,
     targets,
 )
-
-
-def call_of(**arguments):
-    with patch.object(functional, "run", wraps=run) as spy:
-        attention(**arguments, backend="unfused")
-    return spy.call_args.args[0]
 
 
 def assert_matches(reference, out, grads):

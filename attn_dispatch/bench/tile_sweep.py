@@ -58,8 +58,9 @@ def _step(call: Call, kernel: str, tile: Tile) -> Step:
 
 def _compiles(job: tuple[Workload, str, Tile]) -> bool:
     workload, kernel, tile = job
+    small = workload.scaled_down().model_copy(update={"heads": workload.group, "kv_heads": 1})
     try:
-        _step(_call(workload.scaled_down()), kernel, tile)()
+        _step(_call(small), kernel, tile)()
     except (OutOfResources, PTXASError):
         return False
     return True

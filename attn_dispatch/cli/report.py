@@ -5,10 +5,10 @@ from typing import Any
 from attn_dispatch import __version__
 from attn_dispatch.backends import registry
 from attn_dispatch.cli import common
-from attn_dispatch.cli.matrix_table import backends_on, limit_rows, matrix_rows
 from attn_dispatch.selection import matrix
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import Settings, current_settings
+from attn_dispatch.selection.tables import backends_on, limit_rows, matrix_rows
 
 
 def report(gpu: common.Gpu = None, as_json: common.Json = False) -> None:

@@ -22,6 +22,7 @@ from attn_dispatch.core.tensors import check_tensor, is_padding_mask
 from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.nn.alibi import default_alibi_slopes
 from attn_dispatch.nn.te_arguments import refuse_unsupported, te_mask_type
+from attn_dispatch.ops.compiling import outside_graphs
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
 from attn_dispatch.selection.scope import Scope, checkpoint_context_fn, scoped_names
@@ -97,6 +98,7 @@ class DotProductAttention(nn.Module):
         if self.softmax_offset is not None:
             nn.init.zeros_(self.softmax_offset)
 
+    @outside_graphs
     def forward(
         self,
         query_layer: Tensor,

@@ -20,7 +20,6 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN, Band
 
-_SHORT_WINDOW = 512
 _NO_BAND = Band(OPEN, OPEN, False)
 
 if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
@@ -81,12 +80,8 @@ def _launch(
 
 
 def tiles_of(call: Call) -> Tiles:
-    """Chosen by window and never by length, so that a new length compiles nothing."""
-    params = call.params
-    left, right = params.window_size or (OPEN, OPEN)
-    right = 0 if "causal" in params.attn_mask_type else right
-    short = OPEN not in (left, right) and left + right < _SHORT_WINDOW
-    return tiles_for(architecture(call.q.device), call.q.size(3), call.v.size(3), short)
+    """Never chosen by length, so that a new length compiles nothing."""
+    return tiles_for(architecture(call.q.device), call.q.size(3), call.v.size(3))
 
 
 @cache

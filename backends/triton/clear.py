@@ -24,8 +24,9 @@ def clear_rows(
     sequences = batch if own.starts is None else own.starts.numel() - 1
     unbounded = rows + other.max_length if other.starts is None else 2**29
     behind, ahead = band.reach(unbounded)
-    width = tile_width(max(first.size(3), second.size(3)))
-    _clear_kernel[sequences, min(max(_PROGRAMS // sequences, 1), rows)](
+    block = max(_ELEMENTS_PER_STEP // tile_width(max(first.size(3), second.size(3))), 1)
+    programs = min(_PROGRAMS, batch * rows * heads // block)
+    _clear_kernel[sequences, max(programs // sequences, 1)](
         view_of(first),
         view_of(second) if len(tensors) > 1 else None,
         lse,
@@ -41,7 +42,7 @@ def clear_rows(
         int(band.bottom_right),
         first.size(3),
         second.size(3),
-        max(_ELEMENTS_PER_STEP // width, 1),
+        block,
     )
 
 

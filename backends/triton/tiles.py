@@ -21,8 +21,7 @@ class Tiles(NamedTuple):
 
 
 @cache
-def tiles_for(sm: int, dim_qk: int, dim_v: int, short: bool) -> Tiles:
-    """`short`: a query sees few keys, so small tiles waste less on the edges."""
+def tiles_for(sm: int, dim_qk: int, dim_v: int) -> Tiles:
     rows = tomllib.loads((configs.ROOT / "triton_tiles.toml").read_text("utf-8"))["tiles"]
     row = next(
         row
@@ -30,6 +29,5 @@ def tiles_for(sm: int, dim_qk: int, dim_v: int, short: bool) -> Tiles:
         if sm in row.get("sm", [sm])
         and dim_qk <= row["head_dims"][0]
         and dim_v <= row["head_dims"][1]
-        and (short or not row.get("short"))
     )
     return Tiles(*(Tile(*row[kernel]) for kernel in Tiles._fields))

@@ -40,3 +40,30 @@ def limit_rows(platform: Platform) -> list[list[str]]:
         for limit in support.limits
         if matrix.has_limit(limit, platform)
     ]
+
+
+def markdown() -> str:
+    """The page docs/matrix.md."""
+    parts = [
+        "# Capability matrix",
+        "Generated from `configs/capabilities/` by `make docs`. The rows are "
+        "[traits](overrides.md#traits). `attn-dispatch report` shows the same for your machine.",
+    ]
+    for title, platform in (("CUDA", Platform(device="cuda")), ("CPU", Platform(device="cpu"))):
+        limits = [
+            [name, limit.name, limit.reason]
+            for name, support in backends_on(platform).items()
+            for limit in support.limits
+        ]
+        parts += [f"## {title}", _table(matrix_rows(platform))]
+        parts += ["Refused in combination:", _table([["backend", "limit", "reason"], *limits])]
+    return "\n\n".join(parts)
+
+
+def _table(rows: list[list[str]]) -> str:
+    header, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+
+
+if __name__ == "__main__":
+    print(markdown())

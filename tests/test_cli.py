@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from attn_dispatch.backends import registry
+from attn_dispatch.bench.runner import run_workload
+from attn_dispatch.bench.workloads import Workload, shipped_workloads
+from attn_dispatch.cli import app
+
+OWN_SHAPE = "bench --seqlen 128 --heads 4 --kv-heads 2 --repeats 1"
+
+
+def run(command, exit_code=0):
+    result = CliRunner().invoke(app, command.split(), catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return json.loads(result.stdout) if "--json" in command else result.output
+
+
+def test_report_gives_real_import_errors():
+    backends = run("report --json")["backends"]
+    assert backends["unfused"]["usable"]
+    assert backends["unfused"]["versions"] == {"torch": torch.__version__}
+    assert backends["flash4"]["import_error"] == registry.import_error("flash4")
+    assert "pip install" in backends["flash4"]["install"]
+    assert "Capabilities on" in run("report")
+
+
+def test_report_for_another_gpu():
+    found = run("report --gpu a100 --json")
+    assert found["platform"]["sm"] == 80
+    assert all(state["usable"] for state in found["backends"].values())
+    assert found["matrix"]["cudnn_torch"]["supports"]["sequences"] == ["dense"]
+    assert "no_backward_on_sm8x" in run("report --gpu a100")
+    assert "no_backward_on_sm8x" not in run("report --gpu h100")
+
+
+def test_explain():
+    found = run("explain --gpu h100 --format thd --gaps --window 1023 0 --kv-heads 8 --json")
+    assert found["backend"] == found["available"][0] == "flash4"
+    assert {reason["field"] for reason in found["rejected"]["cudnn_torch"]} == {
+        "qkv_format",
+        "sequences",
+        "mask",
+    }
+    assert "has no backward pass on Ampere" in run("explain --gpu sm86")
+
+
+def test_explain_exits_1_without_a_backend():
+    found = run("explain --gpu h100 --backend flash --dtype fp64 --json", exit_code=1)
+    assert found["backend"] is None
+    assert set(found["rejected"]) == set(registry.NAMES)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("report --gpu voodoo", "expected a100"),
+        ("explain --kv-heads 5", "multiple of"),
+        ("explain --dtype int4", "--dtype is 'int4'"),
+        ("explain --mask casual", "expected one of no_mask"),
+        ("bench gpt5", "expected one of gpt2"),
+        ("bench --only nobody", "--only is 'nobody'"),
+        ("bench gpt2 --heads 3", "add --seqlen"),
+        ("bench --seqlen 0", "--seqlen"),
+        ("bench --seqlen 8 --kv-heads 5", "--kv-heads is 5"),
+    ],
+)
+def test_bad_usage_exits_2(command, words):
+    assert words in run(command, exit_code=2)
+
+
+def test_a_bad_variable_exits_2(monkeypatch):
+    monkeypatch.setenv("ATTN_DISPATCH_BACKEND", "quick")
+    assert "ATTN_DISPATCH_BACKEND names 'quick'" in run("explain", exit_code=2)
+
+
+def test_bench_times_a_users_shape():
+    (record,) = run(f"{OWN_SHAPE} --only dispatcher,unfused,peer:sdpa --json")["workloads"]
+    assert (record["workload"]["seqlen"], record["workload"]["kv_heads"]) == (128, 2)
+    ours, unfused, sdpa = record["results"]
+    assert (ours["note"], unfused["status"], sdpa["vs_best_peer"]) == ("flash_torch", "ok", 1)
+    assert ours["vs_best_peer"] == pytest.approx(sdpa["total_ms"] / ours["total_ms"])
+    assert "unsupported: softcap" in run(f"{OWN_SHAPE} --softcap 5 --only cudnn_torch,flash_torch")
+
+
+def test_bench_does_not_time_a_wrong_answer(monkeypatch):
+    right = registry.load("unfused")
+    wrong = right._replace(forward=lambda call: right.forward(call._replace(scale=1.0)))
+    monkeypatch.setattr(registry, "load", lambda name: wrong)
+    (result,) = run(f"{OWN_SHAPE} --only unfused --json", exit_code=1)["workloads"][0]["results"]
+    assert (result["status"], result["total_ms"]) == ("wrong", None)
+    assert "out is off by" in result["note"]
+
+
+@pytest.mark.parametrize("name", shipped_workloads())
+def test_each_workload_means_the_same_to_us_and_to_sdpa(name, monkeypatch):
+    monkeypatch.setattr("attn_dispatch.bench.workloads._CPU_SEQLEN", 128)
+    workload = shipped_workloads()[name].scaled_down()
+    ours, sdpa = run_workload(workload, ["dispatcher", "peer:sdpa"], torch.device("cpu"), 1, print)
+    assert ours.status == "ok", ours.note
+    assert sdpa.status == ("unsupported" if workload.softcap or workload.sinks else "ok"), sdpa.note
+
+
+def test_flops_count_visible_pairs():
+    workload = Workload(name="", batch=2, seqlen=4, heads=3, head_dim=5, window=1, train=False)
+    assert workload.flops() == 2 * (1 + 2 + 2 + 2) * 3 * 4 * 5
