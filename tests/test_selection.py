@@ -33,7 +33,7 @@ LLAMA = AttentionParams(
     head_dim_qk=128,
     attn_mask_type="causal",
 )
-SMALL_HEADS = {"head_dim_qk": 64, "head_dim_v": 64}
+SMALL_HEADS = {"head_dim_qk": 64, "head_dim_v": 64, "max_seqlen_q": 1500, "max_seqlen_kv": 1500}
 
 
 def decide(platform=H100, **changes):
@@ -57,6 +57,8 @@ PLAIN_H100 = with_libraries(H100, flash_attn_4=None, nvidia_cudnn_frontend=None)
         (H100, {"max_seqlen_q": 90, "max_seqlen_kv": 90}, "flash_torch", "flash_torch"),
         (H100, {"max_seqlen_kv": 5000}, "cudnn_frontend", "cudnn_frontend"),
         (H100, {"head_dim_qk": 192}, "cudnn_frontend", "cudnn_frontend"),
+        (H100, {"head_dim_qk": 256, "head_dim_v": 256}, "flash4", "cudnn_frontend"),
+        (H100, {"window_size": (100, 0), "batch_size": 8}, "cudnn_frontend", "triton"),
         (H100, {"batch_size": 70000}, "triton", "triton"),
         (H100, {"qkv_dtype": torch.float64, "kv_dtype": torch.float64}, "unfused", "unfused"),
         (PLAIN_H100, {}, "cudnn_torch", "cudnn_torch"),

@@ -1,5 +1,6 @@
 """`attn-dispatch bench`"""
 
+import warnings
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from attn_dispatch.bench.runner import CONTENDERS, DISPATCHER, PEERS, Result, ru
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
 from attn_dispatch.cli import common
 from attn_dispatch.cli.common import call_option
-from attn_dispatch.core.errors import check_choice
+from attn_dispatch.core.errors import SlowPathWarning, check_choice
 from attn_dispatch.core.params import dtype_name
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
@@ -75,6 +76,7 @@ def bench(
             if heads % (kv_heads or heads):
                 raise ValueError(f"--kv-heads is {kv_heads}; expected a divisor of {heads}")
 
+    warnings.simplefilter("ignore", SlowPathWarning)  # the table says as much
     console, records, failed = common.console(), [], False
     if not as_json:
         scaled = ", named workloads scaled down" if device.type == "cpu" else ""

@@ -16,8 +16,7 @@ def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor
         return _Attention.apply(
             call, backend, backward_backend, call.q, call.k, call.v, call.bias, call.sinks
         )
-    with torch.no_grad():
-        result = passes.forward(backend, call)
+    result = passes.forward(backend, call)
     return result.out, result.lse, result.max_logit
 
 

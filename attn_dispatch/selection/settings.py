@@ -31,6 +31,8 @@ VARIABLES = (
     "NVTE_DEBUG_LEVEL",
 )
 
+_RAW_NAMES = tuple(map(getattr(os.environ, "encodekey", str), VARIABLES))
+
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True)
 _FLAGS |= dict.fromkeys(("0", "false", "off", "no"), False)
 _QUIET = logging.WARNING
@@ -63,12 +65,15 @@ class Settings:
 
 
 def current_settings() -> Settings:
-    return _parse(tuple(map(os.environ.get, VARIABLES)))
+    # os.environ.get raises and catches an exception per unset name. Its inner dict is 10x faster.
+    raw = getattr(os.environ, "_data", None)
+    values = map(os.environ.get, VARIABLES) if raw is None else map(raw.get, _RAW_NAMES)
+    return _read(tuple(values))
 
 
 @lru_cache(maxsize=1)
-def _parse(values: tuple[str | None, ...]) -> Settings:
-    env = {name: (value or "").strip() for name, value in zip(VARIABLES, values, strict=True)}
+def _read(_values: tuple[object, ...]) -> Settings:
+    env = {name: os.environ.get(name, "").strip() for name in VARIABLES}
     path = env["ATTN_DISPATCH_CONFIG"]
     config = load_config(path) if path else UserConfig()
 

@@ -32,7 +32,6 @@ class Traits(NamedTuple):
     keys_per_query: int
     flops: int
 
-    equal_head_dims: bool
     half_key_tile: bool
     """The key length is 64 more than a multiple of 128."""
     varying_seqlens: bool
@@ -92,7 +91,6 @@ def traits_of(params: AttentionParams) -> Traits:
         seqlen_q=_round_down(params.max_seqlen_q),
         keys_per_query=_round_down(params.keys_per_query),
         flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
-        equal_head_dims=params.head_dim_qk == params.head_dim_v,
         half_key_tile=params.max_seqlen_kv % 128 == 64,
         varying_seqlens=params.varying_seqlens and not repeatable,
         is_training=is_training,

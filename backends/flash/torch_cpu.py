@@ -10,7 +10,7 @@ from attn_dispatch.backends.contract import Forward, Gradients
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
 
-_forward_op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_forward_op = torch._scaled_dot_product_flash_attention_for_cpu
 _backward_op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 Span = tuple[slice, slice]

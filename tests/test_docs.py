@@ -1,0 +1,37 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from attn_dispatch.selection import tables
+from attn_dispatch.selection.settings import VARIABLES
+from attn_dispatch.selection.traits import Traits
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+
+
+@pytest.mark.parametrize("page", sorted(name for name in PAGES if "```python" in PAGES[name]))
+def test_the_examples_run(page):
+    namespace = {}
+    for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
+        exec(block, namespace)
+    assert namespace["out"].isfinite().all()
+
+
+def test_the_matrix_page_is_current():
+    assert PAGES["matrix.md"] == tables.markdown() + "\n", "run `make docs`"
+
+
+def test_every_variable_and_trait_is_described():
+    assert not [name for name in (*VARIABLES, *Traits._fields) if name not in PAGES["overrides.md"]]
+
+
+def test_the_example_config_is_the_one_that_is_tested():
+    assert (ROOT / "tests/data/config_v1.toml").read_text() in PAGES["overrides.md"]
+
+
+def test_the_demo_finds_every_answer_right(capsys):
+    assert runpy.run_path(str(ROOT / "examples/demo.py"))["main"]() == 0
+    assert "unfused" in capsys.readouterr().out
