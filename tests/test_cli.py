@@ -4,6 +4,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from attn_dispatch import __version__
 from attn_dispatch.backends import registry
 from attn_dispatch.bench.runner import run_workload
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
@@ -16,6 +17,10 @@ def run(command, exit_code=0):
     result = CliRunner().invoke(app, command.split(), catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
     return json.loads(result.stdout) if "--json" in command else result.output
+
+
+def test_version():
+    assert run("--version") == f"{__version__}\n"
 
 
 def test_report_gives_real_import_errors():
@@ -44,6 +49,8 @@ def test_explain():
         "sequences",
         "mask",
     }
+    own_lengths = run("explain --gpu h100 --format thd --own-key-lengths --json")
+    assert own_lengths["rejected"]["flash4"][0]["field"] == "diagonal"
     assert "has no backward pass on Ampere" in run("explain --gpu sm86")
 
 
@@ -82,7 +89,7 @@ def test_bench_times_a_users_shape():
     ours, unfused, sdpa = record["results"]
     assert (ours["note"], unfused["status"], sdpa["vs_best_peer"]) == ("flash_torch", "ok", 1)
     assert ours["vs_best_peer"] == pytest.approx(sdpa["total_ms"] / ours["total_ms"])
-    assert "unsupported: softcap" in run(f"{OWN_SHAPE} --softcap 5 --only cudnn_torch,flash_torch")
+    assert "softcap is not supported" in run(f"{OWN_SHAPE} --softcap 5 --only flash", exit_code=1)
 
 
 def test_bench_does_not_time_a_wrong_answer(monkeypatch):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import (
@@ -92,6 +93,14 @@ def test_second_order_gradients_are_refused_and_not_dropped():
         (q.sum() + grad.square().sum()).backward()
 
 
+def test_other_kinds_of_derivative_are_refused():
+    q = torch.randn(1, 4, 1, 8)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        attention(forward_ad.make_dual(q, q), q, q)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: attention(x, q, q).sum())(q)
+
+
 def test_changing_the_lengths_before_backward_is_an_error():
     q, lengths = torch.randn(1, 4, 1, 8, requires_grad=True), int32([3])
     out = attention(q, q, q, seqlens_kv=lengths)
@@ -152,6 +161,7 @@ def test_runs_inside_a_compiled_function():
         ({"softmax_scale": torch.ones(())}, TypeError, "softmax_scale is a Tensor"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"deterministic": "no"}, TypeError, "deterministic is 'no'"),
+        ({"max_seqlen_q": torch.ones(())}, TypeError, "max_seqlen_q is tensor"),
         ({"seqlens_q": [8, 8]}, TypeError, "seqlens_q is a list"),
         ({"seqlens_q": torch.ones(2)}, TypeError, "seqlens_q has dtype torch.float32"),
         ({"seqlens_kv": int32([8])}, ValueError, r"seqlens_kv has shape \[1\]; expected \[2\]"),

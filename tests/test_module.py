@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -132,6 +133,29 @@ def test_a_recompute_keeps_the_override_and_the_dropout(kind, dropout, ran):
     assert {name for name, _ in ran} == {"unfused"}
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_each_recompute_of_a_shared_module_keeps_its_own_override(reentrant, ran):
+    module, q = DotProductAttention(4, 64), qkv()["q"].requires_grad_()
+
+    def block(x):
+        with use_backend("unfused"):
+            inner = module(x, x, x)
+        return (inner + module(x, x, x)).sin()
+
+    for forced, expected in (
+        ("unfused", "unfused"),
+        (None, "flash_torch"),
+        ("flash", "flash_torch"),
+    ):
+        with use_backend(forced) if forced else nullcontext():
+            out = checkpoint(block, q, use_reentrant=reentrant)
+        with use_backend("flash" if forced == "unfused" else "unfused"):
+            module(q, q, q)
+            ran.clear()
+            out.sum().backward()
+        assert [name for name, which in ran if which == "forward"] == ["unfused", expected]
+
+
 @pytest.mark.parametrize(
     ("settings", "call", "words"),
     [
@@ -145,6 +169,11 @@ def test_a_recompute_keeps_the_override_and_the_dropout(kind, dropout, ran):
         ({}, {"inference_params": "cache"}, "inference_params"),
         ({}, {"core_attention_bias": BIAS}, "core_attention_bias is given"),
         ({}, {"core_attention_bias_type": "post_scale_bias"}, "core_attention_bias is missing"),
+        (
+            {"softcap": 1},
+            {"core_attention_bias_type": "pre_scale_bias", "core_attention_bias": BIAS},
+            "before softcap",
+        ),
         ({}, {"alibi_slopes": torch.ones(4)}, "alibi_slopes is given"),
     ],
 )

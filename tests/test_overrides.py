@@ -62,11 +62,14 @@ def test_a_list_falls_through_in_order_and_keeps_both_passes():
         assert decide(**SMALL_HEADS).backward_backend == "cudnn_torch"
 
 
-def test_a_disabled_member_of_a_forced_family_is_the_last_resort(env):
+def test_a_forced_family_does_not_bring_back_a_disabled_member(env):
     env(DISABLE="flash4")
     with use_backend("flash"):
-        assert (decide().backend, decide().backward_backend) == ("flash_torch", "flash_torch")
-        assert decide(deterministic=True).backend == "flash4"
+        assert decide().available == ("flash_torch",)
+        with pytest.raises(NoBackendError, match="disabled by ATTN_DISPATCH_DISABLE"):
+            decide(deterministic=True)
+    with use_backend("flash4"):
+        assert decide().backend == "flash4"
 
 
 def test_a_forced_backend_never_falls_back(env, ran):

@@ -67,6 +67,8 @@ PLAIN_H100 = with_libraries(H100, flash_attn_4=None, nvidia_cudnn_frontend=None)
         (Platform.named("A100"), {}, "flash_torch", "flash_torch"),
         (Platform.named("rtx4090"), {"attn_mask_type": "padding"}, "triton", "triton"),
         (Platform.named("b200"), {}, "flash4", "flash4"),
+        (Platform.named("rtx4090"), {"head_dim_v": 200}, "triton", "triton"),
+        (Platform.named("sm101"), {"head_dim_qk": 200}, "triton", "triton"),
         (Platform.named("sm120"), {}, "flash_torch", "flash_torch"),
         (Platform.named("sm75"), {}, "unfused", "unfused"),
         (Platform(device="mps", libraries=H100.libraries), {}, "unfused", "unfused"),
@@ -143,6 +145,9 @@ def test_decisions_are_cached_without_exact_lengths():
 def test_a_repeatable_forward_ignores_grad_mode_and_history(repeatable):
     sizes = {"head_dim_qk": 192, **repeatable}
     assert decide(**sizes, is_training=False, varying_seqlens=True) is decide(**sizes)
+    sizes |= {"softmax_type": "learnable", "core_attention_bias_type": "post_scale_bias"}
+    without_grad = decide(**sizes, is_training=False, sinks_require_grad=False)
+    assert without_grad is decide(**sizes, core_attention_bias_requires_grad=True)
 
 
 def test_lengths_count_as_varying_only_after_several():

@@ -53,6 +53,22 @@ def test_nan_behind_a_padding_mask_does_not_matter():
     assert_right("unfused", {**arguments, "attention_mask": (padding, padding)})
 
 
+@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_masked_by_a_finite_bias_still_has_weights_that_sum_to_1(low):
+    arguments, bias = qkv(b=1, sq=16, h=1), torch.zeros(16, 16)
+    bias[:3] = low
+    results = evaluate(attention, {**arguments, "bias": bias}, torch.ones(1, 16, 1, 64))
+    torch.testing.assert_close(results["dv"].sum(1), torch.full((1, 1, 64), 16.0))
+
+
+def test_a_generous_max_seqlen_costs_nothing():
+    saved, arguments = [], packed([4, 6]) | {"max_seqlen_q": 2**22, "dropout_p": 0.1}
+    arguments["q"].requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), print):
+        attention(**arguments)
+    assert max(saved) == arguments["q"].numel()
+
+
 def test_fp8_cache_under_bf16_queries():
     arguments = qkv(hkv=2, dtype=torch.bfloat16)
     arguments |= {name: arguments[name].to(torch.float8_e4m3fn) for name in "kv"}

@@ -1,7 +1,10 @@
 """The `attn-dispatch` command."""
 
+from typing import Annotated
+
 import typer
 
+from attn_dispatch import __version__
 from attn_dispatch.cli.bench import bench
 from attn_dispatch.cli.explain import explain
 from attn_dispatch.cli.report import report
@@ -15,6 +18,21 @@ app = typer.Typer(
 )
 for _command in (report, explain, bench):
     app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
 
 _GROUPS = {"backends": registry.NAMES, "peers": tuple(PEERS), **registry.FAMILIES}
+_GROUPS["fused"] = _GROUPS["cudnn"]
 _COLUMNS = {
     "forward_ms": ("fwd ms", ".3f"),
     "total_ms": ("total ms", ".3f"),
@@ -77,19 +78,20 @@ def bench(
                 raise ValueError(f"--kv-heads is {kv_heads}; expected a divisor of {heads}")
 
     warnings.simplefilter("ignore", SlowPathWarning)  # the table says as much
-    console, records, failed = common.console(), [], False
+    console, records, failed, timed = common.console(), [], False, False
     if not as_json:
         scaled = ", named workloads scaled down" if device.type == "cpu" else ""
         console.print(f"On {platform}{scaled}. Total is forward plus backward, if it trains.\n")
     for number, workload in enumerate(chosen):
         results = _run_with_progress(workload, contenders, device, repeats, number, len(chosen))
         failed |= any(result.is_our_failure for result in results)
+        timed |= any(result.status == "ok" for result in results)
         records.append({"workload": workload.model_dump(), "results": list(map(asdict, results))})
         if not as_json:
             console.print(_table(workload, results))
     if as_json:
         common.print_json({"platform": common.platform_record(platform), "workloads": records})
-    if failed:
+    if failed or not timed:
         raise typer.Exit(common.FAILED)
 
 
@@ -104,7 +106,7 @@ def _contenders(only: str | None) -> list[str]:
 def _refuse_stray_flags(context: Any, names: list[str]) -> None:
     for name in names:
         if context.get_parameter_source(name).name == "COMMANDLINE":
-            raise ValueError(f"--{name.replace('_', '-')} describes your own shape: add --seqlen")
+            raise ValueError(f"the flag for {name} describes your own shape: add --seqlen")
 
 
 def _named(names: list[str], device: torch.device) -> list[Workload]:

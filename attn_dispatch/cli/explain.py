@@ -1,6 +1,6 @@
 """`attn-dispatch explain`"""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
@@ -10,8 +10,8 @@ from attn_dispatch.cli.common import call_option
 from attn_dispatch.core.mask import MASK_TYPES
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection.decision import Decision, NoBackendError
-from attn_dispatch.selection.scope import use_backend
-from attn_dispatch.selection.selector import get_attention_backend
+from attn_dispatch.selection.selector import decide
+from attn_dispatch.selection.settings import current_settings
 
 
 def explain(
@@ -32,6 +32,9 @@ def explain(
     top_left: Annotated[bool, call_option("Align a window top left.", "--top-left")] = False,
     padding_mask: Annotated[bool, call_option("Pad by a mask tensor.", "--padding-mask")] = False,
     gaps: Annotated[bool, call_option("thd with gaps between sequences.", "--gaps")] = False,
+    own_key_lengths: Annotated[
+        bool, call_option("Keys come with a lengths tensor of their own.", "--own-key-lengths")
+    ] = False,
     paged: Annotated[bool, call_option("Keys and values in pages.", "--paged")] = False,
     bias: Annotated[bool, call_option("With a trained bias.", "--bias")] = False,
     alibi: common.Alibi = False,
@@ -63,6 +66,8 @@ def explain(
             window_size=window,
             bottom_right_diagonal=False if top_left else None,
             mask_tensor="padding" if padding_mask else None,
+            has_seqlens=own_key_lengths,
+            same_seqlens=False if own_key_lengths else None,
             pad_between_seqs=gaps,
             is_paged=paged,
             core_attention_bias_type="post_scale_bias" if bias else "no_bias",
@@ -78,10 +83,11 @@ def explain(
             **sizes,
         )
         try:
-            with use_backend(backend):
-                decision = get_attention_backend(params, common.platform_for(gpu))
+            decision = decide(params, common.platform_for(gpu), current_settings(), backend)
         except NoBackendError as error:
             decision = error.decision
+    if inference:
+        decision = replace(decision, backward_backend=None)
 
     if as_json:
         common.print_json({**_record(decision), "params": asdict(params)})

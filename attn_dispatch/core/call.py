@@ -56,11 +56,14 @@ class Call(NamedTuple):
 
     @property
     def queries(self) -> Sequences:
-        return Sequences(self.starts_q, self.used_q, self.params.max_seqlen_q)
+        return Sequences(self.starts_q, self.used_q, min(self.params.max_seqlen_q, self.q.size(1)))
 
     @property
     def keys(self) -> Sequences:
-        return Sequences(self.starts_kv, self.used_kv, self.params.max_seqlen_kv)
+        longest = self.params.max_seqlen_kv
+        if self.page_table is None:
+            longest = min(longest, self.k.size(1))
+        return Sequences(self.starts_kv, self.used_kv, longest)
 
     @property
     def out_dtype(self) -> torch.dtype:

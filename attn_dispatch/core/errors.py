@@ -17,9 +17,10 @@ def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
 
 
 def as_integer(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}; expected an integer")
-    number = operator.index(value)
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected an integer") from None
     if number < minimum:
         raise ValueError(f"{name} is {number}; expected at least {minimum}")
     return number

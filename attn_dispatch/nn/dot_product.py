@@ -25,7 +25,7 @@ from attn_dispatch.nn.te_arguments import refuse_unsupported, te_mask_type
 from attn_dispatch.ops.compiling import outside_graphs
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
-from attn_dispatch.selection.scope import Scope, checkpoint_context_fn, scoped_names
+from attn_dispatch.selection.scope import ScopeMemory, checkpoint_context_fn
 
 
 class DotProductAttention(nn.Module):
@@ -92,7 +92,7 @@ class DotProductAttention(nn.Module):
         learnable = softmax_type == "learnable"
         self.softmax_offset = nn.Parameter(torch.zeros(heads)) if learnable else None
         self.last_decision: Decision | None = None
-        self._forward_scope: tuple[str, ...] = ()
+        self._scopes = ScopeMemory()
 
     def reset_parameters(self) -> None:
         if self.softmax_offset is not None:
@@ -162,12 +162,9 @@ class DotProductAttention(nn.Module):
             attend = partial(
                 checkpoint, attend, use_reentrant=False, context_fn=checkpoint_context_fn
             )
-        # A forward pass within a backward pass is a recompute, outside the user's `with` block.
-        is_recompute = torch._C._current_graph_task_id() != -1
-        scope = self._forward_scope if is_recompute else scoped_names()
-        with Scope(scope):
+        with self._scopes.recall():
             result = attend(q, k, v)
-        self._forward_scope, self.last_decision = scope, last_decision()
+        self.last_decision = last_decision()
 
         out = result[0] if self.return_max_logit else result
         out = (out.transpose(1, 2) if qkv_format == "bhsd" else out).flatten(-2)
@@ -202,6 +199,11 @@ class DotProductAttention(nn.Module):
             raise ValueError(
                 f"alibi_slopes is given with core_attention_bias_type={bias_type!r}; "
                 "expected 'alibi'"
+            )
+        if bias_type == "pre_scale_bias" and self.softcap is not None:
+            raise ValueError(
+                "core_attention_bias_type='pre_scale_bias' would have to be added before softcap; "
+                "expected 'post_scale_bias' with softcap"
             )
         if bias_type == "alibi" and slopes is None:
             dtype = torch.float64 if q.dtype == torch.float64 else torch.float32

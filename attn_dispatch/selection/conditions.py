@@ -18,14 +18,18 @@ class Range(Record):
 
     min: int = 0
     max: int | None = None
+    exclude: tuple[int, ...] = ()
 
     def __contains__(self, value: int) -> bool:
-        return self.min <= value and (self.max is None or value <= self.max)
+        within = self.min <= value and (self.max is None or value <= self.max)
+        return within and value not in self.exclude
 
     def __str__(self) -> str:
         if self.max is None:
-            return f"{self.min} or more" if self.min else "any"
-        return f"{self.min} to {self.max}" if self.min else f"up to {self.max}"
+            span = f"{self.min} or more" if self.min else "any"
+        else:
+            span = f"{self.min} to {self.max}" if self.min else f"up to {self.max}"
+        return f"{span} except {spell(self.exclude)}" if self.exclude else span
 
 
 def _parse(table: Any) -> Any:
@@ -41,7 +45,7 @@ def _parse_allowed(field: str, allowed: Any) -> Range | tuple[Any, ...]:
     if isinstance(allowed, dict) and kind is int:
         span = Range(**allowed)
         edges = (span.min, 0 if span.max is None else span.max + 1)
-        if field in ROUNDED and any(edge & (edge - 1) for edge in edges):
+        if field in ROUNDED and (span.exclude or any(edge & (edge - 1) for edge in edges)):
             raise ValueError(f"{field} is rounded: min must be a power of two, and max one below")
         return span
     if field in ROUNDED:

@@ -1,6 +1,6 @@
 """`Decision`: the one object that errors, logs and the command line all render."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from attn_dispatch.selection.conditions import spell
@@ -30,10 +30,10 @@ class Decision:
     backend: str | None
     """Runs the forward pass. None only in the decision of a `NoBackendError`."""
     backward_backend: str | None
-    """None for a call that needs no gradients."""
+    """None for a call that needs no gradients, unless it has dropout or is deterministic."""
     available: tuple[str, ...]
     """Every backend that can and may serve the call, best first."""
-    rejected: dict[str, tuple[Reason, ...]]
+    rejected: dict[str, tuple[Reason, ...]] = field(hash=False)
     why: str
     """Why this backend was preferred, or the remedy if there is none."""
     forced_by: str | None

@@ -51,9 +51,7 @@ def get_attention_backend(params: AttentionParams, platform: Platform | None = N
         raise TypeError(f"params is a {type(params).__name__}; expected AttentionParams")
     if not isinstance(platform, Platform | None):
         raise TypeError(f"platform is {platform!r}; expected Platform.current() or .named(gpu)")
-    settings = current_settings()
-    params = replace(params, deterministic=settings.is_deterministic(params.deterministic))
-    return decide(params, platform or Platform.current(), settings)
+    return decide(params, platform or Platform.current(), current_settings())
 
 
 def decide(
@@ -62,6 +60,8 @@ def decide(
     settings: Settings,
     backend: str | Sequence[str] | None = None,
 ) -> Decision:
+    if params.deterministic is None:
+        params = replace(params, deterministic=settings.is_deterministic(None))
     question = _Question(traits_of(params), platform, settings, _force(backend, settings), params)
     decision = _answer(question)
     if decision.backend is None:
@@ -130,18 +130,24 @@ def _override_objections(name: str, question: _Question) -> list[Reason]:
     force, settings = question.force, question.settings
     if force and name not in members(force.names):
         return [Reason("backend", force.names, (name,), f"not chosen by {force}")]
-    outranked = force and (force.source != _VARIABLE or name in settings.switched_off_by_nvte)
-    if name in settings.disabled and not outranked:
+    if name in settings.disabled and not (force and _outranks(force, name, settings)):
         setting = settings.disabled[name]
         return [Reason("disabled", setting, "not disabled", f"disabled by {setting}")]
     return []
 
 
-def _rank(name: str, question: _Question) -> tuple[int, bool]:
-    """A forced list keeps its order. Within a forced family, a disabled member comes last."""
+def _outranks(force: _Force, name: str, settings: Settings) -> bool:
+    """Whether forcing lifts a disabled backend. A family's name does only if none of it is left."""
+    if force.source == _VARIABLE and name not in settings.switched_off_by_nvte:
+        return False
+    groups = (members([one]) for one in force.names)
+    return any(name in group and settings.disabled.keys() >= set(group) for group in groups)
+
+
+def _rank(name: str, question: _Question) -> int:
+    """A forced list keeps its order."""
     names = question.force.names if question.force else ()
-    position = next((index for index, one in enumerate(names) if name in members([one])), 0)
-    return position, name in question.settings.disabled
+    return next((index for index, one in enumerate(names) if name in members([one])), 0)
 
 
 def _choose(able: list[str], order: Preference, question: _Question) -> tuple[str, ...]:

@@ -32,13 +32,13 @@ def matrix_rows(platform: Platform) -> list[list[str]]:
     return [*rows, ticks("NaN in padding is ignored", nan_safe)]
 
 
-def limit_rows(platform: Platform) -> list[list[str]]:
+def limit_rows(platform: Platform, of_any_version: bool = False) -> list[list[str]]:
     """(backend, name, reason) of each limit that this platform has."""
     return [
         [name, limit.name, limit.reason]
         for name, support in backends_on(platform).items()
         for limit in support.limits
-        if matrix.has_limit(limit, platform)
+        if of_any_version or matrix.has_limit(limit, platform)
     ]
 
 
@@ -50,11 +50,7 @@ def markdown() -> str:
         "[traits](overrides.md#traits). `attn-dispatch report` shows the same for your machine.",
     ]
     for title, platform in (("CUDA", Platform(device="cuda")), ("CPU", Platform(device="cpu"))):
-        limits = [
-            [name, limit.name, limit.reason]
-            for name, support in backends_on(platform).items()
-            for limit in support.limits
-        ]
+        limits = limit_rows(platform, of_any_version=True)
         parts += [f"## {title}", _table(matrix_rows(platform))]
         parts += ["Refused in combination:", _table([["backend", "limit", "reason"], *limits])]
     return "\n\n".join(parts)

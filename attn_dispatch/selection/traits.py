@@ -27,6 +27,8 @@ class Traits(NamedTuple):
     num_heads: int
     head_dim_qk: int
     head_dim_v: int
+    head_dim: int
+    """The larger of the two."""
     # These three are rounded down to a power of two, which keeps exact lengths out of the key.
     seqlen_q: int
     keys_per_query: int
@@ -74,6 +76,7 @@ def traits_of(params: AttentionParams) -> Traits:
     # agree bit for bit, neither the grad mode nor earlier calls may sway the choice.
     repeatable = dropout or deterministic
     is_training = params.is_training or (repeatable and params.kv_dtype.itemsize > 1)
+    has_learnable_sinks = params.softmax_type == "learnable"
     pairs = params.batch_size * params.num_heads * params.max_seqlen_q * params.keys_per_query
     return Traits(
         qkv_dtype=dtype_name(params.qkv_dtype),
@@ -88,6 +91,7 @@ def traits_of(params: AttentionParams) -> Traits:
         num_heads=params.num_heads,
         head_dim_qk=params.head_dim_qk,
         head_dim_v=params.head_dim_v,
+        head_dim=max(params.head_dim_qk, params.head_dim_v),
         seqlen_q=_round_down(params.max_seqlen_q),
         keys_per_query=_round_down(params.keys_per_query),
         flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
@@ -97,11 +101,13 @@ def traits_of(params: AttentionParams) -> Traits:
         deterministic=deterministic,
         lse_grad=params.return_lse and is_training,
         sinks=params.softmax_type != "vanilla",
-        sinks_grad=params.trains_sinks and is_training,
+        sinks_grad=is_training and (params.trains_sinks or (repeatable and has_learnable_sinks)),
         padding_mask=params.mask_tensor == "padding",
         arbitrary_mask="arbitrary" in (params.mask_tensor, params.attn_mask_type),
         bias=params.has_bias,
-        bias_grad=params.has_bias and params.core_attention_bias_requires_grad and is_training,
+        bias_grad=is_training
+        and params.has_bias
+        and (params.core_attention_bias_requires_grad or repeatable),
         alibi=params.has_alibi,
         softcap=params.softcap is not None,
         dropout=dropout,

@@ -87,6 +87,7 @@ def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
     # leaves these tiles partly unmasked, which gives NaN when all scores are very low.
     needs_lengths = rows_q > rows_kv and params.band.is_bounded
     needs_lengths |= is_backward and (rows_q == 1 or rows_kv % _KEY_TILE == _KEY_TILE // 2)
+    bounds = _token_bound(rows_q), _token_bound(rows_kv)
     return graphs.Problem(
         device=torch.cuda.current_device(),
         dtype=params.qkv_dtype,
@@ -94,7 +95,8 @@ def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
         scale=call.scale,
         band=params.band,
         has_lengths=params.is_ragged or needs_lengths,
-        packed_rows=(_token_bound(rows_q), _token_bound(rows_kv)) if params.is_packed else None,
+        is_packed=params.is_packed,
+        token_bounds=bounds if params.is_packed and is_backward else None,
         deterministic=is_backward and bool(params.deterministic),
     )
 

@@ -32,8 +32,9 @@ class Problem(NamedTuple):
     scale: float
     band: Band
     has_lengths: bool
-    packed_rows: tuple[int, int] | None
-    """For packed input, bounds on the number of query and key tokens."""
+    is_packed: bool
+    token_bounds: tuple[int, int] | None
+    """For a packed backward pass, bounds on the number of query and key tokens."""
     deterministic: bool
 
 
@@ -120,7 +121,7 @@ class _Builder:
 
     def add_backward(self) -> None:
         q, k, v, out, dout, lse = map(self._input, ("q", "k", "v", "out", "dout", "lse"))
-        rows_q, rows_kv = self.problem.packed_rows or (None, None)
+        rows_q, rows_kv = self.problem.token_bounds or (None, None)
         grads = self.graph.sdpa_backward(
             q=q,
             k=k,
@@ -167,7 +168,7 @@ class _Builder:
         data_type = cudnn.data_type.FLOAT if name == "lse" else _DATA_TYPES[self.problem.dtype]
         tensor.set_data_type(data_type)
         tensor.set_uid(self._new_uid(name))
-        if self.problem.packed_rows:
+        if self.problem.is_packed:
             offsets = self._vector(f"{name}_offsets", self.batch_size + 1, cudnn.data_type.INT64)
             tensor.set_ragged_offset(offsets)
         return tensor

@@ -60,8 +60,8 @@ def _options(call: Call) -> dict[str, Any]:
     }
     if params.is_packed:
         options["cu_seqlens_q"], options["cu_seqlens_k"] = call.starts_q, call.starts_kv
-        options["max_seqlen_q"] = min(params.max_seqlen_q, call.q.size(1))
-        options["max_seqlen_k"] = min(params.max_seqlen_kv, call.k.size(1))
+        options["max_seqlen_q"] = call.queries.max_length
+        options["max_seqlen_k"] = call.keys.max_length
     return options
 
 

@@ -42,13 +42,12 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
 def _options(call: Call) -> dict[str, Any]:
     params = call.params
     left, right, _ = params.band
-    max_q, max_k = params.max_seqlen_q, params.max_seqlen_kv
+    max_q, max_k = call.queries.max_length, call.keys.max_length
     offsets_q, offsets_k = call.starts_q, call.starts_kv
     if params.is_ragged:
         # With one query the kernel assumes that every sequence has exactly one. And it takes
         # max_k for "no limit" on a window's side, which is too few if there are more queries.
-        max_q = max(min(max_q, call.q.size(1)), 2)
-        max_k = min(max_k, call.k.size(1))
+        max_q = max(max_q, 2)
         max_k = max(max_k, max_q) if params.band.is_bounded else max_k
     if call.used_q is not None or call.used_kv is not None:
         offsets_q = _offsets_around_gaps(call.queries, call.q, gap_first=True)

@@ -21,10 +21,7 @@ def forward(call: Call) -> Forward:
     with _without_autocast(call):
         for block in blocks(call):
             q, k, v = scores.read_qkv(call, block)
-            logits = scores.compute(call, block, q, k).values
-            peak = logits.amax(3, keepdim=True)
-            weights = logits.sub_(_finite(peak)).exp_()
-            total = weights.sum(3, keepdim=True)
+            weights, peak, total = _exponentiate(scores.compute(call, block, q, k).values)
             if rng_state is not None:
                 weights *= dropout.factors(call, block, rng_state)
             # The peak's own term is 1, so only a row that sees no key has a total below 1.
@@ -50,7 +47,10 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
             queries, keys = block.queries, block.keys
             q, k, v = scores.read_qkv(call, block)
             logits, tanh = scores.compute(call, block, q, k)
-            weights = logits.sub_(_finite(queries.read(_as_rows(saved.lse), dtype))).exp_()
+            # Not exp(logits - lse): beside a bias of -1e9, log(total) is lost from the LSE.
+            weights, peak, total = _exponentiate(logits)
+            share = (peak + total.log() - _finite(queries.read(_as_rows(saved.lse), dtype))).exp()
+            weights *= share / total.clamp(min=1)
             dout = queries.read(grad_out, dtype)
             delta = (dout * queries.read(saved.out, dtype)).sum(3, keepdim=True)
             if grad_lse is not None:
@@ -76,6 +76,13 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     if dbias is not None and call.bias is not None:
         dbias = dbias.to(call.bias.dtype)
     return Gradients(dq, dk.to(call.k.dtype), dv.to(call.v.dtype), dbias, deltas)
+
+
+def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(logits - peak) in place, and each row's peak and total."""
+    peak = logits.amax(3, keepdim=True)
+    weights = logits.sub_(_finite(peak)).exp_()
+    return weights, peak, weights.sum(3, keepdim=True)
 
 
 def _as_rows(lse: Tensor) -> Tensor:

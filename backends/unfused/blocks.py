@@ -75,7 +75,7 @@ def blocks(call: Call) -> Iterator[Block]:
     params = call.params
     budget = CPU_BLOCK_ELEMENTS if call.q.is_cpu else GPU_BLOCK_ELEMENTS
     heads, dim = params.num_heads, max(params.head_dim_qk, params.head_dim_v)
-    max_q, max_kv = params.max_seqlen_q, params.max_seqlen_kv
+    max_q, max_kv = call.queries.max_length, call.keys.max_length
     rows = min(max(budget // (heads * max_kv), _MIN_ROWS), max_q)
     if params.band.is_bounded:
         rows = min(rows, _MAX_BANDED_ROWS)

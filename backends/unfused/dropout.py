@@ -15,7 +15,7 @@ def draw_state(call: Call) -> Tensor | None:
     if not call.params.attention_dropout:
         return None
     batch, rows, heads, _ = call.q.shape
-    shape = batch, rows + call.params.max_seqlen_kv, heads, 1
+    shape = batch, rows + call.keys.max_length, heads, 1
     return torch.randint(_INT32_MIN, _INT32_MAX, shape, dtype=torch.int32, device=call.q.device)
 
 
