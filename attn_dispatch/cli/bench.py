@@ -83,7 +83,11 @@ def bench(
         scaled = ", named workloads scaled down" if device.type == "cpu" else ""
         console.print(f"On {platform}{scaled}. Total is forward plus backward, if it trains.\n")
     for number, workload in enumerate(chosen):
-        results = _run_with_progress(workload, contenders, device, repeats, number, len(chosen))
+        try:
+            results = _run_with_progress(workload, contenders, device, repeats, number, len(chosen))
+        except torch.OutOfMemoryError:
+            note = "out of memory: the check needs the fp64 scores of one head, several times over"
+            results = [Result(DISPATCHER, "error", note)]
         failed |= any(result.is_our_failure for result in results)
         timed |= any(result.status == "ok" for result in results)
         records.append({"workload": workload.model_dump(), "results": list(map(asdict, results))})

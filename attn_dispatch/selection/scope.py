@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import NamedTuple
 
 import torch
+from torch._C._autograd import _get_sequence_nr
 
 from attn_dispatch.selection.names import parse_names
 
@@ -28,7 +29,7 @@ class _Thread(threading.local):
 
     def note_change(self) -> None:
         if not _in_backward():
-            self.changes.append((torch.autograd._get_sequence_nr(), self.stack[-1].names))
+            self.changes.append((_get_sequence_nr(), self.stack[-1].names))
 
 
 _thread = _Thread()
@@ -75,7 +76,7 @@ class ScopeMemory:
             return Scope(next(iter(self._seen)))
         # The node that asks for the recompute was made within the checkpointed forward pass.
         node = torch._C._current_autograd_node()
-        made = torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
+        made = _get_sequence_nr() if node is None else node._sequence_nr()
         earlier = [names for since, names in list(self._changes) if since <= made]
         return Scope(earlier[-1] if earlier else ())
 

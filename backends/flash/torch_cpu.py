@@ -43,7 +43,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
 
 def _forward(call: Call, *qkv: Tensor) -> tuple[Tensor, Tensor]:
     causal = call.params.band.is_bounded
-    out, lse = _forward_op(*map(_heads_first, qkv), is_causal=causal, scale=call.scale)
+    q, k, v = map(_heads_first, qkv)
+    out, lse = _forward_op(q, k, v, is_causal=causal, scale=call.scale)
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
