@@ -8,6 +8,8 @@ import torch
 from attn_dispatch import NoBackendError, attention, last_decision
 from attn_dispatch.backends import registry
 from attn_dispatch.testing.accuracy import Reference, evaluate
+from attn_dispatch.testing.cases import STORAGES, Case
+from attn_dispatch.testing.conformance import inputs_for
 from tests.helpers import (
     FUSED,
     assert_acceptable,
@@ -29,10 +31,10 @@ def on_gpus(*names):
     return pytest.mark.parametrize(("backend", "device"), [on_gpu(name) for name in names])
 
 
-def right_or_refused(backend, arguments, ran, refused_by=()):
+def right_or_refused(backend, arguments, ran, refused_by=(), grad="random"):
     """Only the backends named may refuse."""
     try:
-        assert_right(backend, arguments)
+        assert_right(backend, arguments, grad)
     except NoBackendError:
         assert backend in refused_by
         assert not ran
@@ -108,6 +110,38 @@ def test_output_gradient_layouts(backend, device, layout, ran):
     }
     assert_right(backend, arguments, layouts[layout])
     assert ran == both_passes(backend) * 2
+
+
+@on_gpus(*FUSED)
+@pytest.mark.parametrize("storage", STORAGES[1:])
+@pytest.mark.parametrize("heads", ["mha", "mqa"])
+@pytest.mark.parametrize(
+    "layout",
+    [("bshd", "dense"), ("sbhd", "padded"), ("bhsd", "dense"), ("thd", "packed_with_gaps")],
+    ids="-".join,
+)
+def test_every_storage_reaches_the_kernel(backend, device, storage, heads, layout, ran):
+    """At a head size that needs no padding, as the padded copy would hide the strides."""
+    case = Case(
+        "bfloat16", *layout, "causal", "either", heads, "equal", (64, 64), "is_training", storage, 0
+    )
+    arguments, grad, *_ = inputs_for(backend, case, torch.device(device))
+    right_or_refused(
+        backend, arguments, ran, ["cudnn_torch"] if "dense" not in layout else [], grad
+    )
+
+
+@on_gpus(*FUSED)
+@pytest.mark.parametrize("sliced", ["q", "k", "v", "qkv", "g"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_slices_of_a_fused_projection(backend, device, sliced, is_packed, ran):
+    sizes = {"hkv": 2, "d": 128, "dtype": torch.bfloat16, "device": device}
+    arguments = packed([55, 317, 0, 575], **sizes) if is_packed else qkv(sq=300, **sizes)
+    arguments |= {"attn_mask_type": "causal", "g": grad_for(arguments)}
+    for name in sliced:
+        arguments[name] = torch.cat([arguments[name]] * 3, -2).chunk(3, -2)[1]
+    grad = arguments.pop("g")
+    right_or_refused(backend, arguments, ran, ["cudnn_torch"] if is_packed else [], grad)
 
 
 @targets()

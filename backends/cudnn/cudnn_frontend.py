@@ -25,7 +25,10 @@ def forward(call: Call) -> Forward:
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
     given = {"q": call.q, "k": call.k, "v": call.v, "out": saved.out, "dout": grad_out}
-    tensors = {name: _readable(call, tensor) for name, tensor in given.items()}
+    # Packed, cuDNN's dQ is silently wrong for inputs with wider tokens than their gradients have,
+    # such as the slices of a fused QKV projection.
+    prepare = _compact if call.params.is_packed else aligned
+    tensors = {name: prepare(tensor) for name, tensor in given.items()}
     lse = _lse_operand(call, dead_rows.lse_for_backward(call, saved.lse), copy=True)
     dq, dk, dv = (empty_rows(tensors[name]) for name in "qkv")
     _run(call, {**tensors, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
@@ -60,8 +63,16 @@ def refusal(params: AttentionParams) -> str | None:
 def _readable(call: Call, tensor: Tensor) -> Tensor:
     """Ragged offsets count whole tokens, so a packed tensor needs its tokens outermost."""
     if call.params.is_packed and tensor.stride(1) < tensor.size(2) * tensor.stride(2):
-        return tensor.new_empty(tensor.shape).copy_(tensor)
+        return _compact(tensor)
     return aligned(tensor)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Contiguous, even in the strides of axes of size 1, which go into the graph as they are."""
+    _, _, heads, dim = tensor.shape
+    if tensor.stride()[1:] == (heads * dim, dim, 1):
+        return aligned(tensor)
+    return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
 def _lse_operand(call: Call, lse: Tensor, copy: bool) -> Tensor:
