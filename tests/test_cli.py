@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -81,6 +83,16 @@ def test_bad_usage_exits_2(command, words):
 def test_a_bad_variable_exits_2(monkeypatch):
     monkeypatch.setenv("ATTN_DISPATCH_BACKEND", "quick")
     assert "ATTN_DISPATCH_BACKEND names 'quick'" in run("explain", exit_code=2)
+
+
+def test_a_reason_that_the_terminal_cannot_show(tmp_path, monkeypatch):
+    (tmp_path / "routes.toml").write_text(
+        'routes = [{forward = "triton", reason = "für"}]', "utf-8"
+    )
+    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(tmp_path / "routes.toml"))
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "attn_dispatch", "explain", "--gpu", "h100"]
+    assert subprocess.check_output(command).startswith(b"triton on h100 (sm90): f?r")
 
 
 def test_bench_times_a_users_shape():

@@ -1,5 +1,7 @@
 """The `attn-dispatch` command."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -36,4 +38,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a user's route may give its reason in any script
     app(prog_name="attn-dispatch")
