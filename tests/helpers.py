@@ -1,12 +1,10 @@
 from itertools import accumulate
-from unittest.mock import patch
 
 import pytest
 import torch
 
-from attn_dispatch import Platform, attention, functional
+from attn_dispatch import Platform
 from attn_dispatch.backends import registry
-from attn_dispatch.ops.autograd import run
 from attn_dispatch.selection import matrix
 from attn_dispatch.testing.cases import Inputs
 from attn_dispatch.testing.conformance import deviations
@@ -77,10 +75,3 @@ def assert_acceptable(found):
 
 def both_passes(backend):
     return [(backend, "forward"), (backend, "backward")]
-
-
-def call_of(**arguments):
-    """The checked `Call` that backends get for these arguments."""
-    with patch.object(functional, "run", wraps=run) as spy:
-        attention(**arguments, backend="unfused")
-    return spy.call_args.args[0]

@@ -9,11 +9,11 @@ import torch
 from attn_dispatch.backends import registry
 from attn_dispatch.ops import passes
 from attn_dispatch.testing.accuracy import Reference
+from attn_dispatch.testing.calls import call_of
 from tests.helpers import (
     CPU_BACKENDS,
     assert_acceptable,
     assert_right,
-    call_of,
     grad_for,
     half,
     int32,

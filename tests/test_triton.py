@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.mask import Band
-from tests.helpers import HAS_GPU, assert_right, call_of, half, int32, packed, qkv
+from attn_dispatch.testing.calls import call_of
+from tests.helpers import HAS_GPU, assert_right, half, int32, packed, qkv
 
 pytest.importorskip("triton")
 

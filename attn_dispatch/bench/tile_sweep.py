@@ -8,19 +8,17 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from multiprocessing import get_context
-from unittest.mock import patch
 
 import torch
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from attn_dispatch import functional
 from attn_dispatch.backends.triton import backend
 from attn_dispatch.backends.triton.addressing import tile_width
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
 from attn_dispatch.bench.timing import Step, device_ms
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
 from attn_dispatch.core.call import Call
-from attn_dispatch.ops.autograd import run
+from attn_dispatch.testing.calls import call_of
 
 _SHOWN = 6
 _MAX_ACCUMULATORS_PER_THREAD = 224
@@ -42,9 +40,7 @@ def candidates(workload: Workload, kernel: str) -> list[Tile]:
 
 
 def _call(workload: Workload) -> Call:
-    with patch.object(functional, "run", wraps=run) as spy:
-        functional.attention(**workload.arguments(torch.device("cuda")), backend="triton")
-    return spy.call_args.args[0]
+    return call_of("triton", **workload.arguments(torch.device("cuda")))
 
 
 def _step(call: Call, kernel: str, tile: Tile) -> Step:
