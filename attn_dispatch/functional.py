@@ -165,6 +165,7 @@ def attention(
         core_attention_bias_type="no_bias" if bias is None else "post_scale_bias",
         core_attention_bias_shape=None if bias is None else _spell_shape(bias),
         core_attention_bias_requires_grad=trains_bias,
+        bias_dtype=None if bias is None else bias.dtype,
         alibi_slopes_shape=None if alibi_slopes is None else alibi_slopes.shape,
         softcap=as_softcap(softcap),
         softmax_type="vanilla" if sinks is None else "learnable",

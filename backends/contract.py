@@ -1,7 +1,7 @@
 """What a backend is: two stateless functions, with no autograd and no communication.
 
 Both get a `Call` that the backend's entry in the capability matrix allows, with at least one query
-and one key, on the current device. Neither reads `call.sinks`: `attn_dispatch.ops` applies them.
+and one key, on the current device. Neither needs to read `call.sinks`: they are applied for it.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,9 @@ from torch import Tensor
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.params import AttentionParams
 
+NEGLIGIBLE_WEIGHT = {16: 2**-12, 32: 2**-18, 64: 2**-47}
+"""By the dtype's bits. Keys that hold all of a row's weight but this much are all that count."""
+
 
 class Forward(NamedTuple):
     out: Tensor
@@ -21,6 +24,8 @@ class Forward(NamedTuple):
     rng_state: Tensor | None = None
     """Whatever this backend needs to repeat its dropout."""
     max_logit: Tensor | None = None
+    has_sinks: bool = False
+    """Whether the kernel applied `call.sinks` itself. A row without keys may still have -inf."""
 
 
 class Gradients(NamedTuple):
@@ -30,11 +35,13 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     bias: Tensor | None = None
+    """If `params.core_attention_bias_requires_grad`. The bias then has more than one key."""
     deltas: Tensor | None = None
     """If `params.trains_sinks`: shaped like the LSE, each query's sum of weight * dweight.
 
     The sinks' gradient is made from it. out . dout is the same sum in theory, but with the output
-    rounded to 16 bits it misses the accuracy rule on a few calls in a hundred.
+    rounded to 16 bits it misses the accuracy rule on a few calls in a hundred. Without dropout a
+    backend may leave it out, and another pass over the scores sums it.
     """
 
 

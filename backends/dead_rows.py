@@ -35,7 +35,9 @@ def clear_gradients(call: Call, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) 
 
 def lse_for_backward(call: Call, lse: Tensor) -> Tensor:
     """+inf in place of -inf, so that exp(score - lse) is 0 in a dead row and never NaN."""
-    return lse.nan_to_num(torch.nan, torch.inf, torch.inf) if may_exist(call) else lse
+    if may_exist(call) or call.bias is not None:
+        return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
+    return lse
 
 
 def _clear(

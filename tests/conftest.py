@@ -1,4 +1,6 @@
 import os
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +10,11 @@ from attn_dispatch.selection.settings import VARIABLES
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    with suppress(ImportError):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # The checks do nothing outside debug mode, but take half of the interpreter's time.
+        builder.options = replace(builder.options, sanitize_overflow=False)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

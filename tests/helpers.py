@@ -1,17 +1,23 @@
+from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
 
-from attn_dispatch import Platform
+from attn_dispatch import NoBackendError, Platform, attention, last_decision
 from attn_dispatch.backends import registry
 from attn_dispatch.selection import matrix
-from attn_dispatch.testing.cases import Inputs
 from attn_dispatch.testing.conformance import deviations
+from attn_dispatch.testing.inputs import Inputs
 
 HAS_GPU = torch.cuda.is_available()
 CPU_BACKENDS = ("flash_torch", "unfused") if HAS_GPU else ("flash_torch", "triton", "unfused")
-FUSED = tuple(name for name in registry.NAMES if name != "unfused")
+FUSED = tuple(name for name in registry.BUILT_IN if name != "unfused")
+VENDORS = tuple(name for name in FUSED if name != "triton")
+FLASH = registry.FAMILIES["flash"]
+EVERY = (None, *registry.BUILT_IN)
+"""None stands for automatic routing."""
+RAGGED = tuple(name for name in EVERY if name != "cudnn_torch")
 
 
 def on_gpu(backend, *values, label=""):
@@ -25,9 +31,13 @@ def on_gpu(backend, *values, label=""):
 
 def targets(*names):
     """Parametrize `backend` and `device` over everywhere the named backends run; by default all."""
-    names = names or registry.NAMES
+    names = names or registry.BUILT_IN
     cpu = [pytest.param(name, "cpu") for name in names if name in (*CPU_BACKENDS, None)]
     return pytest.mark.parametrize(("backend", "device"), cpu + [on_gpu(name) for name in names])
+
+
+def on_gpus(*names):
+    return pytest.mark.parametrize(("backend", "device"), [on_gpu(name) for name in names])
 
 
 def half(device):
@@ -74,4 +84,22 @@ def assert_acceptable(found):
 
 
 def both_passes(backend):
-    return [(backend, "forward"), (backend, "backward")]
+    """For None, as the latest call was routed."""
+    forward = backend or last_decision().backend
+    return [(forward, "forward"), (backend or last_decision().backward_backend, "backward")]
+
+
+def right_or_refused(backend, arguments, ran, refused_by=(), grad="random", *more):
+    """Only the backends named may refuse."""
+    ran.clear()
+    try:
+        assert_right(backend, arguments, grad, *more)
+    except NoBackendError:
+        assert backend in refused_by
+        assert not ran
+    else:
+        assert set(ran) == set(both_passes(backend))
+
+
+def attend_with(backend):
+    return partial(attention, backend=backend)

@@ -1,26 +1,24 @@
-"""Compiles every tile row for one GPU, without that GPU, and prints what each kernel needs.
+"""Compiles every row of the tile table for one GPU, without that GPU, and prints what each needs.
 
 It runs as a process of its own, as Triton is either compiler or interpreter for a whole process.
 """
 
 import json
 import sys
+import tempfile
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler
 
 from attn_dispatch import AttentionParams
-from attn_dispatch.backends.triton import backend
+from attn_dispatch.backends.triton import backend, tiles
 from attn_dispatch.core.call import Call
 
-# (head sizes, window, sequences): each row of the tile table, with the three layouts among them.
-VARIANTS = [
-    ((64, 64), None, "padded"),
-    ((128, 128), None, "packed"),
-    ((192, 128), (127, 0), "dense"),
-    ((256, 256), None, "dense"),
-]
+HEADS, HEADS_KV = 8, 2
 
 
 class Driver:
@@ -45,48 +43,120 @@ def compile_instead_of_launching(sm, compiled):
 
     triton.runtime.driver.set_active(Driver(sm))
     triton.JITFunction.run = compile_only
-    backend.architecture = lambda _device: sm
+    tiles.architecture = lambda _device: sm
 
 
-def both_passes(dims, window, sequences, rows=256, tiles=None):
+@contextmanager
+def without_machine_code():
+    """Shared memory is laid out before LLVM and ptxas run, and they take most of the time."""
+
+    def no_ptx(_self, _source, metadata, *_):
+        metadata["name"] = "unassembled"
+        return ""
+
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict("os.environ", TRITON_CACHE_DIR=cache),
+        patch.object(compiler.llvm, "optimize_module"),
+        patch.object(compiler.CUDABackend, "make_ptx", no_ptx),
+        patch.object(compiler.CUDABackend, "make_cubin", lambda *_: b""),
+    ):
+        yield
+
+
+def make_call(dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256):
+    """A training call with each of `extras`, where a mask wins over padding."""
     params = AttentionParams(
         qkv_format="thd" if sequences == "packed" else "bshd",
-        num_heads=8,
-        num_gqa_groups=2,
+        num_heads=HEADS,
+        num_gqa_groups=HEADS_KV,
         max_seqlen_q=rows,
-        window_size=window,
+        softcap=30.0 if "softcap" in extras else None,
+        attention_dropout=0.1 * ("dropout" in extras),
+        core_attention_bias_requires_grad=True,
     )
-    q, k, v = (
-        torch.empty(1, rows, heads, dim, dtype=torch.bfloat16)
-        for heads, dim in ((8, dims[0]), (2, dims[0]), (2, dims[1]))
-    )
-    numbers = torch.zeros(2, dtype=torch.int32)
+    sizes = (HEADS, dims[0]), (HEADS_KV, dims[0]), (HEADS_KV, dims[1])
+    q, k, v = (torch.empty(1, rows, *size, dtype=dtype) for size in sizes)
     names = {"dense": (), "padded": ("used_q", "used_kv"), "packed": ("starts_q", "starts_kv")}
-    call = Call(params, 0.1, q, k, v, **dict.fromkeys(names[sequences], numbers))
-    saved = backend.forward(call, tiles)
-    backend.backward(call, saved, saved.out, None, tiles)
+    fields = dict.fromkeys(names[sequences], torch.zeros(2, dtype=torch.int32))
+    if "alibi" in extras:
+        fields["alibi_slopes"] = torch.empty(1, HEADS)
+    if "bias" in extras:
+        bias_dtype = torch.float32 if "fp32_bias" in extras else dtype
+        fields["bias"] = torch.empty(1, HEADS, rows, rows, dtype=bias_dtype)
+    if "mask" in extras:
+        fields["hidden"] = torch.empty(1, 1, rows, rows, dtype=torch.bool)
+    elif "padding" in extras:
+        fields["padding_q"] = fields["padding_kv"] = torch.empty(1, rows, dtype=torch.bool)
+    if "paged" in extras:
+        k, v = k.view(-1, 16, *sizes[1]), v.view(-1, 16, *sizes[2])
+        fields["page_table"] = torch.zeros(1, rows // 16, dtype=torch.int32)
+    return Call(params, 0.1, q, k, v, **fields)
 
 
-def main(sm):
+def both_passes(call, chosen=None):
+    saved = backend.forward(call, chosen)
+    backend.backward(call, saved, saved.out, None, chosen)
+
+
+def largest_calls(sm):
+    """For each row that the GPU can reach, the calls that ask the most of it."""
+    for row in tiles.table():
+        dtype = torch.float32 if row.get("fp32") else torch.bfloat16
+        extras = set(row.get("extras", tiles.EXTRAS)) - {"paged"}  # pages only shorten the pipeline
+        call = make_call(row["head_dims"], dtype, extras)
+        if tiles.tiles_of(call) == tiles.tiles_in(row):
+            yield row, call
+            # Without a mask no tile's number is loaded, so more tiles of a bias are in flight.
+            if "bias" in extras and row["forward"][3] > 2:
+                yield row, make_call(row["head_dims"], dtype, extras - {"mask", "padding"})
+
+
+def needs(sm, compiled):
+    found = []
+    with without_machine_code():
+        for row, call in largest_calls(sm):
+            compiled.clear()
+            both_passes(call)
+            found += [
+                {
+                    "row": row,
+                    "kernel": kernel.src.name,
+                    "shared": kernel.metadata.shared,
+                    "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0,
+                }
+                for kernel in compiled
+            ]
+    return found
+
+
+def recompiled_for_new_lengths(compiled):
+    """A tensor over pairs is left out: its rows are aligned at some lengths only."""
+    for sequences, extras in (("packed", ["dropout", "alibi"]), ("padded", ["padding"])):
+        compiled.clear()
+        both_passes(make_call((24, 16), extras=extras, sequences=sequences))
+        known = {kernel.hash for kernel in compiled}
+        for rows in (1, 7, 16, 1001):
+            both_passes(make_call((24, 16), extras=extras, sequences=sequences, rows=rows))
+        yield from (kernel.name for kernel in compiled if kernel.hash not in known)
+
+
+def assembled(compiled):
+    compiled.clear()
+    both_passes(make_call((32, 16), extras=tiles.EXTRAS))
+    return [kernel.name for kernel in compiled if kernel.asm["cubin"]]
+
+
+def main(sm, question):
     compiled = []
     compile_instead_of_launching(sm, compiled)
-    for variant in VARIANTS:
-        both_passes(*variant)
-    kernels = {kernel.hash: kernel for kernel in compiled}
-    for variant in VARIANTS:
-        for rows in (1, 7, 16, 1001):
-            both_passes(*variant, rows)
-    needs = [
-        {
-            "name": kernel.name,
-            "shared": kernel.metadata.shared,
-            "tensor_memory": getattr(kernel.metadata, "tmem_size", 0) or 0,
-        }
-        for kernel in kernels.values()
-    ]
-    recompiled = {kernel.name for kernel in compiled if kernel.hash not in kernels}
-    print(json.dumps({"kernels": needs, "recompiled_for_new_lengths": sorted(recompiled)}))
+    answers = {
+        "needs": lambda: needs(sm, compiled),
+        "recompiled": lambda: sorted(set(recompiled_for_new_lengths(compiled))),
+        "assembled": lambda: assembled(compiled),
+    }
+    print(json.dumps(answers[question]()))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

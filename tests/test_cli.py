@@ -59,7 +59,7 @@ def test_explain():
 def test_explain_exits_1_without_a_backend():
     found = run("explain --gpu h100 --backend flash --dtype fp64 --json", exit_code=1)
     assert found["backend"] is None
-    assert set(found["rejected"]) == set(registry.NAMES)
+    assert set(found["rejected"]) == set(registry.BUILT_IN)
 
 
 @pytest.mark.parametrize(

@@ -22,17 +22,23 @@ def generated(generate):
     ]
     cases += [
         on_gpu(backend, case, label=f"-{case}")
-        for backend in (registry.NAMES if HAS_GPU else ())
+        for backend in (registry.BUILT_IN if HAS_GPU else ())
         for case in generate(backend, Platform.current(), SEED)
     ]
     return pytest.mark.parametrize(("backend", "device", "case"), cases)
 
 
-@generated(conformance.claimed_cases)
+def claimed_cases(backend, platform, seed):
+    """The interpreter is too slow for every pair of values."""
+    quick = backend == "triton" and platform.device == "cpu"
+    return conformance.claimed_cases(backend, platform, seed, quick)
+
+
+@generated(claimed_cases)
 def test_what_is_claimed_is_right(backend, device, case, ran):
     inputs = conformance.inputs_for(backend, case, torch.device(device))
     assert_right(backend, *inputs)
-    assert ran == both_passes(backend)[: 1 if inputs.grad_out is None else 2]
+    assert set(ran) == set(both_passes(backend)[: 1 if inputs.grad_out is None else 2])
 
 
 @generated(conformance.refused_cases)

@@ -55,7 +55,7 @@ def test_backward_takes_an_lse_over_more_keys(backend, device):
 @pytest.mark.parametrize(
     ("first", "device", "second"),
     [(first, "cpu", second) for first, second in permutations(CPU_BACKENDS, 2)]
-    + [on_gpu(a, b, label=f"-{b}") for a, b in permutations(registry.NAMES, 2)],
+    + [on_gpu(a, b, label=f"-{b}") for a, b in permutations(registry.BUILT_IN, 2)],
 )
 def test_any_forward_pairs_with_any_backward(first, device, second):
     if error := registry.import_error(second):

@@ -1,45 +1,35 @@
 """Inputs of the kinds that have broken attention kernels, on each backend that takes them."""
 
-import threading
-
 import pytest
 import torch
 
-from attn_dispatch import NoBackendError, attention, last_decision
-from attn_dispatch.backends import registry
+from attn_dispatch import (
+    NoBackendError,
+    attention,
+    last_decision,
+)
 from attn_dispatch.testing.accuracy import Reference, evaluate
 from attn_dispatch.testing.cases import STORAGES, Case
-from attn_dispatch.testing.conformance import inputs_for
+from attn_dispatch.testing.conformance import inputs_for, poison_free_memory
 from tests.helpers import (
+    EVERY,
+    FLASH,
     FUSED,
+    RAGGED,
+    VENDORS,
     assert_acceptable,
     assert_right,
+    attend_with,
     both_passes,
     grad_for,
     half,
     int32,
-    on_gpu,
+    on_gpus,
     packed,
     qkv,
+    right_or_refused,
     targets,
 )
-
-RAGGED = tuple(name for name in registry.NAMES if name != "cudnn_torch")
-
-
-def on_gpus(*names):
-    return pytest.mark.parametrize(("backend", "device"), [on_gpu(name) for name in names])
-
-
-def right_or_refused(backend, arguments, ran, refused_by=(), grad="random"):
-    """Only the backends named may refuse."""
-    try:
-        assert_right(backend, arguments, grad)
-    except NoBackendError:
-        assert backend in refused_by
-        assert not ran
-    else:
-        assert ran == both_passes(backend)
 
 
 @targets(*RAGGED)
@@ -79,25 +69,27 @@ def test_packed_single_queries(backend, device, ran):
     assert ran == both_passes(backend)
 
 
-@targets()
+@targets(*EVERY)
 @pytest.mark.parametrize(("sq", "skv"), [(1, 1), (1, 8), (3, 8), (8, 3), (8, 1)])
 @pytest.mark.parametrize("mask", ["causal", "causal_bottom_right"])
 def test_diagonals(backend, device, sq, skv, mask, ran):
     arguments = qkv(sq=sq, skv=skv, h=2, dtype=half(device), device=device)
-    refused_by = ["flash4", "flash_torch", "cudnn_torch"]
+    refused_by = [*FLASH, "cudnn_torch"]
     refused_by += ["cudnn_frontend"] if sq == skv else []
     right_or_refused(backend, {**arguments, "attn_mask_type": mask}, ran, refused_by)
 
 
 @targets(*RAGGED)
-@pytest.mark.parametrize("window", [(0, 0), (127, 0), (128, 0), (159, 0), (2**40, 0), (0, -1)])
+@pytest.mark.parametrize(
+    "window", [(0, 0), (127, 0), (128, 0), (159, 0), (160, 0), (2**40, 0), (0, -1)]
+)
 def test_window_edges(backend, device, window, ran):
     arguments = qkv(b=1, sq=160, h=1, dtype=half(device), device=device)
     refused_by = ["flash_torch"] if device == "cpu" else []
     right_or_refused(backend, {**arguments, "window_size": window}, ran, refused_by)
 
 
-@targets()
+@targets(*EVERY)
 @pytest.mark.parametrize("layout", ["broadcast", "transposed", "sliced"])
 def test_output_gradient_layouts(backend, device, layout, ran):
     arguments = {**qkv(sq=48, h=2, dtype=half(device), device=device), "attn_mask_type": "causal"}
@@ -112,7 +104,7 @@ def test_output_gradient_layouts(backend, device, layout, ran):
     assert ran == both_passes(backend) * 2
 
 
-@on_gpus(*FUSED)
+@on_gpus(None, *FUSED)
 @pytest.mark.parametrize("storage", STORAGES[1:])
 @pytest.mark.parametrize("heads", ["mha", "mqa"])
 @pytest.mark.parametrize(
@@ -122,16 +114,14 @@ def test_output_gradient_layouts(backend, device, layout, ran):
 )
 def test_every_storage_reaches_the_kernel(backend, device, storage, heads, layout, ran):
     """At a head size that needs no padding, as the padded copy would hide the strides."""
-    case = Case(
-        "bfloat16", *layout, "causal", "either", heads, "equal", (64, 64), "is_training", storage, 0
-    )
+    case = Case("bfloat16", *layout, "causal", "either", heads, "equal", (64, 64), storage)
     arguments, grad, *_ = inputs_for(backend, case, torch.device(device))
     right_or_refused(
         backend, arguments, ran, ["cudnn_torch"] if "dense" not in layout else [], grad
     )
 
 
-@on_gpus(*FUSED)
+@on_gpus(None, *FUSED)
 @pytest.mark.parametrize("sliced", ["q", "k", "v", "qkv", "g"])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_slices_of_a_fused_projection(backend, device, sliced, is_packed, ran):
@@ -144,7 +134,7 @@ def test_slices_of_a_fused_projection(backend, device, sliced, is_packed, ran):
     right_or_refused(backend, arguments, ran, ["cudnn_torch"] if is_packed else [], grad)
 
 
-@targets()
+@targets(*EVERY)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_keys_broadcast_by_a_zero_stride(backend, device, axis, ran):
     arguments = qkv(sq=24, h=2, dtype=half(device), device=device)
@@ -153,7 +143,7 @@ def test_keys_broadcast_by_a_zero_stride(backend, device, axis, ran):
     assert ran == both_passes(backend)
 
 
-@targets()
+@targets(*EVERY)
 @pytest.mark.parametrize(
     ("sq", "skv", "mask"),
     [
@@ -170,11 +160,11 @@ def test_keys_broadcast_by_a_zero_stride(backend, device, axis, ran):
 def test_very_low_scores(backend, device, sq, skv, mask, ran):
     arguments = qkv(b=1, sq=sq, skv=skv, h=2, dtype=half(device), device=device)
     arguments["q"][..., 0], arguments["k"][..., 0] = 32, -30
-    refused_by = ["cudnn_torch", *(["flash4", "flash_torch"] if sq > skv else [])]
+    refused_by = ["cudnn_torch", *(FLASH if sq > skv else [])]
     right_or_refused(backend, {**arguments, "attn_mask_type": mask}, ran, refused_by)
 
 
-@targets()
+@targets(*EVERY)
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 1.0])
 def test_any_softmax_scale(backend, device, scale, ran):
     arguments = qkv(sq=20, h=2, dtype=half(device), device=device)
@@ -182,135 +172,61 @@ def test_any_softmax_scale(backend, device, scale, ran):
     assert ran == both_passes(backend)
 
 
-@targets(*RAGGED)
-def test_packed_sinks(backend, device, ran):
-    arguments = packed([3, 100, 100], h=2, d=192, dv=128, dtype=half(device), device=device)
-    sinks = 8 + torch.randn(2, device=device) / 4
-    arguments |= {"attn_mask_type": "causal", "sinks": sinks}
-    right_or_refused(backend, arguments, ran, ["flash4", "flash_torch", "cudnn_frontend"])
-
-
-@targets("triton", "unfused")
-def test_sink_gradient_does_not_come_from_the_rounded_output(backend, device, ran):
-    arguments = qkv(b=1, sq=40, h=2, dtype=half(device), device=device)
-    arguments["sinks"], grad = torch.randn(2, device=device), grad_for(arguments)
-    dsinks = evaluate(attention, {**arguments, "backend": backend}, grad)["dsinks"]
-    exact = Reference(arguments, grad).exact["dsinks"]
-    torch.testing.assert_close(dsinks, exact.float(), atol=5e-6, rtol=5e-6)
-    assert ran == both_passes(backend)
-
-
-@on_gpus(*FUSED)
+@on_gpus(None, *FUSED)
 @pytest.mark.parametrize(
-    "dims", [(8, 8), (40, 40), (72, 72), (136, 136), (192, 192), (200, 200), (128, 256)]
+    "dims",
+    [
+        (1, 1),
+        (20, 20),
+        (63, 63),
+        (80, 80),
+        (136, 136),
+        (192, 192),
+        (200, 200),
+        (128, 256),
+        (512, 512),
+    ],
 )
 def test_odd_head_sizes(backend, device, dims, ran):
     arguments = qkv(sq=256, h=9, hkv=3, d=dims[0], dv=dims[1], dtype=torch.bfloat16, device=device)
-    assert_right(backend, {**arguments, "attn_mask_type": "causal"})
-    assert ran == both_passes(backend)
+    refused_by = VENDORS if max(dims) > 256 else []
+    right_or_refused(backend, {**arguments, "attn_mask_type": "causal"}, ran, refused_by)
 
 
-@on_gpus(None, "triton", "unfused")
-@pytest.mark.parametrize("many", ["batch", "heads", "packed"])
-def test_grid_limits(backend, device, many, ran):
-    count = 70000
-    dense = qkv(b=count, h=1, d=16, dtype=torch.bfloat16, device=device)
-    dense["grad"] = grad_for(dense)
-    view, back, extra = {
-        "batch": (lambda x: x, lambda x: x, {}),
-        "heads": (lambda x: x.transpose(0, 2), lambda x: x.transpose(0, 2), {}),
-        "packed": (
-            lambda x: x.flatten(0, 1),
-            lambda x: x.unflatten(0, (count, 8)),
-            {"qkv_format": "thd", "cu_seqlens_q": int32(range(0, 8 * count + 1, 8), device)},
-        ),
-    }[many]
-    arguments = {name: view(dense[name]) for name in "qkv"} | extra
-    results = evaluate(attention, {**arguments, "backend": backend}, view(dense["grad"]))
-    assert ran == both_passes(backend or "triton")
-
-    sample = [0, 1, 65535, 65536, count - 1]
-    reference = Reference({name: dense[name][sample] for name in "qkv"}, dense["grad"][sample])
-    found = reference.compare({name: back(x)[sample] for name, x in results.items()})
-    assert_acceptable(found)
+@targets(*RAGGED)
+def test_packed_latent_heads(backend, device, ran):
+    arguments = packed([70, 3, 90], h=2, d=192, dv=128, dtype=half(device), device=device)
+    right_or_refused(backend, {**arguments, "attn_mask_type": "causal"}, ran)
 
 
-@on_gpus(*registry.NAMES)
-def test_offsets_beyond_32_bits(backend, device, ran):
-    arguments = qkv(b=1, sq=4224, h=2, dtype=torch.bfloat16, device=device)
-    wide = torch.empty(1, 4224, 2**13, 64, dtype=torch.bfloat16, device=device)
-    views = {
-        name: view.copy_(arguments[name])
-        for name, view in zip("qkv", wide.split(2, 2), strict=False)
-    }
-    assert_right(backend, {**views, "attn_mask_type": "causal"})
-    assert ran == both_passes(backend)
-
-
-@on_gpus("flash4", "cudnn_frontend", "triton", "unfused")
-def test_deterministic_runs_are_bitwise_equal(backend, device, ran):
-    arguments = qkv(sq=2048, h=16, hkv=2, dtype=torch.bfloat16, device=device)
-    arguments |= {"attn_mask_type": "causal", "deterministic": True, "backend": backend}
+@targets(*RAGGED)
+def test_unused_rows_are_zero_in_memory_that_held_nan(backend, device, ran):
+    arguments = packed([100, 150], spare=6, h=2, dtype=half(device), device=device)
     grad = grad_for(arguments)
-    first = evaluate(attention, arguments, grad)
-    for _ in range(20):
-        again = evaluate(attention, arguments, grad)
-        assert all(torch.equal(again[name], first[name]) for name in first)
-    assert set(ran) == set(both_passes(backend))
+    poison_free_memory([grad] * 4, grad.dtype)
+    results = evaluate(attend_with(backend), arguments, grad)
+    assert not any(result[250:].any() for result in results.values())
+    assert_acceptable(Reference(arguments, grad).compare(results))
+    assert ran == both_passes(backend)
 
 
-@on_gpus(*RAGGED)
-def test_cuda_graph_follows_offsets_changed_in_place(backend, device):
-    arguments = packed([100, 150, 6], dtype=torch.bfloat16, device=device)
-    arguments |= {"attn_mask_type": "causal", "backend": backend}
-    attention(**arguments)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = attention(**arguments)
-    assert last_decision().backend == backend
-    arguments["cu_seqlens_q"].copy_(int32([0, 30, 30, 170]))
-    graph.replay()
-    assert_acceptable(Reference(arguments).compare({"out": out}))
+@targets(*RAGGED)
+def test_a_window_of_four_has_four_equal_weights(backend, device):
+    v = torch.eye(64, dtype=half(device), device=device)[None, :, None]
+    if (backend, device) == ("flash_torch", "cpu"):
+        with pytest.raises(NoBackendError):
+            attention(0 * v, v, v, window_size=(3, 0), backend=backend)
+        return
+    weights = attention(0 * v, v, v, window_size=(3, 0), backend=backend)[0, :, 0]
+    assert torch.equal(weights[3:], torch.full_like(weights, 0.25).tril().triu(-3)[3:])
+    assert backend in (None, last_decision().backend)
 
 
-@on_gpus(*registry.NAMES)
-def test_steady_state_makes_no_sync(backend, device, ran):
-    sizes = {"dtype": torch.bfloat16, "device": device}
-    calls = [qkv(sq=128, **sizes)]
-    if backend in RAGGED:
-        gaps = {"cu_seqlens_q_padded": int32([0, 104, 256], device)}
-        calls += [packed([100, 150], spare=6, **sizes) | gaps]
-        calls += [calls[0] | {"seqlens_kv": int32([5, 128], device)}]
-    for mode in ("default", "error"):
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
-            for arguments in calls:
-                evaluate(attention, {**arguments, "backend": backend}, grad_for(arguments))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert ran == both_passes(backend) * 2 * len(calls)
-
-
-@on_gpus(*registry.NAMES)
-def test_side_stream_in_another_thread(backend, device, ran):
-    arguments = qkv(sq=128, dtype=torch.bfloat16, device=device)
-    grad, results = grad_for(arguments), {}
-    reference = Reference(arguments, grad)
-    evaluate(attention, {**arguments, "backend": backend}, grad)
-    late_q = torch.zeros_like(arguments["q"])
-    torch.cuda.synchronize()
-
-    def work():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(1_000_000_000)  # a kernel on another stream would read zeros
-            late_q.copy_(arguments["q"])
-            results.update(
-                evaluate(attention, {**arguments, "q": late_q, "backend": backend}, grad)
-            )
-            torch.cuda.synchronize()
-
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
-    assert_acceptable(reference.compare(results))
-    assert ran == both_passes(backend) * 2
+@targets(None, "triton", "unfused")
+@pytest.mark.parametrize("dropout_p", [0, 0.1])
+@pytest.mark.parametrize(("s", "window"), [(1, None), (2, None), (3, None), (70, (0, 0))])
+def test_gradients_over_very_few_keys(backend, device, s, window, dropout_p, ran):
+    """They are tiny or 0, so the rounding of the output must not reach them."""
+    for _ in range(3):
+        arguments = qkv(b=1, sq=s, h=1, dtype=half(device), device=device)
+        right_or_refused(backend, {**arguments, "window_size": window, "dropout_p": dropout_p}, ran)

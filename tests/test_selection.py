@@ -79,7 +79,7 @@ def test_routing(platform, changes, forward, backward):
     decision = decide(platform, **changes)
     assert (decision.backend, decision.backward_backend) == (forward, backward)
     assert decision.available[0] == forward
-    assert sorted([*decision.available, *decision.rejected]) == sorted(registry.NAMES)
+    assert sorted([*decision.available, *decision.rejected]) == sorted(registry.BUILT_IN)
 
 
 def test_a_rejection_gives_all_its_reasons():

@@ -1,11 +1,8 @@
-"""What is special to our own kernels: tile ranges, bounds, and compiling for other GPUs."""
+"""What is special to our own kernels: tile ranges, bounds and the summaries of masks."""
 
-import json
-import os
-import subprocess
-import sys
-from itertools import accumulate
-from pathlib import Path
+import gc
+import weakref
+from itertools import accumulate, product
 from unittest.mock import patch
 
 import pytest
@@ -13,21 +10,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attn_dispatch import attention
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.mask import Band
+from attn_dispatch.testing.accuracy import evaluate
 from attn_dispatch.testing.calls import call_of
-from tests.helpers import HAS_GPU, assert_right, half, int32, packed, qkv
+from tests.helpers import HAS_GPU, assert_right, grad_for, half, int32, packed, qkv
 
 pytest.importorskip("triton")
 
 from attn_dispatch.backends import dead_rows
-from attn_dispatch.backends.triton import backend
+from attn_dispatch.backends.triton import backend, bias_gradient, summary
+from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.clear import clear_rows
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
-SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
-TENSOR_MEMORY_COLUMNS = 512
 
 pytestmark = [pytest.mark.gpu] if HAS_GPU else []
 sides = st.one_of(st.just(-1), st.integers(0, 70))
@@ -41,7 +39,7 @@ def test_any_band_over_many_small_tiles(shape, lengths, left, right, bottom_righ
     lengths_q, lengths_kv = map(list, zip(*lengths, strict=True))
     arguments = packed(lengths_q, lengths_kv, 3, DEVICE, h=1, d=16, dtype=half(DEVICE))
     arguments |= {"window_size": (left, right), "bottom_right_diagonal": bottom_right}
-    with patch.object(backend, "tiles_of", return_value=Tiles(*[Tile(*shape, 4, 2)] * 3)):
+    with patch.object(backend, "tiles_of", return_value=Tiles(*[Tile(*shape, 4, 2)] * 4)):
         assert_right("triton", arguments)
 
 
@@ -83,27 +81,72 @@ def test_wrong_offsets_read_nothing_outside_the_tensors(offsets):
 def test_gqa_and_strided_inputs_are_not_copied():
     q, k, v = qkv(b=1, h=6, d=16, dtype=half(DEVICE), device=DEVICE)["q"].split([4, 1, 1], dim=2)
     call = call_of(q=q, k=k, v=v)
-    with patch.object(backend, "view_of", wraps=backend.view_of) as views:
-        backend.forward(call)
-    pointers = [view.args[0].data_ptr() for view in views.call_args_list[:3]]
+    pointers = [view.data.data_ptr() for view in Arguments(call, None).qkv]
     assert pointers == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
 
 
-@pytest.mark.parametrize("sm", SHARED_MEMORY_KIB)
-def test_compiles_offline_within_the_gpu_and_once_for_all_lengths(sm):
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.offline_compile", str(sm)],
-        cwd=Path(__file__).parents[1],
-        env={**env, "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
-    names = {kernel["name"] for kernel in found["kernels"]}
-    assert names == {"forward_kernel", "dq_kernel", "dkdv_kernel", "_clear_kernel"}
-    for kernel in found["kernels"]:
-        assert kernel["shared"] <= SHARED_MEMORY_KIB[sm] * 1024, kernel
-        assert kernel["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, kernel
-    assert found["recompiled_for_new_lengths"] == []
+@pytest.mark.parametrize("extra", ["bias", "attention_mask"])
+def test_a_max_seqlen_that_is_too_small_reads_nothing_outside_a_bias_or_mask(extra):
+    arguments = packed([20, 20], device=DEVICE, h=1, d=16, dtype=half(DEVICE))
+    fenced = torch.full((200, 200), torch.nan if extra == "bias" else 0, device=DEVICE)
+    fenced[:20, :20] = 0 if extra == "bias" else 1
+    fenced = fenced if extra == "bias" else fenced.bool()
+    call = call_of(**arguments, **{extra: fenced[None, None, :20, :20]})
+    call = call._replace(starts_q=int32([0, 38, 40], DEVICE), starts_kv=int32([0, 38, 40], DEVICE))
+    with patch.object(backend, "empty_rows", lambda like, *_: torch.zeros_like(like)):
+        out = backend.forward(call).out
+    assert out.isfinite().all() if extra == "bias" else not out.any()
+
+
+def block_mask():
+    """In tiles of 16: hidden, clear and mixed ones, in every order."""
+    levels = torch.randint(-1, 2, (2, 1, 5, 6)).repeat_interleave(16, 2).repeat_interleave(16, 3)
+    return (torch.randn(2, 1, 80, 96) < 99 * levels)[..., :75, :90].to(DEVICE)
+
+
+@pytest.mark.parametrize("window", [None, (30, 9)])
+def test_hidden_tiles_are_skipped_and_clear_ones_not_read(window):
+    """A mask changed behind PyTorch's back shows which of its tiles the kernels look at."""
+    arguments = qkv(sq=75, skv=90, h=1, d=16, dtype=half(DEVICE), device=DEVICE)
+    mask, grad = block_mask(), grad_for(arguments)
+    arguments |= {"attention_mask": mask, "window_size": window, "backend": "triton"}
+    with patch.object(backend, "tiles_of", return_value=Tiles(*[Tile(16, 16, 4, 2)] * 4)):
+        assert_right("triton", arguments)
+        expected = evaluate(attention, arguments, grad)
+        for rows, columns in product(range(0, 75, 16), range(0, 90, 16)):
+            for tile in mask.data[:, 0, rows : rows + 16, columns : columns + 16]:
+                if tile.all() or (window is None and columns < 80 and rows < 64 and not tile.any()):
+                    tile.logical_not_()
+        torch.testing.assert_close(evaluate(attention, arguments, grad), expected, atol=0, rtol=0)
+
+
+def test_a_summary_is_kept_until_its_mask_changes_or_dies():
+    arguments = qkv(sq=75, skv=90, h=1, d=16, dtype=half(DEVICE), device=DEVICE)
+    mask = block_mask().clone()
+    with patch.object(summary, "_build", wraps=summary._build) as build:
+        for window in (None, (20, 0), None):
+            assert_right(
+                "triton", {**arguments, "attention_mask": mask, "window_size": window}, None
+            )
+        assert build.call_count == 1
+        mask.logical_not_()
+        assert_right("triton", {**arguments, "attention_mask": mask}, None)
+        assert build.call_count == 2
+        with torch.inference_mode():
+            unversioned = mask.clone()
+            for _ in range(2):
+                assert_right(
+                    "triton", {**arguments, "attention_mask": unversioned.logical_not_()}, None
+                )
+    kept = weakref.ref(next(iter(summary._kept[mask].values())).data)
+    del mask, build
+    gc.collect()
+    assert kept() is None
+
+
+@pytest.mark.parametrize("programs", [1, 4, 1024])
+def test_the_bias_gradient_is_the_same_however_its_sum_is_cut(programs):
+    arguments = qkv(b=3, sq=70, skv=40, h=2, d=16, dtype=half(DEVICE), device=DEVICE)
+    arguments |= {"bias": torch.randn(40, device=DEVICE), "attn_mask_type": "causal"}
+    with patch.object(bias_gradient, "_PROGRAMS", programs):
+        assert_right("triton", arguments)

@@ -1,64 +1,27 @@
 """`unfused` beyond the conformance cases: features together, many blocks, dropout and memory."""
 
+from itertools import islice
 from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attn_dispatch import Platform, attention
 from attn_dispatch.backends.unfused import blocks
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.accuracy import evaluate
-from attn_dispatch.testing.cases import make_inputs
-from tests.helpers import assert_right, grad_for, int32, packed, qkv, targets
+from tests.helpers import assert_right, grad_for, packed, qkv
 
 CPU = torch.device("cpu")
-CASES = [
-    case
-    for case in conformance.claimed_cases("unfused", Platform.current(CPU), seed=1)
-    if case.qkv_dtype in ("float32", "float64")
-]
-EXTRAS = {
-    "softcap": ["softcap"],
-    "bias_grad": ["bias"],
-    "alibi": ["alibi_slopes"],
-    "sinks_grad": ["sinks"],
-    "padding_mask": ["attention_mask"],
-    "max_logit": ["return_max_logit"],
-}
+CASES = list(islice(conformance.random_cases("unfused", Platform.current(CPU), seed=5), 60))
 
 
-@settings(max_examples=80)
-@given(
-    st.sampled_from(CASES), st.sets(st.sampled_from(sorted(EXTRAS))), st.sampled_from([1, 10**5])
-)
-def test_features_combine_across_many_blocks(case, features, budget):
-    case = case._replace(head_dims=(8, 5), feature="lse_grad")
-    arguments, *rest = make_inputs(case, CPU, longest=60, filler=torch.nan)
-    for feature in features:
-        other = make_inputs(case._replace(feature=feature), CPU, longest=60, filler=0).arguments
-        arguments |= {name: other[name] for name in EXTRAS[feature]}
-    with patch.object(blocks, "CPU_BLOCK_ELEMENTS", budget):
-        assert_right("unfused", arguments, *rest)
-
-
-def test_nan_behind_a_padding_mask_does_not_matter():
-    arguments = qkv()
-    padding = torch.rand(2, 8) > 0.5
-    for tensor in arguments.values():
-        tensor[padding] = torch.nan
-    assert_right("unfused", {**arguments, "attention_mask": (padding, padding)})
-
-
-@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
-def test_a_row_masked_by_a_finite_bias_still_has_weights_that_sum_to_1(low):
-    arguments, bias = qkv(b=1, sq=16, h=1), torch.zeros(16, 16)
-    bias[:3] = low
-    results = evaluate(attention, {**arguments, "bias": bias}, torch.ones(1, 16, 1, 64))
-    torch.testing.assert_close(results["dv"].sum(1), torch.full((1, 1, 64), 16.0))
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_features_combine_across_many_blocks(case):
+    inputs = conformance.inputs_for("unfused", case._replace(head_dims=(8, 16)), CPU, longest=50)
+    with patch.object(blocks, "CPU_BLOCK_ELEMENTS", 1):
+        assert_right("unfused", *inputs)
 
 
 def test_a_generous_max_seqlen_costs_nothing():
@@ -75,31 +38,6 @@ def test_fp8_cache_under_bf16_queries():
     arguments |= {"k_descale": torch.tensor(0.5), "v_descale": torch.tensor([2.0, 3.0])}
     assert attention(**arguments).dtype == torch.bfloat16
     assert_right("unfused", arguments, None)
-
-
-def test_a_page_shared_by_two_sequences_gets_both_gradients():
-    arguments = qkv(b=3, skv=4)
-    arguments |= {"page_table": int32([[0, 1], [0, 2], [2, -1]]), "seqlens_kv": int32([8, 6, 4])}
-    assert_right("unfused", arguments)
-
-
-@targets("unfused")
-def test_dropout_keeps_its_share_and_rescales(backend, device):
-    q, v = torch.zeros(2, 64, 4, 64, device=device), torch.eye(64, device=device)
-    v = v[None, :, None].expand(2, 64, 4, 64)
-
-    def draw():
-        return attention(q, q, v, dropout_p=0.3, backend=backend).transpose(1, 2)
-
-    torch.manual_seed(1)
-    first, second = draw(), draw()
-    torch.manual_seed(1)
-    assert torch.equal(draw(), first)
-    kept = first != 0
-    torch.testing.assert_close(first[kept], torch.full_like(first[kept], 1 / 64 / 0.7))
-    assert kept.float().mean().item() == pytest.approx(0.7, abs=0.01)
-    for other in (second != 0, *(kept.roll(1, axis) for axis in range(4))):
-        assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.015)
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends import registry
 from attn_dispatch.bench import peers
 from attn_dispatch.bench.checking import Checker
 from attn_dispatch.bench.cudnn_peer import cudnn_graphs
@@ -26,7 +25,6 @@ PEERS: dict[str, Peer] = {
     "peer:fa4": peers.fa4,
     "peer:cudnn": cudnn_graphs,
 }
-CONTENDERS = (DISPATCHER, *registry.NAMES, *PEERS)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from attn_dispatch.backends.triton import backend
 from attn_dispatch.backends.triton.addressing import tile_width
-from attn_dispatch.backends.triton.tiles import Tile, Tiles
+from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.bench.timing import Step, device_ms
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
 from attn_dispatch.core.call import Call
@@ -28,24 +28,28 @@ def candidates(workload: Workload, kernel: str) -> list[Tile]:
     """Those whose fp32 accumulators have a chance of fitting in registers."""
     dim_qk = tile_width(workload.head_dim)
     dim_v = tile_width(workload.head_dim_v or workload.head_dim)
-    columns = {"forward": dim_v, "dq": dim_qk, "dkdv": dim_qk + dim_v}[kernel]
-    score_tiles = 1 if kernel == "forward" else 2
+    columns = {"forward": dim_v, "dq": dim_qk, "dkdv": dim_qk + dim_v, "dbias": 0}[kernel]
+    score_tiles = {"forward": 1, "dbias": 3}.get(kernel, 2)
+    depths = (3, 4, 5) if workload.prefix_docs else (2, 3)  # a tile's number is a load of its own
     shapes = ((64, 4), (64, 8), (128, 4), (128, 8))
     return [
         Tile(own, other, warps, stages)
-        for (own, warps), other, stages in product(shapes, (32, 64, 128), (2, 3))
+        for (own, warps), other, stages in product(shapes, (32, 64, 128), depths)
         if own * (columns + score_tiles * other) / (32 * warps) <= _MAX_ACCUMULATORS_PER_THREAD
         and ((own, warps) != (64, 8) or columns >= 384)
     ]
 
 
 def _call(workload: Workload) -> Call:
-    return call_of("triton", **workload.arguments(torch.device("cuda")))
+    arguments = workload.arguments(torch.device("cuda"))
+    if workload.bias:
+        arguments["bias"].requires_grad_()
+    return call_of("triton", **arguments, dropout_p=workload.dropout)
 
 
 def _step(call: Call, kernel: str, tile: Tile) -> Step:
-    """A backward step runs both of its kernels, one of them with its shipped tile."""
-    tiles = backend.tiles_of(call)._replace(**{kernel: tile})
+    """A backward step runs all of its kernels, the others with their shipped tiles."""
+    tiles = tiles_of(call)._replace(**{kernel: tile})
     if kernel == "forward":
         return partial(backend.forward, call, tiles)
     saved = backend.forward(call)
@@ -54,7 +58,7 @@ def _step(call: Call, kernel: str, tile: Tile) -> Step:
 
 def _compiles(job: tuple[Workload, str, Tile]) -> bool:
     workload, kernel, tile = job
-    small = workload.scaled_down().model_copy(update={"heads": workload.group, "kv_heads": 1})
+    small = workload.scaled_down().model_copy(update={"heads": 2 * workload.group, "kv_heads": 2})
     try:
         _step(_call(small), kernel, tile)()
     except (OutOfResources, PTXASError):
@@ -63,8 +67,12 @@ def _compiles(job: tuple[Workload, str, Tile]) -> bool:
 
 
 def main(names: list[str]) -> None:
-    workloads = [shipped_workloads()[name].model_copy(update={"softcap": None}) for name in names]
-    sweeps = list(product(workloads, Tiles._fields))
+    workloads = [shipped_workloads()[name] for name in names]
+    sweeps = product(workloads, Tiles._fields)
+    rank([(workload, kernel) for workload, kernel in sweeps if kernel != "dbias" or workload.bias])
+
+
+def rank(sweeps: list[tuple[Workload, str]]) -> None:
     jobs = [(*sweep, tile) for sweep in sweeps for tile in candidates(*sweep)]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:  # compiles to the disk cache
         usable = dict(zip(jobs, pool.map(_compiles, jobs), strict=True))

@@ -10,15 +10,16 @@ from attn_dispatch import __version__
 from attn_dispatch.cli.bench import bench
 from attn_dispatch.cli.explain import explain
 from attn_dispatch.cli.report import report
+from attn_dispatch.cli.verify import verify
 
 app = typer.Typer(
-    help="See which attention kernel serves a call, why, and how fast it is.",
+    help="See which attention kernel serves a call, why, whether it is right and how fast it is.",
     epilog="Exit codes: 0 success, 1 no backend or a wrong answer, 2 bad usage or settings.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (report, explain, bench):
+for _command in (report, explain, verify, bench):
     app.command()(_command)
 
 

@@ -6,12 +6,10 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from attn_dispatch.backends import registry
-from attn_dispatch.bench.runner import CONTENDERS, DISPATCHER, PEERS, Result, run_workload
+from attn_dispatch.bench.runner import DISPATCHER, PEERS, Result, run_workload
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
 from attn_dispatch.cli import common
 from attn_dispatch.cli.common import call_option
@@ -20,8 +18,6 @@ from attn_dispatch.core.params import dtype_name
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
 
-_GROUPS = {"backends": registry.NAMES, "peers": tuple(PEERS), **registry.FAMILIES}
-_GROUPS["fused"] = _GROUPS["cudnn"]
 _COLUMNS = {
     "forward_ms": ("fwd ms", ".3f"),
     "total_ms": ("total ms", ".3f"),
@@ -55,6 +51,11 @@ def bench(
     head_dim_v: common.HeadDimV = None,
     causal: Annotated[bool, call_option("Causal, aligned bottom right.")] = True,
     window: Annotated[int | None, call_option("Keys visible before the query's own.")] = None,
+    padded: Annotated[bool, call_option("Lengths from full down to half.", "--padded")] = False,
+    prefix_docs: Annotated[int, call_option("A dense mask of this many documents.")] = 0,
+    bias: Annotated[
+        bool, call_option("With a trained bias, shared by the batch.", "--bias")
+    ] = False,
     alibi: common.Alibi = False,
     sinks: common.Sinks = False,
     softcap: common.Softcap = None,
@@ -69,10 +70,16 @@ def bench(
         contenders = _contenders(only)
         shape = {name: x for name, x in context.params.items() if name in Workload.model_fields}
         if seqlen is None:
-            _refuse_stray_flags(context, [*shape, "inference"])
+            _refuse_stray_flags(context, [*shape, "inference", "padded"])
         chosen = _named(workloads or ([] if seqlen else list(shipped_workloads())), device)
         if seqlen is not None:
             shape["dtype"] = dtype_name(common.parse_dtype(dtype))
+            if (padded or prefix_docs) and seqlen_kv not in (None, seqlen):
+                raise ValueError("--padded and --prefix-docs need as many keys as queries")
+            if prefix_docs > seqlen:
+                raise ValueError(f"--prefix-docs is {prefix_docs}; expected at most {seqlen}")
+            if padded:
+                shape["lengths"] = [seqlen - seqlen * n // (2 * batch) for n in range(batch)]
             chosen.append(Workload(name="custom", train=not inference, **shape))
             if heads % (kv_heads or heads):
                 raise ValueError(f"--kv-heads is {kv_heads}; expected a divisor of {heads}")
@@ -101,10 +108,13 @@ def bench(
 
 def _contenders(only: str | None) -> list[str]:
     names = [word.strip().lower() for word in (only or "").split(",") if word.strip()]
+    everyone = DISPATCHER, *registry.names(), *PEERS
+    groups = {"backends": registry.names(), "peers": tuple(PEERS), **registry.FAMILIES}
+    groups |= {alias: groups[family] for alias, family in registry.ALIASES.items()}
     for name in names:
-        check_choice("--only", name, (*CONTENDERS, *_GROUPS))
-    wanted = {member for name in names for member in _GROUPS.get(name, (name,))}
-    return [name for name in CONTENDERS if name in wanted or not names]
+        check_choice("--only", name, (*everyone, *groups))
+    wanted = {member for name in names for member in groups.get(name, (name,))}
+    return [name for name in everyone if name in wanted or not names]
 
 
 def _refuse_stray_flags(context: Any, names: list[str]) -> None:
@@ -130,17 +140,9 @@ def _run_with_progress(
     done: int,
     of: int,
 ) -> list[Result]:
-    errors = Console(stderr=True)
-    if not errors.is_terminal:
-        errors.print(f"{done + 1}/{of} {workload.name}", highlight=False)
-    columns = SpinnerColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns,
-        TimeElapsedColumn(),
-        console=errors,
-        transient=True,
-        disable=not errors.is_terminal,
-    ) as progress:
+    with common.progress() as progress:
+        if progress.disable:
+            typer.echo(f"{done + 1}/{of} {workload.name}", err=True)
         task = progress.add_task(workload.name, total=of, completed=done)
         return run_workload(
             workload,

@@ -11,6 +11,7 @@ import typer
 from pydantic import ValidationError
 from rich import box
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from attn_dispatch.core.params import DTYPES, dtype_name
@@ -87,6 +88,19 @@ def platform_record(platform: Platform) -> dict[str, Any]:
 def console() -> Console:
     return Console(
         markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
+    )
+
+
+def progress() -> Progress:
+    """A spinner on stderr, if that is a terminal. Lines printed meanwhile go above it."""
+    errors = Console(stderr=True)
+    return Progress(
+        *(SpinnerColumn(), MofNCompleteColumn(), TextColumn("{task.description}")),
+        TimeElapsedColumn(),
+        console=errors,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not errors.is_terminal,
     )
 
 

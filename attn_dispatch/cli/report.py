@@ -15,7 +15,7 @@ def report(gpu: common.Gpu = None, as_json: common.Json = False) -> None:
     """Show the device, the state of each backend, and the capability matrix."""
     with common.usage_errors():
         platform, settings = common.platform_for(gpu), current_settings()
-    states = {name: _state(name, platform, settings) for name in registry.NAMES}
+    states = {name: _state(name, platform, settings) for name in registry.names()}
     if as_json:
         supports = backends_on(platform).items()
         common.print_json(
@@ -52,11 +52,11 @@ def _state(name: str, platform: Platform, settings: Settings) -> dict[str, Any]:
     problems = [str(reason) for reason in matrix.platform_objections(name, platform)]
     if name in settings.disabled:
         problems.append(f"disabled by {settings.disabled[name]}")
-    needed = {library for support in entry.devices.values() for library in support.libraries}
+    needed = [library for support in entry.devices.values() for library in support.libraries]
     return {
         "usable": not problems and import_error is None,
         "summary": entry.summary,
-        "versions": {library: found for library, found in platform.libraries if library in needed},
+        "versions": {library: found for library in needed if (found := platform.version(library))},
         "problems": problems,
         "import_error": import_error,
         "install": entry.install,

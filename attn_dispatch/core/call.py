@@ -66,6 +66,23 @@ class Call(NamedTuple):
         return Sequences(self.starts_kv, self.used_kv, longest)
 
     @property
+    def key_rows(self) -> torch.Size:
+        """[batch, rows] of k, with any pages laid end to end for each sequence."""
+        if self.page_table is None:
+            return self.k.shape[:2]
+        return torch.Size((self.params.batch_size, self.params.max_seqlen_kv))
+
+    def valid_ends(self) -> tuple[Tensor, Tensor]:
+        """int32 [b] each: the positions that a bottom-right diagonal aligns, query and key."""
+        batch_size, device = self.params.batch_size, self.q.device
+        ends = self.queries.lengths(batch_size, device), self.keys.lengths(batch_size, device)
+        if self.padding_q is None or self.padding_kv is None:
+            return ends
+        return _after_last_valid(self.padding_q, ends[0]), _after_last_valid(
+            self.padding_kv, ends[1]
+        )
+
+    @property
     def out_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.q.dtype in FP8_DTYPES else self.q.dtype
 
@@ -76,3 +93,8 @@ class Call(NamedTuple):
     def empty_lse(self) -> Tensor:
         batch, rows, heads, _ = self.q.shape
         return self.q.new_empty((batch, heads, rows), dtype=self.lse_dtype)
+
+
+def _after_last_valid(padding: Tensor, lengths: Tensor) -> Tensor:
+    ends = torch.arange(1, padding.size(1) + 1, dtype=torch.int32, device=padding.device)
+    return (ends * (~padding & (ends <= lengths[:, None]))).amax(1)

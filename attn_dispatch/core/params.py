@@ -53,7 +53,10 @@ class AttentionParams:
 
     core_attention_bias_type: str = "no_bias"
     core_attention_bias_shape: str | None = None
+    """Such as "1hss", the default, or "b11s": a 1 for each axis that is broadcast."""
     core_attention_bias_requires_grad: bool = False
+    bias_dtype: torch.dtype | None = None
+    """None means the query's."""
     alibi_slopes_shape: tuple[int, ...] | None = None
     softcap: float | None = None
     softmax_type: str = "vanilla"

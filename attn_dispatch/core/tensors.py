@@ -152,7 +152,7 @@ def as_masks(
         padding_q = _as_padding("attention_mask[0]", mask[0], batch_size, seqlen_q)
         padding_kv = _as_padding("attention_mask[1]", mask[1], batch_size, seqlen_kv)
         return Masks(None, padding_q, padding_q if mask[0] is mask[1] else padding_kv)
-    if is_padding_mask(mask, attn_mask_type):
+    if is_padding_mask(mask, attn_mask_type) and (mask.dim() == 2 or mask.size(3) != 1):
         return Masks(padding_kv=_as_padding("attention_mask", mask, batch_size, seqlen_kv))
     if mask.dim() != 4 and attn_mask_type != "arbitrary":
         raise ValueError(

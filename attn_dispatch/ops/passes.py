@@ -9,7 +9,7 @@ from attn_dispatch.backends import registry
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
-from attn_dispatch.ops import sinks
+from attn_dispatch.ops import row_bias, sinks
 
 
 def forward(name: str, call: Call) -> Forward:
@@ -19,7 +19,7 @@ def forward(name: str, call: Call) -> Forward:
         result = backend.forward(padded)
         if padded.v is not call.v:
             result = result._replace(out=_resize(result.out, call.v.size(3)))
-        return result if call.sinks is None else sinks.absorb(result, call.sinks)
+        return result if call.sinks is None else sinks.absorb(call, result, call.sinks)
 
 
 def backward(
@@ -28,20 +28,27 @@ def backward(
     """The gradients of q, k, v, bias and sinks."""
     backend = _EMPTY if _has_no_scores(call) else registry.load(name)
     with _on_device(call.q):
-        padded = _pad_heads(call, backend)
+        has_row_bias = backend is not _EMPTY and row_bias.is_trained(call)
+        padded = _pad_heads(row_bias.for_backend(call) if has_row_bias else call, backend)
         if padded.v is not call.v:
             saved = saved._replace(out=_resize(saved.out, padded.v.size(3)))
             grad_out = _resize(grad_out, padded.v.size(3))
         grads = backend.backward(padded, saved, grad_out, grad_lse)
-        grad_sinks = None
-        if call.sinks is not None and grads.deltas is not None:
-            grad_sinks = sinks.gradient(call.sinks, saved.lse, grads.deltas, grad_lse)
+        grad_bias, grad_sinks, of_sinks = grads.bias, None, None
+        if call.sinks is not None and padded.params.trains_sinks:
+            deltas = grads.deltas
+            if deltas is None:
+                deltas = sinks.sum_deltas(padded, saved, grad_out)
+            of_sinks = sinks.row_gradients(call.sinks, saved.lse, deltas, grad_lse)
+            grad_sinks = of_sinks.sum((0, 2)).to(call.sinks.dtype)
+        if call.bias is not None and has_row_bias:
+            grad_bias = row_bias.gradient(call, call.bias, saved.lse, grad_lse, of_sinks)
         dim_qk, dim_v = call.q.size(3), call.v.size(3)
         return (
             _resize(grads.q, dim_qk),
             _resize(grads.k, dim_qk),
             _resize(grads.v, dim_v),
-            grads.bias,
+            grad_bias,
             grad_sinks,
         )
 

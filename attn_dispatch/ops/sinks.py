@@ -3,21 +3,42 @@
 The backward kernels need no change, as they accept an LSE taken over more keys than they see.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends import dead_rows, registry
 from attn_dispatch.backends.contract import Forward
+from attn_dispatch.backends.unfused import backend as unfused
+from attn_dispatch.core.call import Call
 
 
-def absorb(result: Forward, sinks: Tensor) -> Forward:
-    lse = torch.logaddexp(result.lse, sinks.to(result.lse.dtype)[:, None])
+def absorb(call: Call, result: Forward, sinks: Tensor) -> Forward:
+    if result.has_sinks and not dead_rows.may_exist(call):
+        return result
+    sinks = sinks.to(result.lse.dtype)[:, None]
+    if result.has_sinks:
+        return result._replace(lse=result.lse.clamp_(min=sinks))
+    lse = torch.logaddexp(result.lse, sinks)
     kept = _share(result.lse, lse).transpose(1, 2).unsqueeze(3)
     return result._replace(out=result.out.mul_(kept), lse=lse)
 
 
-def gradient(sinks: Tensor, lse: Tensor, deltas: Tensor, grad_lse: Tensor | None) -> Tensor:
+def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
+    """`Gradients.deltas`, for a backend whose kernels do not give them."""
+    if call.params.attention_dropout:
+        raise RuntimeError("a backend that trains sinks with dropout must return Gradients.deltas")
+    if call.q.is_cuda and call.q.element_size() == 2 and registry.import_error("triton") is None:
+        from attn_dispatch.backends.triton import backend as fused
+
+        return fused.sum_deltas(call, saved, grad_out)
+    return cast(Tensor, unfused.backward(call, saved, grad_out, None).deltas)
+
+
+def row_gradients(sinks: Tensor, lse: Tensor, deltas: Tensor, grad_lse: Tensor | None) -> Tensor:
     pull = -deltas if grad_lse is None else grad_lse - deltas
-    return (_share(sinks.to(lse.dtype)[:, None], lse) * pull).sum((0, 2)).to(sinks.dtype)
+    return _share(sinks.to(lse.dtype)[:, None], lse) * pull
 
 
 def _share(part: Tensor, whole: Tensor) -> Tensor:

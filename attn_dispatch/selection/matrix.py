@@ -8,7 +8,7 @@ from typing import Annotated
 from packaging.specifiers import SpecifierSet
 from pydantic import AfterValidator, Field, field_validator
 
-from attn_dispatch import configs
+from attn_dispatch.backends import registry
 from attn_dispatch.selection.conditions import Condition, Record, holds
 from attn_dispatch.selection.decision import Reason
 from attn_dispatch.selection.platform import Platform
@@ -67,8 +67,13 @@ class Capabilities(Record):
 
 @cache
 def capabilities(backend: str) -> Capabilities:
-    text = (configs.ROOT / "capabilities" / f"{backend}.toml").read_text("utf-8")
-    return Capabilities.model_validate(tomllib.loads(text))
+    try:
+        return Capabilities.model_validate(tomllib.loads(registry.read_capabilities(backend)))
+    except Exception as error:  # another package's fault must not take the other backends down
+        if backend in registry.BUILT_IN:
+            raise
+        summary = f"its capabilities cannot be read: {type(error).__name__}: {error}"
+        return Capabilities(summary=summary, install="", nan_safe_padding=False, devices={})
 
 
 def platform_objections(backend: str, platform: Platform) -> Iterator[Reason]:
@@ -76,7 +81,8 @@ def platform_objections(backend: str, platform: Platform) -> Iterator[Reason]:
     entry = capabilities(backend)
     support = entry.on(platform)
     if support is None:
-        yield Reason("device", platform.device, tuple(entry.devices))
+        note = "" if entry.devices else entry.summary
+        yield Reason("device", platform.device, tuple(entry.devices), note)
         return
     if platform.sm not in support.supports.get("sm", (platform.sm,)):
         yield Reason("sm", platform.sm, support.supports["sm"])

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from attn_dispatch.backends.registry import FAMILIES, NAMES
-
-_ALIASES = {"fused": "cudnn"}
+from attn_dispatch.backends import registry
+from attn_dispatch.backends.registry import ALIASES, FAMILIES
 
 
 def parse_names(source: str, value: str | Sequence[str]) -> tuple[str, ...]:
@@ -15,9 +14,9 @@ def parse_names(source: str, value: str | Sequence[str]) -> tuple[str, ...]:
     names = []
     for word in filter(None, map(str.strip, words)):
         name = word.lower().replace("-", "_")
-        name = _ALIASES.get(name, name)
-        if name not in NAMES and name not in FAMILIES:
-            choices = ", ".join((*FAMILIES, *NAMES))
+        name = ALIASES.get(name, name)
+        if name not in registry.names() and name not in FAMILIES:
+            choices = ", ".join((*FAMILIES, *registry.names()))
             raise ValueError(f"{source} names {word!r}; expected one or more of {choices}")
         names.append(name)
     return tuple(names)

@@ -12,7 +12,7 @@ import torch
 
 from attn_dispatch import configs
 
-_DISTRIBUTIONS = ("triton", "flash-attn-4", "nvidia-cudnn-frontend")
+_DISTRIBUTIONS = ("triton", "flash-attn", "flash-attn-4", "nvidia-cudnn-frontend")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,9 @@ class Platform:
         return cls(device="cuda", sm=sm, name=name, libraries=tuple(known["libraries"].items()))
 
     def version(self, library: str) -> str | None:
-        return dict(self.libraries).get(library)
+        """On this machine, any installed distribution counts: another backend may need one."""
+        known = dict(self.libraries).get(library)
+        return known or (_installed(library) if self.local_device else None)
 
     def __str__(self) -> str:
         name = self.name or self.device
@@ -59,11 +61,17 @@ class Platform:
 
 
 @cache
+def _installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@cache
 def _detect(device: torch.device) -> Platform:
     libraries = {"torch": str(torch.__version__)}
-    for distribution in _DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
-            libraries[distribution] = metadata.version(distribution)
+    libraries |= {name: version for name in _DISTRIBUTIONS if (version := _installed(name))}
     if "triton" in libraries and os.environ.get("TRITON_INTERPRET") == "1":
         libraries["triton-interpreter"] = libraries["triton"]
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from attn_dispatch import configs
-from attn_dispatch.backends.registry import NAMES
+from attn_dispatch.backends import registry
 from attn_dispatch.selection.conditions import Condition, Record, holds
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.traits import Facts
@@ -58,7 +58,7 @@ def preference(facts: Facts, user_routes: Sequence[Route]) -> Preference:
         if holds(routing.when, facts):
             routes += routing.routes
     routes = [route for route in routes if holds(route.when, facts)]
-    routes.append(Route(forward=NAMES, reason="nothing faster can serve the call"))
+    routes.append(Route(forward=registry.names(), reason="nothing faster can serve the call"))
     reasons = {name: route.reason for route in reversed(routes) for name in members(route.forward)}
     return Preference(
         members([name for route in routes for name in route.forward]),

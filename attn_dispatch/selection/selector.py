@@ -82,7 +82,7 @@ def _answer(question: _Question) -> Decision:
     traits, platform, force = question.traits, question.platform, question.force
     facts = facts_of(traits, platform)
     order = preference(facts, question.settings.routes)
-    rejected = {name: _objections(name, question, facts) for name in registry.NAMES}
+    rejected = {name: _objections(name, question, facts) for name in registry.names()}
 
     while True:
         able = [name for name in order.forward if not rejected[name]]
@@ -175,7 +175,7 @@ def _remedy(question: _Question, facts: Facts) -> str:
     platform = question.platform
     capable = [
         name
-        for name in registry.NAMES
+        for name in registry.names()
         if _override_objections(name, question)
         and not any(matrix.platform_objections(name, platform))
         and not any(matrix.call_objections(name, facts, platform))

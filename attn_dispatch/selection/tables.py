@@ -8,7 +8,9 @@ from attn_dispatch.selection.traits import CHOICES, FEATURES
 
 
 def backends_on(platform: Platform) -> dict[str, matrix.Support]:
-    supports = {name: matrix.capabilities(name).on(platform) for name in registry.NAMES}
+    """Other packages' backends are listed only for this machine."""
+    names = registry.names() if platform.local_device else registry.BUILT_IN
+    supports = {name: matrix.capabilities(name).on(platform) for name in names}
     return {name: support for name, support in supports.items() if support is not None}
 
 

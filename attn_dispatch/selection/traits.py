@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 from attn_dispatch.core.layout import FORMATS
@@ -22,6 +23,7 @@ class Traits(NamedTuple):
     diagonal: str
     heads: str
     lengths: str
+    bias_shape: str
 
     batch_size: int
     num_heads: int
@@ -47,7 +49,9 @@ class Traits(NamedTuple):
     arbitrary_mask: bool
     bias: bool
     bias_grad: bool
+    bias_dtype_differs: bool
     alibi: bool
+    alibi_per_sequence: bool
     softcap: bool
     dropout: bool
     max_logit: bool
@@ -63,6 +67,7 @@ CHOICES = {
     "diagonal": ("either", "top_left", "bottom_right"),
     "heads": ("mha", "gqa", "mqa"),
     "lengths": ("equal", "more_keys", "more_queries"),
+    "bias_shape": ("none", *map("".join, product("1b", "1h", "1s", "1s"))),
 }
 ROUNDED = ("seqlen_q", "keys_per_query", "flops")
 FEATURES = Traits._fields[Traits._fields.index("is_training") :]
@@ -77,6 +82,7 @@ def traits_of(params: AttentionParams) -> Traits:
     repeatable = dropout or deterministic
     is_training = params.is_training or (repeatable and params.kv_dtype.itemsize > 1)
     has_learnable_sinks = params.softmax_type == "learnable"
+    slopes_shape = params.alibi_slopes_shape or ()
     pairs = params.batch_size * params.num_heads * params.max_seqlen_q * params.keys_per_query
     return Traits(
         qkv_dtype=dtype_name(params.qkv_dtype),
@@ -87,6 +93,7 @@ def traits_of(params: AttentionParams) -> Traits:
         diagonal=_diagonal(params),
         heads=_heads(params),
         lengths=_lengths(params),
+        bias_shape=(params.core_attention_bias_shape or "1hss") if params.has_bias else "none",
         batch_size=params.batch_size,
         num_heads=params.num_heads,
         head_dim_qk=params.head_dim_qk,
@@ -108,7 +115,9 @@ def traits_of(params: AttentionParams) -> Traits:
         bias_grad=is_training
         and params.has_bias
         and (params.core_attention_bias_requires_grad or repeatable),
+        bias_dtype_differs=params.has_bias and params.bias_dtype not in (None, params.qkv_dtype),
         alibi=params.has_alibi,
+        alibi_per_sequence=len(slopes_shape) == 2 and slopes_shape[0] > 1,
         softcap=params.softcap is not None,
         dropout=dropout,
         max_logit=params.return_max_logit,

@@ -38,10 +38,12 @@ class Reference:
         grad_out: Tensor | None = None,
         grad_lse: Tensor | None = None,
         frozen: Collection[str] = (),
+        kept: Tensor | None = None,
     ) -> None:
+        arguments = {**arguments, "kept": kept}
         dtype = arguments["q"].dtype if arguments["q"].element_size() > 1 else torch.bfloat16
         self.exact, plain = (
-            evaluate(_textbook, _in_dtype(arguments, each), grad_out, grad_lse, frozen)
+            evaluate(textbook, _in_dtype(arguments, each), grad_out, grad_lse, frozen)
             for each in (torch.float64, dtype)
         )
         factor = 2 if arguments.get("softcap") is None else 3
@@ -89,7 +91,8 @@ def evaluate(
     return {name: result.detach() for name, result in results.items()}
 
 
-def _textbook(**arguments: Any) -> Any:
+def textbook(**arguments: Any) -> Any:
+    """The oracle, returning what `attention()` returns."""
     meaningful = {name: value for name, value in arguments.items() if name not in _OF_NO_MEANING}
     answer = textbook_attention(**meaningful)
     extras = [getattr(answer, x) for x in ("lse", "max_logit") if arguments.get(f"return_{x}")]
@@ -98,8 +101,6 @@ def _textbook(**arguments: Any) -> Any:
 
 def _in_dtype(arguments: Arguments, dtype: torch.dtype) -> dict[str, Any]:
     converted = dict(arguments)
-    if converted.pop("dropout_p", 0):
-        raise ValueError("dropout_p is not 0; the oracle cannot know a kernel's random mask")
     for name in "qkv":
         tensor, descale = arguments[name], converted.pop(f"{name}_descale", None)
         if descale is not None:

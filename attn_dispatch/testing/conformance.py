@@ -1,85 +1,122 @@
 """Cases generated from a backend's entry in the matrix, and running one against the oracle."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations, islice
 from typing import Any
 
 import torch
 
-from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.functional import attention
 from attn_dispatch.selection import matrix
 from attn_dispatch.selection.decision import Reason
 from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.traits import CHOICES, FEATURES, facts_of, traits_of
+from attn_dispatch.selection.traits import CHOICES, facts_of, traits_of
+from attn_dispatch.testing import dropout
 from attn_dispatch.testing.accuracy import Deviation, Reference, evaluate
-from attn_dispatch.testing.cases import STORAGES, Case, Inputs, make_inputs
+from attn_dispatch.testing.cases import STORAGES, Case
+from attn_dispatch.testing.inputs import Inputs, make_inputs
 
-_AXES: dict[str, tuple[Any, ...]] = {
+Axes = dict[str, tuple[Any, ...]]
+
+_AXES: Axes = {
     **{field: CHOICES[field] for field in Case._fields[:7]},
     "head_dims": (
         *((dim, dim) for dim in (20, 63, 64, 80, 96, 128, 160, 256, 512)),
         (192, 128),
         (32, 48),
     ),
-    "feature": ("inference", *FEATURES),
     "storage": STORAGES,
+    # Most biases differ from key to key.
+    "bias_shape": tuple(x for x in CHOICES["bias_shape"][1:] for _ in range(1 + 2 * (x[3] == "s"))),
 }
-_CANDIDATES = 3000
+# A case has at most one entry of each.
+_FEATURE_GROUPS = (
+    (("lse_grad",),),
+    (("padding_mask",), ("arbitrary_mask",)),
+    tuple(
+        ("bias", *trained, *dtype)
+        for trained in ((), ("bias_grad",))
+        for dtype in ((), ("bias_dtype_differs",))
+    ),
+    (("alibi",), ("alibi", "alibi_per_sequence")),
+    (("sinks",), ("sinks", "sinks_grad")),
+    *(((name,),) for name in ("softcap", "dropout", "max_logit", "deterministic", "paged")),
+)
+_CANDIDATES, _MAX_TRIES = 1000, 20_000
 _LARGE_FINITE = 3e4
 
 
-def claimed_cases(backend: str, platform: Platform, seed: int = 0) -> list[Case]:
-    """Cases that the matrix accepts, such that any two values that can meet do meet in one."""
+def claimed_cases(
+    backend: str, platform: Platform, seed: int = 0, quick: bool = False
+) -> list[Case]:
+    """Cases that the matrix accepts, such that any two values that can meet do meet in one.
+
+    With `quick`, each value merely occurs.
+    """
+    covers = _values if quick else _pairs
+    bits: dict[object, int] = {}
+    uncovered = {
+        case: sum(1 << bits.setdefault(item, len(bits)) for item in covers(case))
+        for case in islice(random_cases(backend, platform, seed), _CANDIDATES)
+    }
+    chosen = []
+    while uncovered:
+        chosen.append(max(uncovered, key=lambda case: uncovered[case].bit_count()))
+        rest = ~uncovered[chosen[-1]]
+        uncovered = {case: own & rest for case, own in uncovered.items() if own & rest}
+    return chosen
+
+
+def random_cases(backend: str, platform: Platform, seed: int = 0) -> Iterator[Case]:
+    """Cases that the matrix accepts, with any combination of features."""
     support = matrix.capabilities(backend).on(platform)
     if support is None:
-        return []
+        return
     axes = {
         field: tuple(value for value in values if value in support.supports.get(field, values))
         for field, values in _AXES.items()
     }
-    # Dropout has no oracle: it is tested through its own properties.
-    axes["feature"] = ("inference", *(name for name in support.features if name != "dropout"))
-    pairs = {
-        case: set(combinations(enumerate(case[:-1]), 2))
-        for case in _candidates(axes, seed)
-        if not objections(backend, case, platform)
-    }
-    chosen = []
-    while pairs:
-        chosen.append(max(pairs, key=lambda case: len(pairs[case])))
-        covered = pairs[chosen[-1]]
-        pairs = {case: rest for case, own in pairs.items() if (rest := own - covered)}
-    return chosen
+    axes["head_dims"] = _head_dims(support)
+    axes["bias_shape"] = axes["bias_shape"] or ("none",)
+    if all(axes.values()):
+        candidates = _candidates(axes, support.features.__contains__, seed)
+        yield from (case for case in candidates if not objections(backend, case, platform))
 
 
 def refused_cases(backend: str, platform: Platform, seed: int = 0) -> list[Case]:
     """One case for each ground on which the matrix turns this backend down."""
     by_ground: dict[tuple[str, str], Case] = {}
-    for case in _candidates(_AXES, seed):
+    for case in islice(_candidates(_AXES, lambda _: True, seed), _CANDIDATES):
         for reason in objections(backend, case, platform):
             by_ground.setdefault((reason.field, reason.note or str(reason.asked)), case)
     return list(dict.fromkeys(by_ground.values()))
 
 
 def objections(backend: str, case: Case, platform: Platform) -> list[Reason]:
-    facts = facts_of(traits_of(_outline(case)), platform)
+    facts = facts_of(traits_of(case.outline()), platform)
     return list(matrix.call_objections(backend, facts, platform))
 
 
-def inputs_for(backend: str, case: Case, device: torch.device) -> Inputs:
+def inputs_for(backend: str | None, case: Case, device: torch.device, **sizes: int) -> Inputs:
     """Long enough for several tiles, with the worst filler that the backend claims to ignore."""
-    filler = torch.nan if matrix.capabilities(backend).nan_safe_padding else _LARGE_FINITE
-    return make_inputs(case, device, longest=640 if device.type == "cuda" else 96, filler=filler)
+    is_nan_safe = backend is not None and matrix.capabilities(backend).nan_safe_padding
+    sizes = {"longest": 640 if device.type == "cuda" else 72, **sizes}
+    return make_inputs(case, device, filler=torch.nan if is_nan_safe else _LARGE_FINITE, **sizes)
 
 
 def deviations(backend: str | None, inputs: Inputs) -> list[Deviation]:
     """Run a call on one backend, or as routed, and measure each of its results."""
-    reference = Reference(*inputs)
+    attend: Callable[..., Any] = partial(attention, backend=backend)
+    kept, of_dropout = None, []
+    if inputs.arguments.get("dropout_p"):
+        attend = dropout.repeatable(attend, inputs.arguments["q"].device)
+        kept = dropout.nonzero_weights(attend, inputs.arguments)
+        of_dropout = [dropout.rate_deviation(kept, inputs.arguments)]
+    reference = Reference(*inputs, kept=kept)
     poison_free_memory(list(reference.exact.values()), inputs.arguments["q"].dtype)
-    return reference.compare(evaluate(partial(attention, backend=backend), *inputs))
+    return reference.compare(evaluate(attend, *inputs)) + of_dropout
 
 
 def poison_free_memory(like: list[torch.Tensor], dtype: torch.dtype) -> None:
@@ -88,46 +125,41 @@ def poison_free_memory(like: list[torch.Tensor], dtype: torch.dtype) -> None:
     _ = [torch.full_like(tensor, torch.nan, dtype=each) for each in dtypes for tensor in like]
 
 
-def _candidates(axes: dict[str, tuple[Any, ...]], seed: int) -> Iterator[Case]:
-    rng, count = random.Random(seed), 0
-    while count < _CANDIDATES:
+def _head_dims(support: matrix.Support) -> tuple[tuple[int, int], ...]:
+    """The usual sizes that a backend takes, or if it takes none of them, its largest few."""
+    of_qk, of_v = support.supports["head_dim_qk"], support.supports["head_dim_v"]
+    pools = _AXES["head_dims"], [(dim, dim) for dim in range(1, 1025)]
+    usual, any_size = (
+        [dims for dims in pool if dims[0] in of_qk and dims[1] in of_v] for pool in pools
+    )
+    return tuple(usual or any_size[-4:])
+
+
+def _candidates(axes: Axes, is_allowed: Callable[[str], bool], seed: int) -> Iterator[Case]:
+    rng = random.Random(seed)
+    groups = [
+        [entry for entry in group if all(map(is_allowed, entry))] for group in _FEATURE_GROUPS
+    ]
+    for number in range(_MAX_TRIES):
+        chance = rng.choice([0, 0.2, 0.4, 0.6])
+        entries = [rng.choice(group) for group in groups if group and rng.random() < chance]
+        trains = is_allowed("is_training") and rng.random() < 0.8
+        features = ("is_training",) * trains + tuple(chain(*entries))
         values = {field: rng.choice(choices) for field, choices in axes.items()}
-        case = Case(**values, seed=seed * _CANDIDATES + count)
+        if "bias" not in features:
+            values["bias_shape"] = "none"
+        case = Case(**values, features=features, seed=seed * _MAX_TRIES + number)
         if case.is_valid:
-            count += 1
             yield case
 
 
-def _outline(case: Case) -> AttentionParams:
-    """Parameters with the traits that the case's call will have, made without its tensors."""
-    feature, bottom_right = case.feature, case.diagonal == "bottom_right"
-    windows = {"none": None, "causal": (-1, 0), "causal_window": (4, 0), "window": (4, 4)}
-    shares_lengths = case.diagonal == "either" or case.sequences == "dense"
-    return AttentionParams(
-        qkv_dtype=getattr(torch, case.qkv_dtype),
-        qkv_format=case.qkv_format,
-        num_heads=4,
-        num_gqa_groups={"mha": 4, "gqa": 2, "mqa": 1}[case.heads],
-        max_seqlen_q=50 if case.lengths == "more_keys" else 100,
-        max_seqlen_kv=50 if case.lengths == "more_queries" else 100,
-        head_dim_qk=case.head_dims[0],
-        head_dim_v=case.head_dims[1],
-        window_size=windows[case.mask],
-        bottom_right_diagonal=bottom_right,
-        mask_tensor=feature.removesuffix("_mask") if feature.endswith("_mask") else None,
-        has_seqlens=case.sequences != "dense",
-        same_seqlens=case.lengths == "equal" and shares_lengths,
-        pad_between_seqs=case.sequences == "packed_with_gaps",
-        is_paged=feature == "paged",
-        core_attention_bias_type="post_scale_bias" if feature.startswith("bias") else "no_bias",
-        core_attention_bias_requires_grad=feature == "bias_grad",
-        alibi_slopes_shape=(4,) if feature == "alibi" else None,
-        softcap=2.0 if feature == "softcap" else None,
-        softmax_type="learnable" if feature.startswith("sinks") else "vanilla",
-        sinks_require_grad=feature == "sinks_grad",
-        attention_dropout=0.25 if feature == "dropout" else 0.0,
-        is_training=feature != "inference",
-        deterministic=feature == "deterministic",
-        return_lse=feature in ("lse_grad", "inference"),
-        return_max_logit=feature == "max_logit",
-    )
+def _values(case: Case) -> list[tuple[object, object]]:
+    """A call with no feature counts as a value too: its kernels are those that most people run."""
+    features = set(case.features) - {"is_training"} or {"plain"}
+    features |= {"is_training" if "is_training" in case.features else "inference"}
+    return [*enumerate(case[:9]), *(("feature", name) for name in sorted(features))]
+
+
+def _pairs(case: Case) -> Iterable[object]:
+    """The bias shapes are too many to pair with everything."""
+    return [*combinations(_values(case), 2), (case.bias_shape, "bias_grad" in case.features)]

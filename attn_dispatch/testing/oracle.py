@@ -41,9 +41,17 @@ def textbook_attention(
     sinks: Tensor | None = None,
     softmax_scale: float | None = None,
     page_table: Tensor | None = None,
+    dropout_p: float = 0.0,
+    kept: Tensor | None = None,
     **lengths: Any,
 ) -> Answer:
-    """`attention()` in q's dtype, differentiable, for valid calls without dropout or descales."""
+    """`attention()` in q's dtype, differentiable, for valid calls without descales.
+
+    With dropout, `kept` is [b, h, sq, skv] and True for each weight that is not dropped.
+    """
+    if dropout_p and kept is None:
+        raise ValueError("dropout_p is not 0; the oracle needs to be told which weights are kept")
+    spans_q, spans_kv = spans_of(q, k, qkv_format, page_table, **lengths)
     axes = "bshd" if qkv_format == "thd" else qkv_format
     q = torch.einsum(f"{axes}->bhsd", q[None] if qkv_format == "thd" else q)
     if page_table is None:
@@ -54,10 +62,6 @@ def textbook_attention(
         pages = page_table.long().clamp(0, k.size(0) - 1)
         k, v = (x[pages].flatten(1, 2).transpose(1, 2) for x in (k, v))
     heads = q.size(1)
-    spans_q = _spans(q, "q", qkv_format == "thd", lengths)
-    inherits = all(lengths.get(name) is None for name in ("cu_seqlens_kv", "seqlens_kv"))
-    side_kv = "q" if inherits and lengths.get("cu_seqlens_q") is not None else "kv"
-    spans_kv = _spans(k, side_kv, qkv_format == "thd" and page_table is None, lengths)
 
     left, right = window_size or (-1, -1)
     bottom_right = bottom_right_diagonal is not False
@@ -90,7 +94,8 @@ def textbook_attention(
             span_kv.of(x).repeat_interleave(heads // x.size(1), 0).masked_fill(unused_kv, 0)
             for x in (k, v)
         )
-        per_head = q_i, k_i, v_i, added.to(q.dtype), hidden, sink
+        factors = q.new_ones(heads, 1, 1) if kept is None else _cut(kept, index, i, j).to(q.dtype)
+        per_head = q_i, k_i, v_i, added.to(q.dtype), hidden, sink, factors / (1 - dropout_p)
         if hidden.numel() <= _SCORES_AT_ONCE:
             answer = _attend(*per_head, scale, softcap)
         else:
@@ -99,7 +104,7 @@ def textbook_attention(
                 for head in zip(*(x.split(1) for x in per_head), strict=True)
             ]
             answer = Answer(*map(torch.cat, zip(*answers, strict=True)))
-        span_q.of(out).copy_(answer.out)
+        span_q.of(out).copy_(answer.out.masked_fill(unused_q, 0))
         span_q.of(lse).copy_(answer.lse)
         max_logit = torch.maximum(max_logit, answer.max_logit)
 
@@ -114,6 +119,7 @@ def _attend(
     added: Tensor,
     hidden: Tensor,
     sink: Tensor,
+    dropout: Tensor,
     scale: float,
     softcap: float | None,
 ) -> Answer:
@@ -124,19 +130,30 @@ def _attend(
     logits = torch.cat((scores, sink[:, None, None].expand(*scores.shape[:2], 1)), dim=2)
     empty = (logits == -torch.inf).all(2, keepdim=True)
     logits = logits.masked_fill(empty, 0)
-    out = logits.softmax(2).masked_fill(empty, 0)[..., :-1] @ v
+    out = (logits.softmax(2).masked_fill(empty, 0)[..., :-1] * dropout) @ v
     lse = logits.logsumexp(2).masked_fill(empty[..., 0], -torch.inf)
     if not scores.numel():
         return Answer(out, lse, torch.full_like(sink, -torch.inf))
     return Answer(out, lse, scores.detach().amax((1, 2)))
 
 
-def _spans(tensor: Tensor, side: str, packed: bool, arguments: dict[str, Any]) -> list[_Span]:
+def spans_of(
+    q: Tensor, k: Tensor, qkv_format: str = "bshd", page_table: Tensor | None = None, **lengths: Any
+) -> tuple[list[_Span], list[_Span]]:
+    """Where each sequence's queries and keys lie. Pages count as laid end to end."""
+    inherits = all(lengths.get(name) is None for name in ("cu_seqlens_kv", "seqlens_kv"))
+    side_kv = "q" if inherits and lengths.get("cu_seqlens_q") is not None else "kv"
+    kv_format = qkv_format if page_table is None else "bshd"
+    return _spans(q, "q", qkv_format, lengths), _spans(k, side_kv, kv_format, lengths)
+
+
+def _spans(tensor: Tensor, side: str, axes: str, arguments: dict[str, Any]) -> list[_Span]:
     seqlens, offsets = arguments.get(f"seqlens_{side}"), arguments.get(f"cu_seqlens_{side}")
     if offsets is not None:
         seqlens = offsets.diff()
-    lengths = [tensor.size(2)] * tensor.size(0) if seqlens is None else seqlens.tolist()
-    if not packed:
+    sizes = dict(zip(axes, tensor.shape, strict=True))
+    lengths = [sizes["s"]] * sizes["b"] if seqlens is None else seqlens.tolist()
+    if axes != "thd":
         return [_Span(index, 0, length) for index, length in enumerate(lengths)]
     padded = arguments.get(f"cu_seqlens_{side}_padded")
     starts: Any = offsets if padded is None else padded

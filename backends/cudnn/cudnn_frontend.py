@@ -1,5 +1,7 @@
 """`cudnn_frontend`: cuDNN's fused attention, through nvidia-cudnn-frontend graphs."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,14 @@ def forward(call: Call) -> Forward:
     q, k, v = (_readable(call, tensor) for tensor in (call.q, call.k, call.v))
     out = empty_rows(q, v.size(3))
     lse = _lse_operand(call, call.empty_lse(), copy=False)
-    _run(call, {"q": q, "k": k, "v": v, "out": out, "lse": lse})
-    return dead_rows.clear_forward(call, out, lse[..., 0].transpose(1, 2).contiguous())
+    rng_state = _draw_state(call)
+    tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, **_modifiers(call, rng_state)}
+    if call.sinks is not None:
+        with_sinks = tensors | {"sinks": _contiguous(call.sinks, torch.float32).view(1, -1, 1, 1)}
+        tensors = tensors if graphs.objection(_problem(call, with_sinks)) else with_sinks
+    _run(call, tensors)
+    result = dead_rows.clear_forward(call, out, lse[..., 0].transpose(1, 2).contiguous())
+    return result._replace(rng_state=rng_state, has_sinks="sinks" in tensors)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
@@ -31,8 +39,12 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
     tensors = {name: prepare(tensor) for name, tensor in given.items()}
     lse = _lse_operand(call, dead_rows.lse_for_backward(call, saved.lse), copy=True)
     dq, dk, dv = (empty_rows(tensors[name]) for name in "qkv")
-    _run(call, {**tensors, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
-    return dead_rows.clear_gradients(call, dq, dk, dv)
+    tensors |= {"lse": lse, "dq": dq, "dk": dk, "dv": dv, **_modifiers(call, saved.rng_state)}
+    dbias = None
+    if call.bias is not None and call.params.core_attention_bias_requires_grad:
+        dbias = tensors["dbias"] = torch.zeros_like(tensors["bias"])
+    _run(call, tensors)
+    return dead_rows.clear_gradients(call, dq, dk, dv)._replace(bias=dbias)
 
 
 def refusal(params: AttentionParams) -> str | None:
@@ -42,8 +54,9 @@ def refusal(params: AttentionParams) -> str | None:
     if 0 in (batch, rows_q, rows_kv):
         return None
     dim_qk, dim_v = equal_or_mla_head_dims(params.head_dim_qk, params.head_dim_v)
+    meta = partial(torch.empty, dtype=params.qkv_dtype, device="meta")
     q, k, v, out = (
-        torch.empty(1 if params.is_packed else batch, *shape, device="meta")
+        meta(1 if params.is_packed else batch, *shape)
         for shape in (
             (rows_q, heads, dim_qk),
             (rows_kv, heads_kv, dim_qk),
@@ -51,13 +64,48 @@ def refusal(params: AttentionParams) -> str | None:
             (rows_q, heads, dim_v),
         )
     )
-    call = Call(params, 1.0, q, k, v)
-    tensors = {"q": q, "k": k, "v": v, "out": out}
+    call = Call(params, 1.0, q, k, v, alibi_slopes=meta(1, heads) if params.has_alibi else None)
+    if params.has_bias:
+        axes = zip(
+            params.core_attention_bias_shape or "1hss", (batch, heads, rows_q, rows_kv), strict=True
+        )
+        shape = [1 if axis == "1" else size for axis, size in axes]
+        call = call._replace(bias=meta(shape, dtype=params.bias_dtype or params.qkv_dtype))
+    tensors = {"q": q, "k": k, "v": v, "out": out, **_modifiers(call, _draw_state(call))}
     tensors["lse"] = _lse_operand(call, call.empty_lse(), copy=False)
     objection = graphs.objection(_problem(call, tensors))
     if objection is None and params.is_training:
-        return graphs.objection(_problem(call, {**tensors, "dout": out, "dq": q, "dk": k, "dv": v}))
+        tensors |= {"dout": out, "dq": q, "dk": k, "dv": v}
+        if params.has_bias and params.core_attention_bias_requires_grad:
+            tensors["dbias"] = tensors["bias"]
+        return graphs.objection(_problem(call, tensors))
     return objection
+
+
+def _draw_state(call: Call) -> Tensor | None:
+    """The seed and the offset of the dropout, at 0 and 2 to keep both on 16-byte boundaries."""
+    if not call.params.attention_dropout:
+        return None
+    return torch.randint(2**62, (4, 1, 1, 1, 1), device=call.q.device)
+
+
+def _modifiers(call: Call, rng_state: Tensor | None) -> dict[str, Tensor]:
+    tensors = {}
+    if call.bias is not None:
+        dtype = call.q.dtype if call.bias.dtype == call.q.dtype else torch.float32
+        tensors["bias"] = _contiguous(call.bias, dtype)
+    if call.alibi_slopes is not None:
+        tensors["slopes"] = _contiguous(call.alibi_slopes[..., None, None], torch.float32)
+    if rng_state is not None:
+        tensors["seed"], tensors["offset"] = rng_state[0], rng_state[2]
+    return tensors
+
+
+def _contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous and aligned, which most are without a copy."""
+    if tensor.dtype == dtype and tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor.view(-1).view(tensor.shape)  # resets the strides of axes of size 1
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
 def _readable(call: Call, tensor: Tensor) -> Tensor:
@@ -101,11 +149,11 @@ def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
     bounds = _token_bound(rows_q), _token_bound(rows_kv)
     return graphs.Problem(
         device=torch.cuda.current_device(),
-        dtype=params.qkv_dtype,
         operands=tuple(_operand(params, name, tensor) for name, tensor in tensors.items()),
         scale=call.scale,
+        dropout=params.attention_dropout,
         band=params.band,
-        has_lengths=params.is_ragged or needs_lengths,
+        has_lengths=params.is_ragged or (needs_lengths and not params.has_alibi),
         is_packed=params.is_packed,
         token_bounds=bounds if params.is_packed and is_backward else None,
         deterministic=is_backward and bool(params.deterministic),
@@ -113,6 +161,8 @@ def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
 
 
 def _operand(params: AttentionParams, name: str, tensor: Tensor) -> graphs.Operand:
+    if name not in graphs.PER_ROW:
+        return graphs.Operand(name, tuple(tensor.shape), tensor.stride(), tensor.dtype)
     batch, rows, heads, dim = tensor.shape
     batch_stride, row_stride, head_stride, _ = tensor.stride()
     if params.is_packed:
@@ -122,7 +172,7 @@ def _operand(params: AttentionParams, name: str, tensor: Tensor) -> graphs.Opera
         rows = max(_power_of_two(min(longest, rows)), _KEY_TILE)
         batch_stride = rows * row_stride
     return graphs.Operand(
-        name, (batch, heads, rows, dim), (batch_stride, head_stride, row_stride, 1)
+        name, (batch, heads, rows, dim), (batch_stride, head_stride, row_stride, 1), tensor.dtype
     )
 
 
@@ -150,8 +200,8 @@ def _sequence_tensors(call: Call, problem: graphs.Problem) -> dict[str, Tensor]:
         starts = torch.cat((sequences.starts, sequences.starts[-1:].expand(spare))).long()
         strides = {
             name: strides[2]
-            for name, _, strides in problem.operands
-            if (name in graphs.KEY_SIDE) == (side == "kv")
+            for name, _, strides, _ in problem.operands
+            if name in graphs.PER_ROW and (name in graphs.KEY_SIDE) == (side == "kv")
         }
         offsets = {stride: starts * stride for stride in set(strides.values())}
         tensors |= {f"{name}_offsets": offsets[stride] for name, stride in strides.items()}

@@ -14,31 +14,37 @@ _backward_op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.defau
 
 
 def forward(call: Call) -> Forward:
-    out, lse, *_ = _forward_op(
+    dropout = call.params.attention_dropout
+    out, lse, *_, seed, offset, _ = _forward_op(
         *(tensor.transpose(1, 2) for tensor in aligned_qkv(call)),
         attn_bias=None,
         compute_log_sumexp=True,
+        dropout_p=dropout,
         is_causal=call.params.band.is_bounded,
         scale=call.scale,
     )
-    return Forward(out.transpose(1, 2), lse.view(lse.shape[:3]))
+    rng_state = torch.stack((seed, offset)) if dropout else None
+    return Forward(out.transpose(1, 2), lse.view(lse.shape[:3]), rng_state)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
     q, k, v = aligned_qkv(call)
     tensors = _laid_out_like(q, grad_out), q, k, v, _laid_out_like(q, saved.out)
-    no_dropout = q.new_empty((), dtype=torch.int64)
+    if saved.rng_state is None:
+        seed = offset = q.new_empty((), dtype=torch.int64)
+    else:
+        seed, offset = saved.rng_state[0], saved.rng_state[1].clone()  # each on a 16-byte boundary
     grads = _backward_op(
         *(tensor.transpose(1, 2) for tensor in tensors),
         logsumexp=saved.lse.unsqueeze(3),
-        philox_seed=no_dropout,
-        philox_offset=no_dropout,
+        philox_seed=seed,
+        philox_offset=offset,
         attn_bias=None,
         cum_seq_q=None,
         cum_seq_k=None,
         max_q=q.size(1),
         max_k=k.size(1),
-        dropout_p=0.0,
+        dropout_p=call.params.attention_dropout,
         is_causal=call.params.band.is_bounded,
         scale=call.scale,
     )

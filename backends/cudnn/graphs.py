@@ -1,7 +1,8 @@
 """cuDNN graphs. Each is built from a `Problem` and nothing else, so that is the whole cache key."""
 
+import math
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import cudnn
@@ -13,7 +14,14 @@ from attn_dispatch.core.mask import OPEN, Band
 PLAN_CACHE_SIZE = 256
 KEY_SIDE = frozenset(("k", "v", "dk", "dv"))
 
-_DATA_TYPES = {torch.float16: cudnn.data_type.HALF, torch.bfloat16: cudnn.data_type.BFLOAT16}
+PER_ROW = KEY_SIDE | {"q", "out", "lse", "dout", "dq"}
+
+_DATA_TYPES = {
+    torch.float16: cudnn.data_type.HALF,
+    torch.bfloat16: cudnn.data_type.BFLOAT16,
+    torch.float32: cudnn.data_type.FLOAT,
+    torch.int64: cudnn.data_type.INT64,
+}
 
 
 class Operand(NamedTuple):
@@ -22,14 +30,18 @@ class Operand(NamedTuple):
     name: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Problem(NamedTuple):
     device: int
-    dtype: torch.dtype
     operands: tuple[Operand, ...]
-    """q, k, v, out and lse; for the backward pass also dout, dq, dk and dv."""
+    """q, k, v, out and lse; for the backward pass also dout, dq, dk and dv.
+
+    Then whichever the call has of bias, dbias, slopes, sinks, seed and offset.
+    """
     scale: float
+    dropout: float
     band: Band
     has_lengths: bool
     is_packed: bool
@@ -70,6 +82,7 @@ def execute(problem: Problem, tensors: dict[str, Tensor]) -> None:
     graph.execute(pointers, workspace.data_ptr(), handle=_handles.get(problem.device))
 
 
+@lru_cache(maxsize=PLAN_CACHE_SIZE)
 def objection(problem: Problem) -> str | None:
     """Why cuDNN would not run this problem. Asking compiles nothing."""
     try:
@@ -107,7 +120,7 @@ class _Builder:
         self.batch_size = self.operands["q"].shape[0]
         self.uids: dict[str, int] = {}
         self.graph = cudnn.pygraph(
-            io_data_type=_DATA_TYPES[problem.dtype],
+            io_data_type=_DATA_TYPES[self.operands["q"].dtype],
             intermediate_data_type=cudnn.data_type.FLOAT,
             compute_data_type=cudnn.data_type.FLOAT,
             handle=_handles.get(problem.device),
@@ -140,13 +153,23 @@ class _Builder:
     def _options(self) -> dict[str, Any]:
         left, right, bottom_right = self.problem.band
         alignment = cudnn.diagonal_alignment
-        options = {
-            "attn_scale": self.problem.scale,
-            "diagonal_alignment": alignment.BOTTOM_RIGHT if bottom_right else alignment.TOP_LEFT,
-            # cuDNN's left bound counts the query's own key.
-            "diagonal_band_left_bound": None if left == OPEN else left + 1,
-            "diagonal_band_right_bound": None if right == OPEN else right,
-        }
+        options: dict[str, Any] = {"attn_scale": self.problem.scale}
+        if "slopes" in self.operands:
+            options["score_mod"] = partial(_causal_alibi, self._input("slopes"))
+        else:
+            options |= {
+                "diagonal_alignment": alignment.BOTTOM_RIGHT
+                if bottom_right
+                else alignment.TOP_LEFT,
+                # cuDNN's left bound counts the query's own key.
+                "diagonal_band_left_bound": None if left == OPEN else left + 1,
+                "diagonal_band_right_bound": None if right == OPEN else right,
+            }
+        for name, option in (("bias", "bias"), ("dbias", "dBias"), ("sinks", "sink_token")):
+            if name in self.operands:
+                options[option] = self._input(name)
+        if self.problem.dropout:
+            options["dropout"] = self.problem.dropout, self._input("seed"), self._input("offset")
         if self.problem.has_lengths:
             options["use_padding_mask"] = True
             for side in ("q", "kv"):
@@ -155,20 +178,19 @@ class _Builder:
         return options
 
     def _input(self, name: str) -> Any:
-        _, shape, strides = self.operands[name]
+        _, shape, strides, _ = self.operands[name]
         tensor = self.graph.tensor(name=name, dim=list(shape), stride=list(strides))
         return self._bind(name, tensor)
 
     def _output(self, name: str, tensor: Any) -> None:
-        _, shape, strides = self.operands[name]
+        _, shape, strides, _ = self.operands[name]
         tensor.set_output(True).set_dim(list(shape)).set_stride(list(strides))
         self._bind(name, tensor)
 
     def _bind(self, name: str, tensor: Any) -> Any:
-        data_type = cudnn.data_type.FLOAT if name == "lse" else _DATA_TYPES[self.problem.dtype]
-        tensor.set_data_type(data_type)
+        tensor.set_data_type(_DATA_TYPES[self.operands[name].dtype])
         tensor.set_uid(self._new_uid(name))
-        if self.problem.is_packed:
+        if self.problem.is_packed and name in PER_ROW:
             offsets = self._vector(f"{name}_offsets", self.batch_size + 1, cudnn.data_type.INT64)
             tensor.set_ragged_offset(offsets)
         return tensor
@@ -183,3 +205,23 @@ class _Builder:
     def _new_uid(self, name: str) -> int:
         self.uids[name] = len(self.uids) + 1
         return self.uids[name]
+
+
+def _causal_alibi(slopes: Any, graph: Any, scores: Any) -> Any:
+    """cuDNN's own ALiBi has fixed slopes. A score modifier takes any, but must bring its own mask.
+
+    The nodes are in the order that cuDNN recognises as causal, so that it still skips tiles.
+    """
+    integer, boolean = cudnn.data_type.INT32, cudnn.data_type.BOOLEAN
+
+    def indices(of: Any) -> list[Any]:
+        made = (graph.gen_index(input=of, axis=axis, compute_data_type=integer) for axis in (2, 3))
+        return [index.set_data_type(integer) for index in made]
+
+    rows, columns = indices(scores)
+    distance = graph.sub(a=columns, b=rows, compute_data_type=integer).set_data_type(integer)
+    scores = graph.add(a=scores, b=graph.mul(a=distance, b=slopes))
+    rows, columns = indices(scores)
+    visible = graph.cmp_ge(input=rows, comparison=columns, compute_data_type=boolean)
+    hidden = graph.tensor_scalar(-math.inf, cudnn.scalar_type.RUNTIME_PARAM)
+    return graph.binary_select(input0=scores, input1=hidden, mask=visible.set_data_type(boolean))

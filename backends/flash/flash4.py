@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from flash_attn.cute.interface import _flash_attn_bwd, _flash_attn_fwd
 from torch import Tensor
 
 from attn_dispatch.backends import dead_rows
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.flash.shared_name import import_flash4
 from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN
+
+_interface = import_flash4()
 
 
 def forward(call: Call) -> Forward:
@@ -18,8 +20,9 @@ def forward(call: Call) -> Forward:
     out, lse = empty_rows(q, v.size(3)), call.empty_lse()
     # Detached, as FA4 compiles another kernel for inputs that require a gradient.
     tensors = _unbatched(call, q=q.detach(), k=k.detach(), v=v.detach(), out=out, lse=lse)
-    _flash_attn_fwd(**tensors, **_options(call), return_lse=True)
-    return dead_rows.clear_forward(call, out, lse)
+    sinks = None if call.sinks is None else call.sinks.detach().float()
+    _interface._flash_attn_fwd(**tensors, **_options(call), learnable_sink=sinks, return_lse=True)
+    return dead_rows.clear_forward(call, out, lse)._replace(has_sinks=True)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
@@ -38,7 +41,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
         dk=dk,
         dv=dv,
     )
-    _flash_attn_bwd(**tensors, **_options(call), deterministic=bool(call.params.deterministic))
+    deterministic = bool(call.params.deterministic)
+    _interface._flash_attn_bwd(**tensors, **_options(call), deterministic=deterministic)
     return dead_rows.clear_gradients(call, dq, dk, dv)
 
 
@@ -53,6 +57,7 @@ def _options(call: Call) -> dict[str, Any]:
     left, right, _ = params.band
     options = {
         "softmax_scale": call.scale,
+        "softcap": params.softcap or 0.0,
         "window_size_left": None if left == OPEN else left,
         "window_size_right": None if right == OPEN else right,
         "seqused_q": call.used_q,

@@ -1,4 +1,4 @@
-"""Where rows are: in a tensor of any strides, within a dense, padded or packed sequence."""
+"""Where rows are: in a tensor of any strides, within a dense, padded, packed or paged sequence."""
 
 from typing import Any, NamedTuple
 
@@ -8,44 +8,84 @@ from torch import Tensor
 
 
 class View(NamedTuple):
-    """A [batch, rows, heads, dim] tensor, as one kernel argument."""
+    """A [batch, rows, heads, dim] tensor, as one kernel argument.
+
+    No tuple among the arguments holds another: Triton 3.6 silently loses the inner one's constants.
+    """
 
     data: Any
     batch_stride: int
     row_stride: int
     head_stride: int
     column_stride: int
+    padding: Any
+    """None, or contiguous [b, longest]: True for a row that reads as 0 and is written as 0."""
+    page_table: Any
+    """None, or contiguous [b, pages per sequence]. The batch axis then holds pages."""
+    pool_size: Any
+    page_size: Any
 
 
-def view_of(tensor: Tensor) -> View:
-    return View(tensor, *tensor.stride())
+# In place of None, which Triton 3.6 cannot compare with a tuple that holds one.
+NO_VIEW = View(None, 0, 0, 0, 0, None, None, None, None)
+
+
+def view_of(tensor: Tensor, padding: Tensor | None = None, table: Tensor | None = None) -> View:
+    pages = (None, None, None) if table is None else (table, *tensor.shape[:2])
+    return View._make((tensor, *tensor.stride(), padding, *pages))
 
 
 class Sequence(NamedTuple):
+    number: tl.tensor
     batch: tl.tensor
     start: tl.tensor
     length: tl.tensor
     """The rows in use."""
     writable: tl.tensor
     """The rows that its programs write. In a padded batch that includes the padding."""
+    rows: tl.tensor
+    """Of the tensor that holds it."""
+    longest: tl.tensor
+    """The positions that a mask, a bias or a page table has for each sequence."""
+    first_pair: tl.tensor
+    pairs: tl.tensor
+    """Half of `even_rows`, as `first_pair` is half of its start among them."""
 
 
 @triton.jit
 def find_sequence(
-    starts: tl.tensor, used: tl.tensor, index: tl.tensor, rows: tl.tensor
+    starts: tl.tensor,
+    used: tl.tensor,
+    index: tl.tensor,
+    sequences: tl.tensor,
+    rows: tl.tensor,
+    longest: tl.tensor,
 ) -> Sequence:
     """Offsets and lengths are clamped, so wrong ones cannot send a kernel out of bounds."""
     if starts is None:
         batch, start, length = index, 0 * index, rows
+        first_pair, pairs = start, rows // 2 + 1
     else:
         batch = 0 * index
         start = tl.minimum(tl.maximum(tl.load(starts + index), 0), rows)
         length = tl.minimum(tl.maximum(tl.load(starts + index + 1), start), rows) - start
+        length = tl.minimum(length, longest)
+        first_pair, pairs = start // 2 + index, rows // 2 + sequences
     if used is not None:
         length = tl.minimum(tl.maximum(tl.load(used + index), 0), length)
-    return Sequence(
-        batch.to(tl.int64), start.to(tl.int64), length, rows if starts is None else length
-    )
+    writable = rows if starts is None else length
+    index, batch, start = index.to(tl.int64), batch.to(tl.int64), start.to(tl.int64)
+    return Sequence(index, batch, start, length, writable, rows, longest, first_pair, pairs)
+
+
+@triton.jit
+def live_rows(view: View, sequence: Sequence, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """[ROWS]: True where a row is within the sequence and not padding."""
+    live = tl.arange(0, ROWS) < sequence.length - first
+    if view.padding is not None:
+        padding = view.padding + sequence.number * sequence.longest + first
+        live = tl.load(padding + tl.arange(0, ROWS), mask=live, other=1) == 0
+    return live
 
 
 @triton.jit
@@ -57,14 +97,18 @@ def row_pointers(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    corner = sequence.batch * view.batch_stride + (sequence.start + first) * view.row_stride
-    corner += head.to(tl.int64) * view.head_stride
-    rows, columns = tl.arange(0, ROWS).to(tl.int64), tl.arange(0, COLUMNS).to(tl.int64)
-    return (
-        view.data
-        + corner
-        + (rows[:, None] * view.row_stride + columns[None, :] * view.column_stride)
-    )
+    corner = head.to(tl.int64) * view.head_stride
+    if view.page_table is None:
+        corner += sequence.batch * view.batch_stride + (sequence.start + first) * view.row_stride
+        rows = tl.arange(0, ROWS).to(tl.int64) * view.row_stride
+    else:
+        positions, size = first + tl.arange(0, ROWS), view.page_size
+        table = view.page_table + sequence.number * (sequence.longest // size)
+        pages = tl.load(table + positions // size, mask=positions < sequence.length, other=0)
+        pages = tl.minimum(tl.maximum(pages, 0), view.pool_size - 1).to(tl.int64)
+        rows = pages * view.batch_stride + (positions % size).to(tl.int64) * view.row_stride
+    columns = tl.arange(0, COLUMNS).to(tl.int64) * view.column_stride
+    return view.data + corner + (rows[:, None] + columns[None, :])
 
 
 @triton.constexpr_function
@@ -82,13 +126,13 @@ def load_rows(
     DIM: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, tile_width(DIM)]. An EDGE tile may pass the sequence's end, and reads 0 there."""
+    """[ROWS, tile_width(DIM)]. An EDGE tile may hold rows that are not live, and reads 0 there."""
     WIDTH: tl.constexpr = tile_width(DIM)
     pointers = row_pointers(view, sequence, head, first, ROWS, WIDTH)
     if EDGE or DIM != WIDTH:
         inside = tl.arange(0, WIDTH)[None, :] < DIM
         if EDGE:
-            inside = inside & (tl.arange(0, ROWS) < sequence.length - first)[:, None]
+            inside = inside & live_rows(view, sequence, first, ROWS)[:, None]
         rows = tl.load(pointers, mask=inside, other=0.0)
     else:
         rows = tl.load(pointers)
@@ -104,18 +148,28 @@ def store_rows(
     values: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    """Padded rows get 0, whatever was computed for them."""
+    """Rows that are not live get 0, whatever was computed for them."""
     ROWS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
+    live = live_rows(view, sequence, first, ROWS)[:, None]
+    values = tl.where(live, values, 0.0).to(view.data.dtype.element_ty)
     rows = (first + tl.arange(0, ROWS))[:, None]
-    values = tl.where(rows < sequence.length, values, 0.0).to(view.data.dtype.element_ty)
     inside = (rows < sequence.writable) & (tl.arange(0, WIDTH)[None, :] < DIM)
     tl.store(row_pointers(view, sequence, head, first, ROWS, WIDTH), values, mask=inside)
 
 
 @triton.jit
-def statistics_offset(
-    sequence: Sequence, head: tl.tensor, heads: tl.tensor, rows: tl.tensor
-) -> tl.tensor:
+def statistics_offset(sequence: Sequence, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """Of a sequence's first row in a contiguous [batch, heads, rows] tensor, such as the LSE."""
-    return (sequence.batch * heads + head) * rows + sequence.start
+    return (sequence.batch * heads + head) * sequence.rows + sequence.start
+
+
+def even_rows(rows: int, starts: Tensor | None) -> int:
+    """Enough for every sequence to start on an even row, so that one load can fetch two rows."""
+    return 2 * (rows // 2 + (1 if starts is None else starts.numel() - 1))
+
+
+@triton.jit
+def even_offset(sequence: Sequence, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """Of a sequence's first row in a contiguous [batch, heads, even rows] tensor."""
+    return 2 * ((sequence.batch * heads + head) * sequence.pairs + sequence.first_pair)

@@ -1,6 +1,5 @@
 """Launching the kernels."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,14 +7,16 @@ import triton
 from torch import Tensor
 
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
-from attn_dispatch.backends.triton.addressing import view_of
+from attn_dispatch.backends.triton.addressing import NO_VIEW
+from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
+from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
+from attn_dispatch.backends.triton.dropout import draw_words
 from attn_dispatch.backends.triton.forward import forward_kernel
-from attn_dispatch.backends.triton.geometry import geometry
 from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
-from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_for
+from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN, Band
@@ -28,12 +29,18 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
-    q, k, v, tiles = call.q, call.k, call.v, tiles or tiles_of(call)
-    out, lse = empty_rows(q, v.size(3)), call.empty_lse()
-    _launch(forward_kernel, call, tiles.forward, q, (q, k, v, out), lse)
-    if call.params.is_packed:
+    words = draw_words(call)
+    arguments = Arguments(call, words)
+    call, tiles = arguments.call, tiles or tiles_of(arguments.call)
+    out, lse = empty_rows(call.q, call.v.size(3)), call.empty_lse()
+    sinks = _sinks(call)
+    max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
+    _launch(
+        forward_kernel, arguments, tiles.forward, arguments.query_view(out), lse, sinks, max_logit
+    )
+    if call.starts_q is not None:
         clear_rows(call.queries, call.keys, _NO_BAND, [out], lse)
-    return Forward(out, lse)
+    return Forward(out, lse, words, max_logit, has_sinks=True)
 
 
 def backward(
@@ -43,53 +50,78 @@ def backward(
     grad_lse: Tensor | None,
     tiles: Tiles | None = None,
 ) -> Gradients:
-    q, k, v, tiles = call.q, call.k, call.v, tiles or tiles_of(call)
-    dq, dk, dv = empty_rows(q), empty_rows(k), empty_rows(v)
+    arguments, bias = Arguments(call, saved.rng_state), call.bias
+    call, tiles = arguments.call, tiles or tiles_of(arguments.call)
+    dq, dk, dv = empty_rows(call.q), _empty_keys(call, call.k), _empty_keys(call, call.v)
     dlse = None if grad_lse is None else grad_lse.contiguous()
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     terms = empty_row_terms(call)
-    views = q, k, v, saved.out, grad_out, dq
-    _launch(dq_kernel, call, tiles.dq, q, views, saved.lse, dlse, deltas, terms)
-    _launch(dkdv_kernel, call, tiles.dkdv, k, (q, k, v, grad_out, dk, dv), terms)
-    if call.params.is_packed:
+    out, dout, dq_view = map(arguments.query_view, (saved.out, grad_out, dq))
+    _launch(
+        dq_kernel,
+        arguments,
+        tiles.dq,
+        out,
+        dout,
+        dq_view,
+        saved.lse,
+        dlse,
+        _sinks(call),
+        deltas,
+        terms,
+    )
+    _launch(dkdv_kernel, arguments, tiles.dkdv, dout, *map(arguments.key_view, (dk, dv)), terms)
+    if call.starts_q is not None:
         clear_rows(call.queries, call.keys, _NO_BAND, [dq], None)
+    if call.starts_kv is not None:
         clear_rows(call.keys, call.queries, _NO_BAND, [dk, dv], None)
-    return Gradients(dq, dk, dv, deltas=deltas)
+    if call.page_table is not None:
+        dk, dv = _into_pages(dk, call.page_table, call.k), _into_pages(dv, call.page_table, call.v)
+    dbias = None
+    if bias is not None and call.params.core_attention_bias_requires_grad:
+        dbias = bias_gradient(arguments, bias, grad_out, terms, tiles.dbias)
+    return Gradients(dq, dk, dv, dbias, deltas)
 
 
-def _launch(
-    kernel: Any,
-    call: Call,
-    tile: Tile,
-    own: Tensor,
-    views: tuple[Tensor, ...],
-    *flat: Tensor | None,
-) -> None:
-    _, rows, heads, _ = own.shape
-    programs = program_count(rows, call.params.batch_size, heads, tile.own, call.params.is_packed)
+def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
+    """`Gradients.deltas` alone, for about the cost of a forward pass."""
+    arguments, deltas = Arguments(call, None), call.empty_lse().zero_()
+    out, dout = map(arguments.query_view, (saved.out, grad_out))
+    tile = tiles_of(arguments.call).dq
+    _launch(dq_kernel, arguments, tile, out, dout, NO_VIEW, saved.lse, None, None, deltas, None)
+    return deltas
+
+
+def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) -> None:
+    call, owns_keys = arguments.call, kernel is dkdv_kernel
+    if owns_keys:
+        starts, rows, heads = call.starts_kv, call.key_rows[1], call.k.size(2)
+    else:
+        starts, rows, heads = call.starts_q, call.q.size(1), call.q.size(2)
+    programs = program_count(rows, call.params.batch_size, heads, tile.own, starts is not None)
     kernel[(programs,)](
-        *map(view_of, views),
-        *flat,
-        **geometry(call),
-        OWN=tile.own,
-        OTHER=tile.other,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        enable_fp_fusion=True,
+        *arguments.qkv,
+        *own_arguments,
+        arguments.summary(tile, owns_keys),
+        **arguments.for_kernel(tile, owns_keys),
     )
 
 
-def tiles_of(call: Call) -> Tiles:
-    """Never chosen by length, so that a new length compiles nothing."""
-    return tiles_for(architecture(call.q.device), call.q.size(3), call.v.size(3))
+def _sinks(call: Call) -> Tensor | None:
+    return None if call.sinks is None else call.sinks.float().contiguous()
 
 
-@cache
-def architecture(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+def _empty_keys(call: Call, like: Tensor) -> Tensor:
+    """Sequences may share a page, so each first gets gradient rows of its own."""
+    if call.page_table is None:
+        return empty_rows(like)
+    return like.new_empty(*call.key_rows, *like.shape[2:], dtype=torch.float32)
+
+
+def _into_pages(gradient: Tensor, page_table: Tensor, pool: Tensor) -> Tensor:
+    pages = page_table.flatten().long().clamp(0, pool.size(0) - 1)
+    total = gradient.new_zeros(pool.shape)
+    return total.index_put_((pages,), gradient.view(-1, *pool.shape[1:]), True).to(pool.dtype)
 
 
 BACKEND = Backend(forward, backward)

@@ -3,104 +3,177 @@
 import triton
 import triton.language as tl
 
+from attn_dispatch.backends.contract import NEGLIGIBLE_WEIGHT
 from attn_dispatch.backends.triton.addressing import (
     View,
+    even_offset,
     find_sequence,
+    live_rows,
     load_rows,
     statistics_offset,
     store_rows,
     tile_width,
 )
-from attn_dispatch.backends.triton.geometry import UNSPECIALIZED
-from attn_dispatch.backends.triton.masking import find_reach, plan_walk, step_count, step_row
+from attn_dispatch.backends.triton.arguments import UNSPECIALIZED
+from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
+from attn_dispatch.backends.triton.masking import Reach, find_reach, hide
+from attn_dispatch.backends.triton.pairs import Pairs, Place
 from attn_dispatch.backends.triton.row_terms import (
+    RowTerms,
     load_row_terms,
-    locate_row_terms,
     store_row_terms,
 )
 from attn_dispatch.backends.triton.schedule import assign_tile
-from attn_dispatch.backends.triton.scoring import LOG2_E, finite, tile_scores, tile_weights
+from attn_dispatch.backends.triton.scoring import (
+    Scoring,
+    finite,
+    tile_bias,
+    tile_scores,
+    tile_weights,
+    to_exponent,
+)
+from attn_dispatch.backends.triton.summary import Summary
+from attn_dispatch.backends.triton.walk import plan_walk, step_count, step_row
+
+_FEW_KEYS = tl.constexpr(15)
+_PRECISE_SHIFT = tl.constexpr(4096)  # beyond this an LSE is too coarse to tell
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def dq_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, dout_view: View, dq_view: View,
-    lse: tl.tensor, dlse: tl.tensor, deltas: tl.tensor, terms: tl.tensor,
+    lse: tl.tensor, dlse: tl.tensor, sinks: tl.tensor, deltas: tl.tensor,
+    terms: RowTerms, summary: Summary,
+    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
-    rows_q: int, rows_kv: int, sequences: int, heads: int,
-    left: int, right: int, bottom_right: int, scale: float,
-    GROUP: tl.constexpr, DIM_QK: tl.constexpr, DIM_V: tl.constexpr,
+    rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
+    left: int, right: int, bottom_right: int,
+    GROUP: tl.constexpr, DIM_QK: tl.constexpr, DIM_V: tl.constexpr, PRECISION: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With `NO_VIEW` for dQ it sums only the `deltas`, and the compiler drops the rest."""
     index, head, first = assign_tile(starts_q, rows_q, sequences, heads, OWN, True)
-    queries = find_sequence(starts_q, used_q, index, rows_q)
-    keys = find_sequence(starts_kv, used_kv, index, rows_kv)
+    queries = find_sequence(starts_q, used_q, index, sequences, rows_q, longest_q)
+    keys = find_sequence(starts_kv, used_kv, index, sequences, rows_kv, longest_kv)
     reach = find_reach(left, right, bottom_right, queries.length, keys.length)
-    walk = plan_walk(reach, first, OWN, OTHER)
+    walk = plan_walk(reach, hidden, summary, q_view, queries, head, first, OWN, OTHER)
 
     q = load_rows(q_view, queries, head, first, OWN, DIM_QK, True)
     dout = load_rows(dout_view, queries, head, first, OWN, DIM_V, True)
     out = load_rows(out_view, queries, head, first, OWN, DIM_V, True)
-    rows = first + tl.arange(0, OWN)
-    live, at = rows < queries.length, statistics_offset(queries, head, heads, rows_q) + rows
-    shift = finite(tl.load(lse + at, mask=live, other=0.0)) * LOG2_E
-    delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    if dlse is not None:
-        delta -= tl.load(dlse + at, mask=live, other=0.0)
-    terms, stride = locate_row_terms(terms, starts_q, queries, index, sequences, heads, rows_q)
-    store_row_terms(terms + head * stride, rows, queries.length, shift, delta)
+    q_words = load_words(dropout, queries, head, heads, first, OWN, False)
+    rows, live = first + tl.arange(0, OWN), live_rows(q_view, queries, first, OWN)
+    at = statistics_offset(queries, head, heads) + rows
+    row_lse = finite(tl.load(lse + at, mask=live, other=0.0))
+    shift = to_exponent(row_lse, scoring)
+    row_dlse = 0.0 if dlse is None else tl.load(dlse + at, mask=live, other=0.0)
+    delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - row_dlse
+    of_keys = 1.0 if sinks is None else 1 - tl.exp(tl.load(sinks + head) - row_lse)
+    few_keys = _sees_few_keys(reach, hidden, k_view)
 
     dq = tl.zeros([OWN, tile_width(DIM_QK)], tl.float32)
-    exact_delta = tl.zeros([OWN], tl.float32)
+    total, exact_delta = tl.zeros([OWN], tl.float32), tl.zeros([OWN], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(step_count(walk, EDGE)):
-            key = step_row(walk, step, OTHER, EDGE)
+            key = step_row(walk, summary, step, OTHER, EDGE)
+            place = Place(queries.number, head, first, key)
             k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE)
             v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE)
-            scores = tile_scores(q, k, reach, first, key, EDGE)
-            dweights = tl.dot(dout, tl.trans(v))
-            weights = tile_weights(scores, scale, shift[:, None])
+            k_words = load_words(dropout, keys, head // GROUP, heads // GROUP, key, OTHER, True)
+            biases = tile_bias(bias, reach, place, OWN, OTHER, EDGE)
+
+            scores, dcap = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
+            if EDGE:
+                scores = hide(scores, reach, place, hidden, k_view, keys)
+            dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
+            dweights = rescale(drop(dweights, dropout, q_words, k_words), dropout)
+            weights = tile_weights(scores, scoring, shift[:, None])
+            if scoring.has_bias is not None:
+                total += tl.sum(weights, 1)
             if deltas is not None:
                 exact_delta += tl.sum(weights * dweights, 1)
-            dq = tl.dot((weights * (dweights - delta[:, None])).to(k.dtype), k, dq)
-    store_rows(dq_view, queries, head, first, dq * scale, DIM_QK)
+            if dq_view.data is not None:
+                if EDGE and few_keys:
+                    excess = tl.sum(weights, 1) / of_keys - 1
+                    whole = (tl.abs(excess) < _negligible(q.dtype)) & (
+                        tl.abs(shift) < _PRECISE_SHIFT
+                    )
+                    summed = tl.sum(weights * dweights, 1)
+                    delta = tl.where(whole, summed - summed * excess - row_dlse, delta)
+                dscores = weights * (dweights - delta[:, None]) * dcap
+                dq = tl.dot(dscores.to(k.dtype), k, dq, input_precision=PRECISION)
+
+    norm = tl.where(live, 1 / tl.maximum(total, 1.0), 0.0)
     if deltas is not None:
-        tl.store(deltas + at, exact_delta, mask=live)
+        tl.store(deltas + at, exact_delta * norm, mask=live)
+    if dq_view.data is not None:
+        store_rows(dq_view, queries, head, first, dq * (norm * scoring.scale)[:, None], DIM_QK)
+        store_row_terms(
+            terms, even_offset(queries, head, heads), rows, queries.length, shift, delta, norm
+        )
+
+
+@triton.jit
+def _sees_few_keys(reach: Reach, hidden: Pairs, k_view: View) -> tl.tensor:
+    """With few keys a query's gradient may be no larger than the rounding error of out . dout.
+
+    Where one tile holds all of its weight, delta is then summed over that tile instead.
+    """
+    most = tl.minimum(reach.high - reach.low + 1, reach.own_length + reach.high)
+    has_mask: tl.constexpr = hidden.data is not None or k_view.padding is not None
+    return (tl.minimum(most, reach.other_length) <= _FEW_KEYS) | has_mask
+
+
+@triton.constexpr_function
+def _negligible(dtype: tl.dtype) -> float:
+    return NEGLIGIBLE_WEIGHT[dtype.primitive_bitwidth]
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def dkdv_kernel(
     q_view: View, k_view: View, v_view: View, dout_view: View, dk_view: View, dv_view: View,
-    terms: tl.tensor,
+    terms: RowTerms, summary: Summary,
+    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
-    rows_q: int, rows_kv: int, sequences: int, heads: int,
-    left: int, right: int, bottom_right: int, scale: float,
-    GROUP: tl.constexpr, DIM_QK: tl.constexpr, DIM_V: tl.constexpr,
+    rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
+    left: int, right: int, bottom_right: int,
+    GROUP: tl.constexpr, DIM_QK: tl.constexpr, DIM_V: tl.constexpr, PRECISION: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """Owns a tile of keys, and walks over the queries of every head in its group."""
     index, head_kv, first = assign_tile(starts_kv, rows_kv, sequences, heads // GROUP, OWN, False)
-    queries = find_sequence(starts_q, used_q, index, rows_q)
-    keys = find_sequence(starts_kv, used_kv, index, rows_kv)
+    queries = find_sequence(starts_q, used_q, index, sequences, rows_q, longest_q)
+    keys = find_sequence(starts_kv, used_kv, index, sequences, rows_kv, longest_kv)
     reach = find_reach(right, left, bottom_right, keys.length, queries.length)
-    walk = plan_walk(reach, first, OWN, OTHER)
+    walk = plan_walk(reach, hidden, summary, k_view, keys, head_kv, first, OWN, OTHER)
 
     k = load_rows(k_view, keys, head_kv, first, OWN, DIM_QK, True)
     v = load_rows(v_view, keys, head_kv, first, OWN, DIM_V, True)
-    terms, stride = locate_row_terms(terms, starts_q, queries, index, sequences, heads, rows_q)
+    k_words = load_words(dropout, keys, head_kv, heads // GROUP, first, OWN, True)
     dk = tl.zeros([OWN, tile_width(DIM_QK)], tl.float32)
     dv = tl.zeros([OWN, tile_width(DIM_V)], tl.float32)
     for EDGE in tl.static_range(2):
         for step in range(step_count(walk, EDGE) * GROUP):
-            head, query = head_kv * GROUP + step % GROUP, step_row(walk, step // GROUP, OTHER, EDGE)
+            head = head_kv * GROUP + step % GROUP
+            query = step_row(walk, summary, step // GROUP, OTHER, EDGE)
+            place = Place(keys.number, head, first, query)
             q = load_rows(q_view, queries, head, query, OTHER, DIM_QK, EDGE)
             dout = load_rows(dout_view, queries, head, query, OTHER, DIM_V, EDGE)
-            shift, delta = load_row_terms(terms + head * stride, query, queries.length, OTHER, EDGE)
+            q_words = load_words(dropout, queries, head, heads, query, OTHER, False)
+            biases = tile_bias(bias, reach, place, OWN, OTHER, EDGE)
+            shift, delta, norm = load_row_terms(
+                terms, even_offset(queries, head, heads), query, queries.length, OTHER, EDGE
+            )
 
-            scores = tile_scores(k, q, reach, first, query, EDGE)
-            dweights = tl.dot(v, tl.trans(dout))
-            weights = tile_weights(scores, scale, shift[None, :])
-            dv = tl.dot(weights.to(dout.dtype), dout, dv)
-            dk = tl.dot((weights * (dweights - delta[None, :])).to(q.dtype), q, dk)
-    store_rows(dk_view, keys, head_kv, first, dk * scale, DIM_QK)
-    store_rows(dv_view, keys, head_kv, first, dv, DIM_V)
+            scores, dcap = tile_scores(k, q, biases, scoring, reach, place, PRECISION)
+            if EDGE:
+                scores = hide(scores, reach, place, hidden, q_view, queries)
+            dweights = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
+            dweights = rescale(drop(dweights, dropout, k_words, q_words), dropout)
+            weights = tile_weights(scores, scoring, shift[None, :]) * norm[None, :]
+            kept = drop(weights, dropout, k_words, q_words)
+            dv = tl.dot(kept.to(dout.dtype), dout, dv, input_precision=PRECISION)
+            dscores = weights * (dweights - delta[None, :]) * dcap
+            dk = tl.dot(dscores.to(q.dtype), q, dk, input_precision=PRECISION)
+    store_rows(dk_view, keys, head_kv, first, dk * scoring.scale, DIM_QK)
+    store_rows(dv_view, keys, head_kv, first, rescale(dv, dropout), DIM_V)

@@ -6,7 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn_dispatch.backends.triton.addressing import View, find_sequence, tile_width, view_of
+from attn_dispatch.backends.triton.addressing import (
+    NO_VIEW,
+    View,
+    find_sequence,
+    tile_width,
+    view_of,
+)
 from attn_dispatch.backends.triton.masking import find_reach
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.mask import Band
@@ -28,7 +34,7 @@ def clear_rows(
     programs = min(_PROGRAMS, batch * rows * heads // block)
     _clear_kernel[sequences, max(programs // sequences, 1)](
         view_of(first),
-        view_of(second) if len(tensors) > 1 else None,
+        view_of(second) if len(tensors) > 1 else NO_VIEW,
         lse,
         own.starts,
         own.used,
@@ -71,9 +77,9 @@ def _clear_kernel(
     rows: int, other_rows: int, heads: tl.tensor, behind: int, ahead: int, bottom_right: int,
     FIRST_DIM: tl.constexpr, SECOND_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.program_id(0)
-    own = find_sequence(starts, used, index, rows)
-    other = find_sequence(other_starts, other_used, index, other_rows)
+    index, sequences = tl.program_id(0), tl.num_programs(0)
+    own = find_sequence(starts, used, index, sequences, rows, rows)
+    other = find_sequence(other_starts, other_used, index, sequences, other_rows, other_rows)
     reach = find_reach(behind, ahead, bottom_right, own.length, other.length)
     live_begin = tl.minimum(tl.maximum(-reach.high, 0), own.length)
     live_end = tl.minimum(other.length - reach.low, own.length)
@@ -84,7 +90,7 @@ def _clear_kernel(
     if starts is not None:
         begin = tl.where(index == 0, 0, own.start.to(tl.int32))
         following = tl.minimum(tl.load(starts + index + 1), rows)
-        end = tl.where(index == tl.num_programs(0) - 1, rows, following)
+        end = tl.where(index == sequences - 1, rows, following)
 
     count = (end - begin - live).to(tl.int64) * heads
     for at in range(tl.program_id(1).to(tl.int64) * BLOCK, count, tl.num_programs(1) * BLOCK):
@@ -94,7 +100,7 @@ def _clear_kernel(
         row += tl.where(row < own.start + live_begin, 0, live)
         dead = row < end
         _zero(first_view, own.batch, row, head, dead, FIRST_DIM)
-        if second_view is not None:
+        if second_view.data is not None:
             _zero(second_view, own.batch, row, head, dead, SECOND_DIM)
         if lse is not None:
             tl.store(lse + (own.batch * heads + head) * rows + row, float("-inf"), mask=dead)

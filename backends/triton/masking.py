@@ -1,7 +1,8 @@
-"""The band of visible pairs: the tiles that it touches, and the mask of those on its edge.
+"""Which pairs of a tile are visible: those in the band that no mask hides.
 
 A program owns a tile of one side and walks over the other. Everything here is in those terms, so
-it serves programs that own queries and programs that own keys alike.
+it serves programs that own queries and programs that own keys alike. Own rows that are not live
+need no mask: they read as 0, and their results are thrown away.
 """
 
 from typing import NamedTuple
@@ -9,23 +10,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attn_dispatch.backends.triton.addressing import Sequence, View, live_rows
+from attn_dispatch.backends.triton.pairs import Pairs, Place, load_pairs
+
 
 class Reach(NamedTuple):
     """Own row i meets the other side's row j when `low <= j - i <= high` and j < other_length."""
 
     low: tl.tensor
+    diagonal: tl.tensor
     high: tl.tensor
     own_length: tl.tensor
     other_length: tl.tensor
-
-
-class Walk(NamedTuple):
-    """In tiles: [begin, inner_begin) and [inner_end, end) are edges; the rest needs no mask."""
-
-    begin: tl.tensor
-    inner_begin: tl.tensor
-    inner_end: tl.tensor
-    end: tl.tensor
 
 
 @triton.jit
@@ -36,49 +32,29 @@ def find_reach(
     own_length: tl.tensor,
     other_length: tl.tensor,
 ) -> Reach:
-    offset = (other_length - own_length) * bottom_right
-    return Reach(offset - behind, offset + ahead, own_length, other_length)
+    diagonal = (other_length - own_length) * bottom_right
+    return Reach(diagonal - behind, diagonal, diagonal + ahead, own_length, other_length)
 
 
 @triton.jit
-def plan_walk(reach: Reach, first: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr) -> Walk:
-    last = tl.minimum(first + OWN, reach.own_length) - 1
-    lowest = tl.maximum(first + reach.low, 0)
-    stop = tl.minimum(last + reach.high + 1, reach.other_length)
-    begin = lowest // OTHER
-    end = tl.where((first <= last) & (lowest < stop), tl.cdiv(stop, OTHER), begin)
-
-    shared_lowest = tl.maximum(last + reach.low, 0)
-    shared_stop = tl.maximum(tl.minimum(first + reach.high + 1, reach.other_length), 0)
-    inner_begin = tl.minimum(tl.maximum(tl.cdiv(shared_lowest, OTHER), begin), end)
-    inner_end = tl.minimum(tl.maximum(shared_stop // OTHER, inner_begin), end)
-    return Walk(begin, inner_begin, inner_end, end)
-
-
-@triton.jit
-def step_count(walk: Walk, EDGE: tl.constexpr) -> tl.tensor:
-    inner = walk.inner_end - walk.inner_begin
-    return walk.end - walk.begin - inner if EDGE else inner
-
-
-@triton.jit
-def step_row(walk: Walk, step: tl.tensor, OTHER: tl.constexpr, EDGE: tl.constexpr) -> tl.tensor:
-    """The first row of a step's tile. One loop covers both edges, by jumping the inner tiles."""
-    if EDGE:
-        tile = walk.begin + step
-        tile += tl.where(tile < walk.inner_begin, 0, walk.inner_end - walk.inner_begin)
-    else:
-        tile = walk.inner_begin + step
-    return tile * OTHER
-
-
-@triton.jit
-def visible(
-    reach: Reach, first: tl.tensor, other_first: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr
+def hide(
+    scores: tl.tensor,
+    reach: Reach,
+    place: Place,
+    hidden: Pairs,
+    other_view: View,
+    others: Sequence,
 ) -> tl.tensor:
-    """[OWN, OTHER]"""
-    own = first + tl.arange(0, OWN)
-    lowest = own + reach.low - other_first
-    highest = tl.minimum(own + reach.high, reach.other_length - 1) - other_first
+    """The scores of an edge tile, with -inf for each pair that is not visible."""
+    OWN: tl.constexpr = scores.shape[0]
+    OTHER: tl.constexpr = scores.shape[1]
+    own = place.first + tl.arange(0, OWN)
+    lowest = own + reach.low - place.other_first
+    highest = tl.minimum(own + reach.high, reach.other_length - 1) - place.other_first
     other = tl.arange(0, OTHER)[None, :]
-    return (other >= lowest[:, None]) & (other <= highest[:, None])
+    visible = (other >= lowest[:, None]) & (other <= highest[:, None])
+    if other_view.padding is not None:
+        visible &= live_rows(other_view, others, place.other_first, OTHER)[None, :]
+    if hidden.data is not None:
+        visible &= load_pairs(hidden, place, reach.own_length, others.length, OWN, OTHER, True) == 0
+    return tl.where(visible, scores, float("-inf"))

@@ -2,9 +2,15 @@
 
 import tomllib
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from attn_dispatch import configs
+from attn_dispatch.core.call import Call
+
+EXTRAS = ("softcap", "alibi", "dropout", "paged", "padding", "mask", "bias", "fp32_bias")
+"""What makes a kernel need more registers or shared memory."""
 
 
 class Tile(NamedTuple):
@@ -18,16 +24,52 @@ class Tiles(NamedTuple):
     forward: Tile
     dq: Tile
     dkdv: Tile
+    dbias: Tile
+
+
+def tiles_of(call: Call) -> Tiles:
+    """Never chosen by length, so that a new length compiles nothing."""
+    extras = (
+        call.params.softcap is not None,
+        call.alibi_slopes is not None,
+        call.params.attention_dropout > 0,
+        call.page_table is not None,
+        call.padding_kv is not None,
+        call.hidden is not None,
+        call.bias is not None,
+        call.bias is not None and call.bias.element_size() > 2,
+    )
+    dims = call.q.size(3), call.v.size(3)
+    return _look_up(architecture(call.q.device), call.q.dtype == torch.float32, *dims, extras)
 
 
 @cache
-def tiles_for(sm: int, dim_qk: int, dim_v: int) -> Tiles:
-    rows = tomllib.loads((configs.ROOT / "triton_tiles.toml").read_text("utf-8"))["tiles"]
+def table() -> list[dict[str, Any]]:
+    return tomllib.loads((configs.ROOT / "triton_tiles.toml").read_text("utf-8"))["tiles"]
+
+
+@cache
+def _look_up(sm: int, fp32: bool, dim_qk: int, dim_v: int, extras: tuple[bool, ...]) -> Tiles:
+    used = {name for name, is_used in zip(EXTRAS, extras, strict=True) if is_used}
     row = next(
         row
-        for row in rows
+        for row in table()
         if sm in row.get("sm", [sm])
+        and fp32 == row.get("fp32", False)
         and dim_qk <= row["head_dims"][0]
         and dim_v <= row["head_dims"][1]
+        and used <= set(row.get("extras", EXTRAS))
     )
-    return Tiles(*(Tile(*row[kernel]) for kernel in Tiles._fields))
+    return tiles_in(row)
+
+
+def tiles_in(row: dict[str, Any]) -> Tiles:
+    return Tiles(*(Tile(*row.get(kernel, row["dq"])) for kernel in Tiles._fields))
+
+
+@cache
+def architecture(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor

@@ -113,12 +113,5 @@ def _diagonal_offsets(call: Call) -> Tensor | int:
         return 0
     if not params.is_ragged and call.padding_q is None:
         return params.max_seqlen_kv - params.max_seqlen_q
-    end_q, end_kv = _lengths(call, call.queries), _lengths(call, call.keys)
-    if call.padding_q is not None and call.padding_kv is not None:
-        end_q, end_kv = _valid_end(call.padding_q, end_q), _valid_end(call.padding_kv, end_kv)
+    end_q, end_kv = call.valid_ends()
     return end_kv - end_q
-
-
-def _valid_end(padding: Tensor, lengths: Tensor) -> Tensor:
-    ends = torch.arange(1, padding.size(1) + 1, device=padding.device)
-    return (ends * (~padding & (ends <= lengths[:, None]))).amax(1)

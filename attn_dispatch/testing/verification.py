@@ -1,0 +1,109 @@
+"""Running conformance cases in worker processes, which compile side by side and may crash."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import get_context
+from typing import Literal, NamedTuple
+
+import torch
+
+from attn_dispatch.selection.decision import NoBackendError
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.testing import conformance
+from attn_dispatch.testing.cases import Case
+
+_QUICK_REFUSALS = 3
+_NOTE_LENGTH = 400
+
+
+class Check(NamedTuple):
+    backend: str
+    case: Case
+    device: str
+
+    def script(self) -> str:
+        """A program that repeats this check, and fails if the answer is wrong."""
+        fields = "".join(f"    {name}={value!r},\n" for name, value in self.case._asdict().items())
+        return (
+            "import torch\n"
+            "from attn_dispatch.testing import conformance\n"
+            "from attn_dispatch.testing.cases import Case\n\n"
+            f"device = torch.device({self.device!r})\n"
+            f"case = Case(\n{fields})\n"
+            "# inputs.arguments are those of attn_dispatch.attention()\n"
+            f"inputs = conformance.inputs_for({self.backend!r}, case, device)\n"
+            f"found = conformance.deviations({self.backend!r}, inputs)\n"
+            'print(*found, sep="\\n")\n'
+            "raise SystemExit(not all(deviation.is_acceptable for deviation in found))\n"
+        )
+
+
+class Verdict(NamedTuple):
+    status: Literal["pass", "refused", "WRONG"]
+    """A kernel that raises or crashes is WRONG too."""
+    note: str = ""
+    spoils_process: bool = False
+
+
+def checks_for(backend: str, platform: Platform, seed: int, quick: bool) -> list[Check]:
+    claimed = conformance.claimed_cases(backend, platform, seed, quick)
+    refused = conformance.refused_cases(backend, platform, seed)[
+        : _QUICK_REFUSALS if quick else None
+    ]
+    return [Check(backend, case, str(platform.local_device)) for case in claimed + refused]
+
+
+def run_checks(checks: Sequence[Check], jobs: int) -> Iterator[Verdict]:
+    """In the order of `checks`. A worker that a kernel has crashed is replaced."""
+    workers: dict[int, ProcessPoolExecutor] = {}
+
+    def run(check: Check) -> Verdict:
+        thread = threading.get_ident()
+        if thread not in workers:
+            workers[thread] = ProcessPoolExecutor(1, get_context("spawn"), _prepare_worker)
+        try:
+            verdict = workers[thread].submit(_judge, check).result()
+        except BrokenProcessPool:
+            verdict = Verdict("WRONG", "the process died", spoils_process=True)
+        if verdict.spoils_process:
+            workers.pop(thread).shutdown()
+        return verdict
+
+    threads = ThreadPoolExecutor(jobs)
+    try:
+        yield from threads.map(run, checks)
+    finally:
+        threads.shutdown(cancel_futures=True)
+        for _ in ThreadPoolExecutor(jobs).map(ProcessPoolExecutor.shutdown, workers.values()):
+            pass
+
+
+def _prepare_worker() -> None:
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # or no run is ever quick
+    os.dup2(2, 1)  # what a library prints must not mix with the results
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+
+
+def _judge(check: Check) -> Verdict:
+    backend, device = check.backend, torch.device(check.device)
+    try:
+        found = conformance.deviations(backend, conformance.inputs_for(backend, check.case, device))
+    except NoBackendError as error:
+        return Verdict("refused", "; ".join(map(str, error.decision.rejected[backend])))
+    except Exception as error:  # whatever a kernel raises is a finding
+        note = " ".join(f"{type(error).__name__}: {error}".split())[:_NOTE_LENGTH]
+        return Verdict("WRONG", note, spoils_process=not _still_works(device))
+    faults = [str(deviation) for deviation in found if not deviation.is_acceptable]
+    return Verdict("WRONG", "; ".join(faults)) if faults else Verdict("pass")
+
+
+def _still_works(device: torch.device) -> bool:
+    try:
+        return bool(torch.ones(1, device=device))
+    except RuntimeError:
+        return False

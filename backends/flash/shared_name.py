@@ -1,0 +1,38 @@
+"""flash-attn 2 and flash-attn-4 both install a `flash_attn` package.
+
+Their distributions have different names, which is how the matrix tells them apart. But flash-attn
+2.8 also ships an early `flash_attn.cute`, which replaces flash-attn-4's if it is installed later
+or comes first on the path.
+"""
+
+import base64
+import hashlib
+from importlib import import_module, metadata, util
+from pathlib import Path
+from types import ModuleType
+
+_INTERFACE = "flash_attn/cute/interface.py"
+
+
+def import_flash4() -> ModuleType:
+    metadata.distribution("flash-attn-4")  # raises if there is only flash-attn 2
+    if _is_from_flash2():
+        raise ImportError(
+            "flash_attn.cute is the early copy inside flash-attn 2, not flash-attn-4's: "
+            "reinstall flash-attn-4 after it, with pip's --force-reinstall --no-deps"
+        )
+    return import_module("flash_attn.cute.interface")
+
+
+def _is_from_flash2() -> bool:
+    try:
+        files = metadata.files("flash-attn") or []
+    except metadata.PackageNotFoundError:
+        return False
+    recorded = next((file.hash for file in files if file.as_posix() == _INTERFACE), None)
+    package = util.find_spec("flash_attn")
+    if recorded is None or package is None or package.origin is None:
+        return False
+    found = Path(package.origin).parents[1] / _INTERFACE
+    digest = hashlib.new(recorded.mode, found.read_bytes()).digest()
+    return base64.urlsafe_b64encode(digest).decode().rstrip("=") == recorded.value

@@ -1,0 +1,117 @@
+"""A call, as the arguments that every attention kernel takes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends.triton.addressing import View, view_of
+from attn_dispatch.backends.triton.dropout import dropout_of
+from attn_dispatch.backends.triton.pairs import Pairs, pairs_of, unexpanded
+from attn_dispatch.backends.triton.scoring import INTERPRETED, scoring_of
+from attn_dispatch.backends.triton.summary import Summary, summary_of
+from attn_dispatch.backends.triton.tiles import Tile
+from attn_dispatch.core.call import Call
+
+# Triton compiles a kernel anew when an integer becomes 1 or a multiple of 16. These must not count.
+UNSPECIALIZED = (
+    *("rows_q", "rows_kv", "longest_q", "longest_kv", "sequences", "heads"),
+    *("left", "right", "bottom_right"),
+)
+
+
+class Arguments:
+    def __init__(self, call: Call, random_words: Tensor | None) -> None:
+        self.call = call = _simplified(call)
+        self._scoring = scoring_of(call)
+        self._dropout = dropout_of(call, random_words)
+        self._padding_q = _contiguous(call.padding_q, call.queries.max_length)
+        self._padding_kv = _contiguous(call.padding_kv, call.keys.max_length)
+        table = None if call.page_table is None else call.page_table.contiguous()
+        k, v = view_of(call.k, self._padding_kv, table), view_of(call.v, self._padding_kv, table)
+        self.qkv = self.query_view(call.q), k, v
+
+    def query_view(self, tensor: Tensor) -> View:
+        return view_of(tensor, self._padding_q)
+
+    def key_view(self, tensor: Tensor) -> View:
+        return view_of(tensor, self._padding_kv)
+
+    def summary(self, tile: Tile, owns_keys: bool) -> Summary | None:
+        """Of the mask, if there is one that differs along the side that a program walks over."""
+        call = self.call
+        if (padding := call.padding_q if owns_keys else call.padding_kv) is not None:
+            hidden = padding[: None if padding.stride(0) else 1, None, None]
+        elif call.hidden is not None and call.hidden.size(2 if owns_keys else 3) > 1:
+            hidden = call.hidden.mT if owns_keys else call.hidden
+        else:
+            return None
+        group = call.q.size(2) // call.k.size(2) if owns_keys else 1
+        return summary_of(hidden, tile.own, tile.other, group)
+
+    def for_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
+        call, params = self.call, self.call.params
+        rows_q, rows_kv = call.q.size(1), call.key_rows[1]
+        unbounded = rows_q + rows_kv
+        left, right = params.band.reach(unbounded)
+        # A `max_seqlen` that is too small does no harm, unless a bias or a mask ends there.
+        has_extent = not (call.bias is call.hidden is call.padding_kv is None)
+        return {
+            "scoring": self._scoring,
+            "bias": _pairs(call.bias, owns_keys),
+            "hidden": _pairs(call.hidden, owns_keys),
+            "dropout": self._dropout,
+            "starts_q": call.starts_q,
+            "used_q": call.used_q,
+            "starts_kv": call.starts_kv,
+            "used_kv": call.used_kv,
+            "rows_q": rows_q,
+            "rows_kv": rows_kv,
+            "longest_q": call.queries.max_length if has_extent else rows_q,
+            "longest_kv": call.keys.max_length if has_extent else rows_kv,
+            "sequences": params.batch_size,
+            "heads": params.num_heads,
+            "left": min(left, unbounded),
+            "right": min(right, unbounded),
+            "bottom_right": int(params.band.bottom_right),
+            "GROUP": params.num_heads // params.num_gqa_groups,
+            "DIM_QK": call.q.size(3),
+            "DIM_V": call.v.size(3),
+            "PRECISION": _precision(call.q),
+            "OWN": tile.own,
+            "OTHER": tile.other,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+            "enable_fp_fusion": True,
+        }
+
+
+def _simplified(call: Call) -> Call:
+    """The same call, in the forms that the kernels read."""
+    if call.bias is not None and call.bias.element_size() not in (2, 4):
+        call = call._replace(bias=unexpanded(call.bias).float())
+    if call.hidden is not None:
+        hidden = unexpanded(call.hidden)
+        if hidden.shape[1:3] != (1, 1):
+            return call._replace(hidden=hidden)
+        padding = hidden[:, 0, 0].expand(call.params.batch_size, call.params.max_seqlen_kv)
+        return call._replace(hidden=None, padding_kv=padding)
+    if call.padding_q is not None and call.params.band.bottom_right:
+        used_q, used_kv = call.valid_ends()
+        return call._replace(used_q=used_q, used_kv=used_kv)
+    return call
+
+
+def _contiguous(padding: Tensor | None, longest: int) -> Tensor | None:
+    return None if padding is None else padding[:, :longest].contiguous()
+
+
+def _pairs(tensor: Tensor | None, transposed: bool) -> Pairs:
+    return pairs_of(tensor.mT if transposed and tensor is not None else tensor)
+
+
+def _precision(q: Tensor) -> str | None:
+    """fp32 is cut into three bf16 parts for the tensor cores, or into two if torch allows TF32."""
+    if q.dtype != torch.float32 or INTERPRETED:
+        return None
+    return "bf16x3" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"

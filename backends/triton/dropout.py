@@ -1,0 +1,88 @@
+"""Dropout that any kernel can regenerate, whatever its tiles, for one multiplication per weight.
+
+Each query and each key has a random odd word, and a weight is kept if their product, modulo 2^32,
+is high enough. An odd factor permutes the words, so the draws along any row or column are
+independent; across rows this is multiply-shift hashing with a random multiplier.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn_dispatch.backends.triton.addressing import Sequence, even_offset, even_rows
+from attn_dispatch.core.call import Call
+
+_HALF_RANGE = 2**31
+_SPARE_WORDS = 256  # a whole tile, so that no load needs a mask
+
+
+class Dropout(NamedTuple):
+    query_words: Any
+    """[batch, heads, even rows], as are the keys' words for their own heads."""
+    key_words: Any
+    threshold: float
+    gain: float
+
+
+def draw_words(call: Call) -> Tensor | None:
+    """From the device's generator, without a sync."""
+    if not call.params.attention_dropout:
+        return None
+    batch, rows = call.key_rows
+    count = _query_words(call) + batch * call.k.size(2) * even_rows(rows, call.starts_kv)
+    words = call.q.new_empty(count + _SPARE_WORDS, dtype=torch.int32)
+    return words.random_(-_HALF_RANGE, _HALF_RANGE).bitwise_or_(1)
+
+
+def dropout_of(call: Call, words: Tensor | None) -> Dropout | None:
+    if words is None:
+        return None
+    rate = call.params.attention_dropout
+    threshold = min(rate * 2 - 1, 1 - 2**-24) * _HALF_RANGE
+    return Dropout(words, words[_query_words(call) :], threshold, 1 / (1 - rate))
+
+
+def _query_words(call: Call) -> int:
+    """Rounded up, so that the keys' words are aligned alike for every length."""
+    batch, rows, heads, _ = call.q.shape
+    return -(-batch * heads * even_rows(rows, call.starts_q) // 4) * 4
+
+
+@triton.jit
+def load_words(
+    dropout: Dropout,
+    sequence: Sequence,
+    head: tl.tensor,
+    heads: tl.tensor,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+) -> tl.tensor:
+    words = tl.zeros([ROWS], tl.int32)
+    if dropout is not None:
+        pointer = dropout.key_words if OF_KEYS else dropout.query_words
+        pointer += even_offset(sequence, head, heads) + 2 * (
+            tl.minimum(first, sequence.length) // 2
+        )
+        words = tl.load(pointer + tl.arange(0, ROWS))
+    return words
+
+
+@triton.jit
+def drop(
+    values: tl.tensor, dropout: Dropout, own_words: tl.tensor, other_words: tl.tensor
+) -> tl.tensor:
+    """The kept values are not yet rescaled: see `rescale`."""
+    if dropout is not None:
+        draws = tl.mul(own_words[:, None], other_words[None, :], sanitize_overflow=False)
+        # Given a literal 0, LLVM selects after the cast to 16 bits, which takes twice the work.
+        values = tl.where(draws >= tl.cast(dropout.threshold, tl.int32), values, dropout.gain * 0)
+    return values
+
+
+@triton.jit
+def rescale(values: tl.tensor, dropout: Dropout) -> tl.tensor:
+    return values if dropout is None else values * dropout.gain

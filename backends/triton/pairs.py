@@ -1,0 +1,88 @@
+"""Tensors with a value for each pair of a query and a key: a bias, or a mask."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Pairs(NamedTuple):
+    """A tensor that broadcasts to [b, h, own rows, other rows], as one kernel argument.
+
+    A row stride is None if the tensor is the same along that axis. A size is given if the stride is
+    1: Triton learns whether it is a multiple of 16, as it cannot of a length, and widens the loads.
+    """
+
+    data: Any
+    batch_stride: Any
+    head_stride: Any
+    own_stride: Any
+    own_size: Any
+    other_stride: Any
+    other_size: Any
+
+
+# In place of None, which Triton 3.6 cannot compare with a tuple that holds one.
+_NO_PAIRS = Pairs(*[None] * len(Pairs._fields))
+
+
+class Place(NamedTuple):
+    """Of a tile among all the scores."""
+
+    sequence: tl.tensor
+    head: tl.tensor
+    first: tl.tensor
+    other_first: tl.tensor
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With size 1 on each axis that only repeats its values."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def pairs_of(tensor: Tensor | None) -> Pairs:
+    if tensor is None:
+        return _NO_PAIRS
+    sizes, strides = tensor.shape, tensor.stride()
+    batch, head, own, other = (strides[axis] * (sizes[axis] > 1) for axis in range(4))
+    own_size, other_size = sizes[2] if own == 1 else None, sizes[3] if other == 1 else None
+    return Pairs(tensor, batch, head, own or None, own_size, other or None, other_size)
+
+
+@triton.jit
+def _along(
+    stride: tl.tensor, size: tl.tensor, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The offset of the first row, the offsets of all from there, and which are in bounds."""
+    if stride is None:
+        corner, offsets, inside = 0, tl.zeros([1], tl.int64), tl.full([1], 1, tl.int1)
+    else:
+        corner, offsets = first.to(tl.int64) * stride, tl.arange(0, ROWS).to(tl.int64) * stride
+        inside = first + tl.arange(0, ROWS) < (length if size is None else size)
+    return corner, offsets, inside
+
+
+@triton.jit
+def load_pairs(
+    pairs: Pairs,
+    place: Place,
+    own_length: tl.tensor,
+    other_length: tl.tensor,
+    OWN: tl.constexpr,
+    OTHER: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """[OWN or 1, OTHER or 1]. What lies beyond a length is of no meaning."""
+    own_corner, own, own_inside = _along(
+        pairs.own_stride, pairs.own_size, place.first, own_length, OWN
+    )
+    other_corner, other, other_inside = _along(
+        pairs.other_stride, pairs.other_size, place.other_first, other_length, OTHER
+    )
+    corner = place.sequence * pairs.batch_stride + place.head.to(tl.int64) * pairs.head_stride
+    pointers = pairs.data + (corner + own_corner + other_corner) + (own[:, None] + other[None, :])
+    inside = own_inside[:, None]
+    if EDGE:
+        inside = inside & other_inside[None, :]
+    return tl.load(pointers, mask=inside, other=0)

@@ -1,0 +1,1 @@
+"""Imported whenever a backend is chosen, so the kernels are not imported here."""
