@@ -102,6 +102,8 @@ def both_passes(call, chosen=None):
 def largest_calls(sm):
     """For each row that the GPU can reach, the calls that ask the most of it."""
     for row in tiles.table():
+        if sm != 89 and "sm" not in row and row["forward"][0] < 64:
+            continue  # too few rows for the newer tensor cores, so the code is sm89's
         dtype = torch.float32 if row.get("fp32") else torch.bfloat16
         extras = set(row.get("extras", tiles.EXTRAS)) - {"paged"}  # pages only shorten the pipeline
         call = make_call(row["head_dims"], dtype, extras)

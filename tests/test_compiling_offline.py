@@ -47,5 +47,6 @@ def test_all_features_together_assemble(sm):
     assert compile_offline(sm, "assembled").count("dbias_kernel") == 1
 
 
-def test_new_lengths_compile_nothing():
-    assert compile_offline(90, "recompiled") == []
+def test_new_lengths_compile_no_attention_kernel():
+    """The one kernel that reads a mask for its summary has a version for aligned lengths."""
+    assert compile_offline(90, "recompiled") == ["_states_kernel"]

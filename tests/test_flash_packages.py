@@ -30,7 +30,8 @@ from dataclasses import replace
 from attn_dispatch import AttentionParams, Platform, get_attention_backend
 here = replace(Platform.current("cpu"), device="cuda", sm=90)
 rejected = get_attention_backend(AttentionParams(), here).rejected
-print(json.dumps({name: str(rejected[name][0]) for name in ("flash2", "flash4") if name in rejected}))
+names = {"flash2", "flash4"} & rejected.keys()
+print(json.dumps({name: str(rejected[name][0]) for name in names}))
 """
 
 

@@ -63,7 +63,7 @@ def test_a_list_falls_through_in_order_and_keeps_both_passes():
 
 
 def test_a_forced_family_does_not_bring_back_a_disabled_member(env):
-    env(DISABLE="flash4")
+    env(DISABLE="flash4,flash2")
     with use_backend("flash"):
         assert decide().available == ("flash_torch",)
         with pytest.raises(NoBackendError, match="disabled by ATTN_DISPATCH_DISABLE"):
@@ -73,11 +73,12 @@ def test_a_forced_family_does_not_bring_back_a_disabled_member(env):
 
 
 def test_a_forced_backend_never_falls_back(env, ran):
+    arguments = qkv(dtype=torch.float64)
     with pytest.raises(NoBackendError, match="could run on unfused: change the backend argument"):
-        attention(**qkv(), softcap=5, backend="flash_torch")
+        attention(**arguments, softcap=5, backend="flash_torch")
     env(NVTE_UNFUSED_ATTN="0")
     with pytest.raises(NoBackendError, match="change NVTE_UNFUSED_ATTN=0"):
-        attention(**qkv(), softcap=5)
+        attention(**arguments, softcap=5)
     assert not ran
 
 

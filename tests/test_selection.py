@@ -34,6 +34,7 @@ LLAMA = AttentionParams(
     attn_mask_type="causal",
 )
 SMALL_HEADS = {"head_dim_qk": 64, "head_dim_v": 64, "max_seqlen_q": 1500, "max_seqlen_kv": 1500}
+BIAS = {"core_attention_bias_type": "post_scale_bias"}
 
 
 def decide(platform=H100, **changes):
@@ -45,7 +46,7 @@ def with_libraries(platform, **versions):
     return replace(platform, libraries=tuple(item for item in libraries.items() if item[1]))
 
 
-PLAIN_H100 = with_libraries(H100, flash_attn_4=None, nvidia_cudnn_frontend=None)
+PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cudnn_frontend=None)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,17 @@ PLAIN_H100 = with_libraries(H100, flash_attn_4=None, nvidia_cudnn_frontend=None)
         (Platform.named("A100"), {}, "flash_torch", "flash_torch"),
         (Platform.named("rtx4090"), {"attn_mask_type": "padding"}, "triton", "triton"),
         (Platform.named("b200"), {}, "flash4", "flash4"),
-        (Platform.named("rtx4090"), {"head_dim_v": 200}, "triton", "triton"),
+        (Platform.named("rtx4090"), {"head_dim_v": 200}, "flash2", "flash2"),
+        (Platform.named("a100"), {"softcap": 30}, "flash2", "flash2"),
+        (Platform.named("a100"), BIAS, "triton", "triton"),
+        (H100, BIAS, "triton", "triton"),
+        (H100, {"softcap": 30}, "flash4", "flash4"),
+        (H100, {"core_attention_bias_type": "alibi"}, "cudnn_frontend", "cudnn_frontend"),
+        (H100, {"alibi_slopes_shape": (2, 32)}, "triton", "triton"),
+        (H100, {"softmax_type": "learnable"}, "flash4", "triton"),
+        (H100, {"attention_dropout": 0.1}, "triton", "triton"),
+        (H100, {"window_size": (2, 0)}, "triton", "triton"),
+        (H100, {"qkv_dtype": torch.float32, "kv_dtype": torch.float32}, "triton", "triton"),
         (Platform.named("sm101"), {"head_dim_qk": 200}, "triton", "triton"),
         (Platform.named("sm120"), {}, "flash_torch", "flash_torch"),
         (Platform.named("sm75"), {}, "unfused", "unfused"),

@@ -44,9 +44,9 @@ def verify(
     usable = [name for name in problems if name not in unusable]
     checks = [check for name in usable for check in checks_for(name, platform, seed, quick)]
 
-    console, verdicts = common.console(), []
+    verdicts: list[Verdict] = []
     if not as_json:
-        console.print(f"attn-dispatch {__version__} on {platform}: {len(checks)} cases")
+        typer.echo(f"attn-dispatch {__version__} on {platform}: {len(checks)} cases")
     with common.progress() as progress:
         task = progress.add_task("a kernel's first use compiles it", total=len(checks))
         for verdict in run_checks(checks, jobs or _default_jobs(platform)):
@@ -102,7 +102,9 @@ def _print_summary(results: list[tuple[Check, Verdict]], unusable: dict[str, str
         typer.echo(f"# To avoid it, set {_setting([check.backend])}. This script reproduces it:")
         typer.echo(check.script())
 
-    counts = Counter((check.backend, verdict.status) for check, verdict in results)
+    counts: Counter[tuple[str, str]] = Counter(
+        (check.backend, verdict.status) for check, verdict in results
+    )
     table = common.new_table("", "backend", *_STATUSES, "")
     for name in dict.fromkeys(check.backend for check, _ in results):
         table.add_row(name, *(str(counts[name, status]) for status in _STATUSES))

@@ -144,7 +144,7 @@ class _Maker:
         return {"window_size": window_size, "bottom_right_diagonal": bottom_right}
 
     def _modifiers(self) -> dict[str, Any]:
-        modifiers = {
+        modifiers: dict[str, Any] = {
             "deterministic": self.has("deterministic") or None,
             "return_lse": self.has("lse_grad") or self.case.returns_plain_lse,
             "return_max_logit": self.has("max_logit"),

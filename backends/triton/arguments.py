@@ -82,6 +82,7 @@ class Arguments:
             "OTHER": tile.other,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
+            "maxnreg": tile.registers,
             "enable_fp_fusion": True,
         }
 

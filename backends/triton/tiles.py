@@ -18,6 +18,8 @@ class Tile(NamedTuple):
     other: int
     warps: int
     stages: int
+    registers: int | None = None
+    """Per thread: a cap, where a few registers less let another program share the core."""
 
 
 class Tiles(NamedTuple):
