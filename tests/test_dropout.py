@@ -41,8 +41,8 @@ everywhere = pytest.mark.parametrize(
 
 def probe(device):
     """With q = 0 and v the identity, the output is the matrix of weights."""
-    v = torch.eye(64, dtype=half(device), device=device)[None, :, None].repeat(2, 1, 2, 1)
-    return {"q": v.new_zeros(2, 64, 4, 64), "k": v, "v": v, "dropout_p": 0.3}
+    v = torch.eye(60, dtype=half(device), device=device)[None, :, None].repeat(2, 1, 2, 1)
+    return {"q": v.new_zeros(2, 64, 4, 60), "k": v, "v": v, "dropout_p": 0.3}
 
 
 @everywhere
@@ -56,7 +56,7 @@ def test_masks_follow_the_seed_and_are_independent(backend, device):
     assert torch.equal(draw(), first)
     assert backend in (None, last_decision().backend)
     kept = first != 0
-    torch.testing.assert_close(first[kept], torch.full_like(first[kept], 1 / 64 / 0.7))
+    torch.testing.assert_close(first[kept], torch.full_like(first[kept], 1 / 60 / 0.7))
     assert kept.float().mean().item() == pytest.approx(0.7, abs=0.012)
     for other in (second != 0, *(kept.roll(1, axis) for axis in range(4))):
         assert (kept & other).float().mean().item() == pytest.approx(0.49, abs=0.018)

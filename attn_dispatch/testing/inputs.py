@@ -58,8 +58,10 @@ class _Maker:
         self.page_size = self.form.choice(_PAGE_SIZES) if self.has("paged") else 1
         long = self.random.choice([longest, self._between(longest // 2, longest)])
         short = self._between(longest // 8, longest // 2 - 1)
-        # Half a tile of keys is a trait of its own, which a case does not ask for.
-        long, short = (size + (size % 128 == 64 and not draw) for size in (long, short))
+        if not draw:  # half a tile of keys is a trait of its own, which a case does not ask for
+            long, short = (
+                size + self.page_size * (self._in_pages(size) % 128 == 64) for size in (long, short)
+            )
         self.queries = self._side(short if case.lengths == "more_keys" else long, is_paged=False)
         self.keys = self.queries
         if not case.shares_lengths:
@@ -101,7 +103,7 @@ class _Maker:
 
     def _side(self, longest: int, is_paged: bool) -> _Side:
         if is_paged:
-            longest = -(-longest // self.page_size) * self.page_size
+            longest = self._in_pages(longest)
         elif self.case.sequences == "dense":
             return _Side(longest, [longest] * self.batch_size, None, longest, {})
         lengths = [longest, 0, *(self._between(1, longest) for _ in range(self.batch_size))]
@@ -118,6 +120,9 @@ class _Maker:
         if has_gaps:
             arguments["cu_seqlens_{}_padded"] = self._int32(starts)
         return _Side(longest, lengths, starts, starts[-1] + self.random.randint(0, 9), arguments)
+
+    def _in_pages(self, length: int) -> int:
+        return -(-length // self.page_size) * self.page_size
 
     def _live(self, side: _Side, padding: Tensor | None) -> Tensor:
         """[batch, rows]"""
