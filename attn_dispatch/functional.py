@@ -11,7 +11,7 @@ from torch import Tensor
 from attn_dispatch.core import tensors
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.errors import as_finite, as_flag, as_probability, as_softcap, check_choice
-from attn_dispatch.core.layout import from_rows
+from attn_dispatch.core.layout import from_rows, unexpanded
 from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.sequences import Given, resolve_layout
@@ -123,6 +123,8 @@ def attention(
 
     check_choice("attn_mask_type", attn_mask_type, MASK_TYPES)
     masks = tensors.as_masks(attention_mask, attn_mask_type, scores_shape, device)
+    if settings.check and masks.hidden is not None:
+        masks = masks._replace(hidden=masks.hidden.detach())  # new, so nothing is known of it
     if attn_mask_type.startswith("padding") and not has_seqlens and attention_mask is None:
         raise ValueError(
             f"attn_mask_type={attn_mask_type!r} needs seqlens_*, cu_seqlens_* or an attention_mask"
@@ -213,7 +215,11 @@ def attention(
 def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     """Cast as SDPA does, which leaves fp64 alone. FP8 stays too: its descale belongs to it."""
     castable = (torch.float32, torch.float16, torch.bfloat16)
-    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in castable else tensor
+    if not isinstance(tensor, Tensor) or tensor.dtype not in castable or tensor.dtype == dtype:
+        return tensor
+    if tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.to(dtype)
+    return unexpanded(tensor).to(dtype).expand(tensor.shape)  # or a bias would grow to full size
 
 
 def _can_sync(q: Tensor) -> bool:

@@ -12,9 +12,6 @@ from torch import Tensor
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.params import AttentionParams
 
-NEGLIGIBLE_WEIGHT = {16: 2**-12, 32: 2**-18, 64: 2**-47}
-"""By the dtype's bits. Keys that hold all of a row's weight but this much are all that count."""
-
 
 class Forward(NamedTuple):
     out: Tensor
@@ -26,6 +23,8 @@ class Forward(NamedTuple):
     max_logit: Tensor | None = None
     has_sinks: bool = False
     """Whether the kernel applied `call.sinks` itself. A row without keys may still have -inf."""
+    has_more_keys: bool = False
+    """For `backward`: the output and the LSE were taken over more keys than the call has."""
 
 
 class Gradients(NamedTuple):
@@ -52,4 +51,7 @@ class Backend(NamedTuple):
     head_dims: Callable[[int, int], tuple[int, int]] = lambda dim_qk, dim_v: (dim_qk, dim_v)
     """The head sizes to which inputs are padded before either pass."""
     refusal: Callable[[AttentionParams], str | None] = lambda params: None
-    """A library's own objection to a call that the matrix allows."""
+    """A library's own objection to a call that the matrix allows.
+
+    The answer is kept for all calls with the same traits, so it must not turn on an exact length.
+    """

@@ -125,3 +125,15 @@ def test_each_workload_means_the_same_to_us_and_to_sdpa(name, monkeypatch):
 def test_flops_count_visible_pairs():
     workload = Workload(name="", batch=2, seqlen=4, heads=3, head_dim=5, window=1, train=False)
     assert workload.flops() == 2 * (1 + 2 + 2 + 2) * 3 * 4 * 5
+
+
+def test_verify_checks_every_usable_backend_and_the_routing(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, "-m", "attn_dispatch", "verify", "--quick", "--jobs", "1", "--json"]
+    found = json.loads(subprocess.check_output(command))
+    passed = {case["backend"] for case in found["cases"] if case["status"] == "pass"}
+    assert passed == {"flash_torch", "unfused", None}
+    assert "device=cpu" in found["not_checked"]["flash4"]
+    assert subprocess.run([*command, "--only", "cudnn"], capture_output=True).returncode == 1
+    assert subprocess.run([*command, "--only", "flesh"], capture_output=True).returncode == 2

@@ -39,9 +39,11 @@ def test_lse_is_the_natural_log_in_one_layout(backend, device):
 
 
 @targets()
-def test_backward_takes_an_lse_over_more_keys(backend, device):
-    arguments = qkv(sq=40, skv=256, h=2, dtype=half(device), device=device)
+@pytest.mark.parametrize("skv", [40, 256])
+def test_backward_takes_an_lse_over_more_keys(backend, device, skv):
+    arguments = qkv(sq=40, skv=skv, h=2, dtype=half(device), device=device)
     grad, whole = grad_for(arguments), passes.forward("unfused", call_of(**arguments))
+    whole = whole._replace(has_more_keys=True)
     halves = zip(arguments["k"].chunk(2, 1), arguments["v"].chunk(2, 1), strict=True)
     calls = [call_of(q=arguments["q"], k=k, v=v) for k, v in halves]
     dq, dk, dv, *_ = zip(

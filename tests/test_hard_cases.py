@@ -230,3 +230,16 @@ def test_gradients_over_very_few_keys(backend, device, s, window, dropout_p, ran
     for _ in range(3):
         arguments = qkv(b=1, sq=s, h=1, dtype=half(device), device=device)
         right_or_refused(backend, {**arguments, "window_size": window, "dropout_p": dropout_p}, ran)
+
+
+@targets(None, "triton", "unfused")
+def test_a_key_with_nearly_all_the_weight_does_not_hide_the_others(backend, device, ran):
+    """As a model's first token often has. The gradients then come from the small remainder."""
+    arguments = qkv(b=1, sq=40, skv=200, h=1, device=device)
+    arguments["q"] *= 0.3
+    arguments["q"][..., 0], arguments["k"][..., 0] = 8, 0
+    arguments["k"][:, 0] = 18 * torch.eye(64, device=device)[0]
+    arguments["v"] += 1
+    arguments["v"][:, 0] *= 1e-3
+    arguments["attention_mask"] = torch.arange(200, device=device)[None] == 5
+    right_or_refused(backend, arguments, ran, (), 1024 * grad_for(arguments))

@@ -18,6 +18,7 @@ from attn_dispatch import (
 )
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.testing.accuracy import evaluate
+from attn_dispatch.testing.calls import call_of
 from tests.helpers import assert_right, grad_for, int32, packed, qkv, targets
 
 FP8 = torch.float8_e4m3fn
@@ -76,6 +77,14 @@ def test_autocast_casts_mixed_inputs_and_leaves_the_kernel_alone(backend):
         assert attention(q.double(), k.double(), v.double()).dtype == torch.float64
     cast = q.bfloat16(), k.half().bfloat16(), v.bfloat16()
     assert torch.equal(out, attention(*cast, backend=backend))
+
+
+def test_autocast_keeps_an_expanded_bias_small():
+    bias = torch.randn(2, 1, 1, 8).expand(2, 4, 8, 8)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        cast = call_of(**qkv(), bias=bias).bias
+    assert torch.equal(cast, bias.bfloat16())
+    assert cast.untyped_storage().nbytes() == 2 * 8 * 2
 
 
 def test_gradient_of_the_lse_alone():

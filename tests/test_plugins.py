@@ -97,6 +97,21 @@ def test_verify_finds_a_wrong_gradient_and_its_script_reproduces_it(site):
     assert python(site, "-c", script).returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new", "words"),
+    [
+        ("textbook.toml", "num_heads = {}", "num_heads = { min = 8 }", "takes none of the cases"),
+        ("kernels.py", "float()) * call.scale", "float()) * call.q.size(3) ** -0.5", "out is off"),
+        ("kernels.py", "out.to(call.q.dtype)", "out", "out has dtype torch.float32"),
+    ],
+)
+def test_verify_does_not_pass_what_it_has_not_seen_right(site, file, old, new, words):
+    edit(site / "textbook_backend" / file, old, new)
+    done = verify(site, "--quick")
+    assert done.returncode == 1
+    assert words in done.stdout
+
+
 def test_verify_outlives_a_crash(site):
     crash = "def forward(call: Call) -> Forward:\n"
     edit(
@@ -109,7 +124,7 @@ def test_verify_outlives_a_crash(site):
     wrong = [case for case in cases if case["status"] == "WRONG"]
     assert done.returncode == 1
     assert {(case["note"], *case["case"]["head_dims"]) for case in wrong} == {
-        ("the process died", 63, 63)
+        ("the process died or hung", 63, 63)
     }
     assert cases[-1]["status"] == "refused"
 

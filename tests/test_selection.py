@@ -121,10 +121,10 @@ def test_a_broken_library_is_a_rejection_that_quotes_its_error(tmp_path, monkeyp
         decide(replace(H100, local_device=torch.device("cpu")))
 
 
-@pytest.mark.gpu
-def test_a_librarys_own_refusal_narrows_the_choice(monkeypatch):
-    load, here = registry.load, replace(Platform.current(), name="with a choosy library")
-    first = decide(Platform.current()).backend
+@targets(None)
+def test_a_librarys_own_refusal_narrows_the_choice(backend, device, monkeypatch):
+    load, here = registry.load, replace(Platform.current(device), name="with a choosy library")
+    first = decide(Platform.current(device)).backend
     choosy = load(first)._replace(refusal=lambda params: "not today")
     monkeypatch.setattr(registry, "load", lambda name: choosy if name == first else load(name))
     decision = decide(here)

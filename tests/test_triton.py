@@ -123,7 +123,7 @@ def test_hidden_tiles_are_skipped_and_clear_ones_not_read(window):
 def test_a_summary_is_kept_until_its_mask_changes_or_dies():
     arguments = qkv(sq=75, skv=90, h=1, d=16, dtype=half(DEVICE), device=DEVICE)
     mask = block_mask().clone()
-    with patch.object(summary, "_build", wraps=summary._build) as build:
+    with patch.object(summary, "build_summary", wraps=summary.build_summary) as build:
         for window in (None, (20, 0), None):
             assert_right(
                 "triton", {**arguments, "attention_mask": mask, "window_size": window}, None
@@ -142,6 +142,17 @@ def test_a_summary_is_kept_until_its_mask_changes_or_dies():
     del mask, build
     gc.collect()
     assert kept() is None
+
+
+@pytest.mark.parametrize("kind", ["padding", "checked"])
+def test_a_write_that_pytorch_does_not_see(kind, monkeypatch):
+    monkeypatch.setenv("ATTN_DISPATCH_CHECK", str(kind == "checked"))
+    arguments = qkv(sq=8, skv=130, h=1, d=16, dtype=half(DEVICE), device=DEVICE)
+    shape = (2, 130) if kind == "padding" else (2, 1, 8, 130)
+    mask = arguments["attention_mask"] = torch.zeros(shape, dtype=torch.bool, device=DEVICE)
+    assert_right("triton", arguments, None)
+    mask.data[..., :70] = True
+    assert_right("triton", arguments, None)
 
 
 @pytest.mark.parametrize("programs", [1, 4, 1024])

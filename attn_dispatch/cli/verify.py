@@ -1,7 +1,8 @@
 """`attn-dispatch verify`"""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import chain
 from typing import Annotated, Any
 
 import torch
@@ -14,9 +15,15 @@ from attn_dispatch.selection import matrix
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
-from attn_dispatch.testing.verification import Check, Verdict, checks_for, run_checks
+from attn_dispatch.testing.verification import Check, Verdict, checks_for, routed_checks, run_checks
 
-_STATUSES = ("pass", "refused", "WRONG")
+Result = tuple[Check, Verdict]
+
+_FAILURES = ("WRONG", "untested")
+_STATUSES = ("pass", "refused", *_FAILURES)
+_ROUTED = "(as routed)"
+_DISABLE = "ATTN_DISPATCH_DISABLE"
+_NO_CASE_FITS = "it takes none of the cases, which have 4 sequences and 2 to 6 heads"
 _MAX_DEFAULT_JOBS = 8
 _GPU_BYTES_PER_JOB = 3 << 30
 
@@ -43,33 +50,42 @@ def verify(
     unusable = {name: problem for name, problem in problems.items() if problem}
     usable = [name for name in problems if name not in unusable]
     checks = [check for name in usable for check in checks_for(name, platform, seed, quick)]
+    checks += [] if asked else routed_checks(platform, seed)
 
-    verdicts: list[Verdict] = []
     if not as_json:
         typer.echo(f"attn-dispatch {__version__} on {platform}: {len(checks)} cases")
-    with common.progress() as progress:
-        task = progress.add_task("a kernel's first use compiles it", total=len(checks))
-        for verdict in run_checks(checks, jobs or _default_jobs(platform)):
-            backend, case, _ = checks[len(verdicts)]
-            verdicts.append(verdict)
-            progress.advance(task)
-            line = f"{len(verdicts):>4}/{len(checks)} {verdict.status:<8}{backend:<15}{case}"
-            if not as_json:
-                print(line, *filter(None, [verdict.note]), sep="\n" + " " * 17, flush=True)
-            elif progress.disable:
-                typer.echo(line, err=True)
-
-    results = list(zip(checks, verdicts, strict=True))
+    results = _run(checks, jobs or _default_jobs(platform), as_json)
+    tried = {check.backend for check, verdict in results if verdict.status != "refused"}
+    untried = dict.fromkeys((name for name in usable if name not in tried), _NO_CASE_FITS)
     if as_json:
-        records = [_record(*result) for result in results]
         common.print_json(
-            {"platform": common.platform_record(platform), "unusable": unusable, "cases": records}
+            {
+                "platform": common.platform_record(platform),
+                "not_checked": unusable | untried,
+                "cases": [_record(*result) for result in results],
+            }
         )
     else:
-        _print_summary(results, unusable)
-    nothing_to_check = any(set(members([name])) <= unusable.keys() for name in asked)
-    if nothing_to_check or any(verdict.status == "WRONG" for verdict in verdicts):
+        _print_summary(results, unusable | untried)
+    is_missing = any(set(members([name])) <= unusable.keys() for name in asked)
+    if is_missing or untried or any(verdict.status in _FAILURES for _, verdict in results):
         raise typer.Exit(common.FAILED)
+
+
+def _run(checks: list[Check], jobs: int, as_json: bool) -> list[Result]:
+    results: list[Result] = []
+    with common.progress() as progress:
+        task = progress.add_task("a kernel's first use compiles it", total=len(checks))
+        for check, verdict in zip(checks, run_checks(checks, jobs), strict=True):
+            results.append((check, verdict))
+            progress.advance(task)
+            count = f"{len(results):>4}/{len(checks)}"
+            line = f"{count} {verdict.status:<9}{check.backend or _ROUTED:<15}{check.case}"
+            if not as_json:
+                print(line, *filter(None, [verdict.note]), sep="\n" + " " * 18, flush=True)
+            elif progress.disable:
+                typer.echo(line, err=True)
+    return results
 
 
 def _problem(name: str, platform: Platform) -> str | None:
@@ -84,33 +100,36 @@ def _default_jobs(platform: Platform) -> int:
     return max(jobs, 1)
 
 
-def _setting(backends: list[str]) -> str:
-    return f"ATTN_DISPATCH_DISABLE={','.join(backends)}"
+def _remedy(wrong: list[Result]) -> str:
+    """It keeps what is disabled already. After a crash, a routed call's backends are unknown."""
+    disabled = parse_names(_DISABLE, os.environ.get(_DISABLE, ""))
+    suspects = [[check.backend] if check.backend else verdict.suspects for check, verdict in wrong]
+    if not all(suspects):
+        return "ATTN_DISPATCH_BACKEND=unfused"
+    return f"{_DISABLE}={','.join(dict.fromkeys(chain(disabled, *suspects)))}"
 
 
 def _record(check: Check, verdict: Verdict) -> dict[str, Any]:
     record = {"backend": check.backend, "case": check.case._asdict(), "status": verdict.status}
     if verdict.status == "WRONG":
-        record |= {"script": check.script(), "avoid": _setting([check.backend])}
+        record |= {"script": check.script(), "avoid": _remedy([(check, verdict)])}
     return {**record, "note": verdict.note}
 
 
-def _print_summary(results: list[tuple[Check, Verdict]], unusable: dict[str, str]) -> None:
+def _print_summary(results: list[Result], not_checked: dict[str, str]) -> None:
     wrong = [(check, verdict) for check, verdict in results if verdict.status == "WRONG"]
     for check, verdict in wrong:
-        typer.echo(f"\n# WRONG on {check.backend}: {verdict.note}")
-        typer.echo(f"# To avoid it, set {_setting([check.backend])}. This script reproduces it:")
+        typer.echo(f"\n# WRONG on {check.backend or _ROUTED}: {verdict.note}")
+        typer.echo(f"# To avoid it, set {_remedy([(check, verdict)])}. This script reproduces it:")
         typer.echo(check.script())
 
-    counts: Counter[tuple[str, str]] = Counter(
-        (check.backend, verdict.status) for check, verdict in results
-    )
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for check, verdict in results:
+        counts[check.backend or _ROUTED][verdict.status] += 1
     table = common.new_table("", "backend", *_STATUSES, "")
-    for name in dict.fromkeys(check.backend for check, _ in results):
-        table.add_row(name, *(str(counts[name, status]) for status in _STATUSES))
-    for name, problem in unusable.items():
-        table.add_row(name, *"-" * len(_STATUSES), f"not checked: {problem}")
+    for name in {**counts, **not_checked}:
+        note = f"not checked: {not_checked[name]}" if name in not_checked else ""
+        table.add_row(name, *(str(counts[name][status] or "-") for status in _STATUSES), note)
     common.console().print(table)
     if wrong:
-        backends = list(dict.fromkeys(check.backend for check, _ in wrong))
-        typer.echo(f"{len(wrong)} WRONG. To avoid them all, set {_setting(backends)}")
+        typer.echo(f"{len(wrong)} WRONG. To avoid them all, set {_remedy(wrong)}")

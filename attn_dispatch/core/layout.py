@@ -37,3 +37,8 @@ def empty_rows(like: Tensor, dim: int | None = None, dtype: torch.dtype | None =
     if like.is_contiguous():
         return like.new_empty(shape, dtype=dtype)
     return like.new_empty_strided(shape, dense_strides(like, shape[3]), dtype=dtype)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With size 1 on each axis that only repeats its values."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

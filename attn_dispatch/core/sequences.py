@@ -151,12 +151,12 @@ def _check_integer(name: str, tensor: Tensor, device: torch.device) -> None:
 def _check_values(given: Given, rows: int, packed: bool) -> None:
     name = f"cu_seqlens_{given.side}"
     if given.cu_seqlens is not None:
-        offsets = given.cu_seqlens.cpu()
+        offsets = given.cu_seqlens.cpu().long()
         if offsets[0] != 0:
             raise ValueError(f"{name} starts at {int(offsets[0])}; expected 0")
         lengths = offsets.diff()
     elif given.seqlens is not None:
-        name, lengths = f"seqlens_{given.side}", given.seqlens.cpu()
+        name, lengths = f"seqlens_{given.side}", given.seqlens.cpu().long()
     else:
         return
 
@@ -168,7 +168,7 @@ def _check_values(given: Given, rows: int, packed: bool) -> None:
         _refuse(lengths > rows, name, lengths, f"at most the {rows} that the tensor holds")
         return
     if given.cu_seqlens_padded is not None:
-        name, offsets = f"{name}_padded", given.cu_seqlens_padded.cpu()
+        name, offsets = f"{name}_padded", given.cu_seqlens_padded.cpu().long()
         _refuse(offsets.diff() < lengths, name, offsets.diff(), "room for its real length")
     if offsets[0] < 0 or offsets[-1] > rows:
         raise ValueError(

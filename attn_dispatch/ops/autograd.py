@@ -37,7 +37,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, call: Call, backend: str, backward_backend: str, *_differentiable: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        out, lse, rng_state, max_logit, _ = passes.forward(backend, call)
+        out, lse, rng_state, max_logit, *_ = passes.forward(backend, call)
         # Tensors go through save_for_backward only, so checkpointing and offloading see them all.
         params, scale, *inputs = call
         ctx.description, ctx.backend = (params, scale), backward_backend

@@ -1,6 +1,7 @@
 """`get_attention_backend()`: the matrix, the overrides and the routing, put together."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -160,9 +161,9 @@ def _choose(able: list[str], order: Preference, question: _Question) -> tuple[st
 
 def _library_refusal(name: str, question: _Question) -> tuple[Reason, ...]:
     device = question.platform.local_device
-    if device is None or device.type != "cuda":
+    if device is None:
         return ()
-    with torch.cuda.device(device):
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         refusal = registry.load(name).refusal(
             replace(question.example, is_training=question.traits.is_training)
         )

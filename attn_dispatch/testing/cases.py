@@ -7,6 +7,7 @@ import torch
 from attn_dispatch.core.params import AttentionParams
 
 STORAGES = ("contiguous", "sliced", "heads_outermost", "columns_outermost", "unaligned")
+BATCH_SIZE = 4
 HEADS = {"mha": (2, 2), "gqa": (6, 2), "mqa": (3, 1)}
 """Of q, and of k and v."""
 
@@ -59,6 +60,7 @@ class Case(NamedTuple):
         return AttentionParams(
             qkv_dtype=getattr(torch, self.qkv_dtype),
             qkv_format=self.qkv_format,
+            batch_size=BATCH_SIZE,
             num_heads=HEADS[self.heads][0],
             num_gqa_groups=HEADS[self.heads][1],
             max_seqlen_q=50 if self.lengths == "more_keys" else 100,

@@ -116,7 +116,17 @@ def deviations(backend: str | None, inputs: Inputs) -> list[Deviation]:
         of_dropout = [dropout.rate_deviation(kept, inputs.arguments)]
     reference = Reference(*inputs, kept=kept)
     poison_free_memory(list(reference.exact.values()), inputs.arguments["q"].dtype)
-    return reference.compare(evaluate(attend, *inputs)) + of_dropout
+    results = evaluate(attend, *inputs)
+    _check_dtypes(results, inputs.arguments["q"].dtype)
+    return reference.compare(results) + of_dropout
+
+
+def _check_dtypes(results: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
+    """Autograd sees to the gradients'."""
+    out = dtype if dtype.itemsize > 1 else torch.bfloat16
+    for name, expected in (("out", out), ("lse", torch.promote_types(out, torch.float32))):
+        if name in results and results[name].dtype != expected:
+            raise TypeError(f"{name} has dtype {results[name].dtype}; expected {expected}")
 
 
 def poison_free_memory(like: list[torch.Tensor], dtype: torch.dtype) -> None:

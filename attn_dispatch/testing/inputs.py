@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.layout import from_rows, to_rows
-from attn_dispatch.testing.cases import HEADS, Case
+from attn_dispatch.testing.cases import BATCH_SIZE, HEADS, Case
 
 _PAGE_SIZES = (1, 16, 48)
 
@@ -36,7 +36,7 @@ def make_inputs(
     *,
     longest: int,
     filler: float,
-    batch_size: int = 4,
+    batch_size: int = BATCH_SIZE,
     draw: int = 0,
 ) -> Inputs:
     """Sequences have up to `longest` tokens, and some have none. Unused rows hold `filler`.
@@ -156,6 +156,10 @@ class _Maker:
             "softcap": self.form.choice([2.0, 30.0]) if self.has("softcap") else None,
             "dropout_p": self.form.choice([0.1, 0.5]) if self.has("dropout") else 0.0,
         }
+        if self.form.random() < 0.5:
+            modifiers["softmax_scale"] = (
+                self.form.uniform(0.5, 1.5) * self.case.head_dims[0] ** -0.5
+            )
         if self.has("sinks"):
             modifiers["sinks"] = self._normal(self.heads) * 3
         if self.has("alibi"):

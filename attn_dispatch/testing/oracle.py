@@ -81,7 +81,7 @@ def textbook_attention(
         hidden = hidden | ((past < -left) & (left >= 0)) | ((past > right) & (right >= 0))
         added = q.new_zeros(heads, 1, 1)
         if bias is not None:
-            added = added + _cut(bias, index, i, j)
+            added = added + _cut(bias if bias.element_size() > 1 else bias.float(), index, i, j)
         if alibi_slopes is not None:
             slopes = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[index]
             added = added - slopes[:, None, None] * past.abs()

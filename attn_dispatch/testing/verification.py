@@ -1,5 +1,6 @@
 """Running conformance cases in worker processes, which compile side by side and may crash."""
 
+import faulthandler
 import os
 import threading
 import warnings
@@ -11,23 +12,29 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from attn_dispatch.functional import last_decision
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.cases import Case
 
 _QUICK_REFUSALS = 3
+_ROUTED_LENGTH = 2048
+_PATIENCE_SECONDS = 600
 _NOTE_LENGTH = 400
 
 
 class Check(NamedTuple):
-    backend: str
+    backend: str | None
+    """None leaves the choice to the routing, which may pair two backends."""
     case: Case
     device: str
+    sizes: dict[str, int]
 
     def script(self) -> str:
         """A program that repeats this check, and fails if the answer is wrong."""
         fields = "".join(f"    {name}={value!r},\n" for name, value in self.case._asdict().items())
+        sizes = "".join(f", {name}={size}" for name, size in self.sizes.items())
         return (
             "import torch\n"
             "from attn_dispatch.testing import conformance\n"
@@ -35,7 +42,7 @@ class Check(NamedTuple):
             f"device = torch.device({self.device!r})\n"
             f"case = Case(\n{fields})\n"
             "# inputs.arguments are those of attn_dispatch.attention()\n"
-            f"inputs = conformance.inputs_for({self.backend!r}, case, device)\n"
+            f"inputs = conformance.inputs_for({self.backend!r}, case, device{sizes})\n"
             f"found = conformance.deviations({self.backend!r}, inputs)\n"
             'print(*found, sep="\\n")\n'
             "raise SystemExit(not all(deviation.is_acceptable for deviation in found))\n"
@@ -43,18 +50,25 @@ class Check(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    status: Literal["pass", "refused", "WRONG"]
-    """A kernel that raises or crashes is WRONG too."""
+    status: Literal["pass", "refused", "WRONG", "untested"]
+    """A kernel that raises, crashes or hangs is WRONG too. Untested is for want of memory."""
     note: str = ""
+    suspects: tuple[str, ...] = ()
     spoils_process: bool = False
 
 
 def checks_for(backend: str, platform: Platform, seed: int, quick: bool) -> list[Check]:
     claimed = conformance.claimed_cases(backend, platform, seed, quick)
-    refused = conformance.refused_cases(backend, platform, seed)[
-        : _QUICK_REFUSALS if quick else None
-    ]
-    return [Check(backend, case, str(platform.local_device)) for case in claimed + refused]
+    refused = conformance.refused_cases(backend, platform, seed)
+    cases = claimed + refused[: _QUICK_REFUSALS if quick else None]
+    return [Check(backend, case, str(platform.local_device), {}) for case in cases]
+
+
+def routed_checks(platform: Platform, seed: int) -> list[Check]:
+    """Common calls, and on a GPU large ones, as only those get the fastest kernels."""
+    cases = conformance.claimed_cases("flash_torch", platform, seed, quick=True)
+    sizes = {"longest": _ROUTED_LENGTH} if platform.device == "cuda" else {}
+    return [Check(None, case, str(platform.local_device), sizes) for case in cases]
 
 
 def run_checks(checks: Sequence[Check], jobs: int) -> Iterator[Verdict]:
@@ -68,7 +82,7 @@ def run_checks(checks: Sequence[Check], jobs: int) -> Iterator[Verdict]:
         try:
             verdict = workers[thread].submit(_judge, check).result()
         except BrokenProcessPool:
-            verdict = Verdict("WRONG", "the process died", spoils_process=True)
+            verdict = Verdict("WRONG", "the process died or hung", spoils_process=True)
         if verdict.spoils_process:
             workers.pop(thread).shutdown()
         return verdict
@@ -90,16 +104,30 @@ def _prepare_worker() -> None:
 
 
 def _judge(check: Check) -> Verdict:
+    faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
     backend, device = check.backend, torch.device(check.device)
     try:
-        found = conformance.deviations(backend, conformance.inputs_for(backend, check.case, device))
+        inputs = conformance.inputs_for(backend, check.case, device, **check.sizes)
+        found = conformance.deviations(backend, inputs)
     except NoBackendError as error:
-        return Verdict("refused", "; ".join(map(str, error.decision.rejected[backend])))
+        reasons = error.decision.rejected[backend] if backend else [error.decision.why]
+        return Verdict("refused", "; ".join(map(str, reasons)))
+    except torch.OutOfMemoryError:
+        return Verdict("untested", "out of memory: try fewer --jobs")
     except Exception as error:  # whatever a kernel raises is a finding
         note = " ".join(f"{type(error).__name__}: {error}".split())[:_NOTE_LENGTH]
-        return Verdict("WRONG", note, spoils_process=not _still_works(device))
-    faults = [str(deviation) for deviation in found if not deviation.is_acceptable]
-    return Verdict("WRONG", "; ".join(faults)) if faults else Verdict("pass")
+        return Verdict("WRONG", note, _latest_backends(), not _still_works(device))
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    if faults := [str(deviation) for deviation in found if not deviation.is_acceptable]:
+        return Verdict("WRONG", "; ".join(faults), _latest_backends())
+    return Verdict("pass", "" if backend else " + ".join(_latest_backends()))
+
+
+def _latest_backends() -> tuple[str, ...]:
+    decision = last_decision()
+    both = (decision.backend, decision.backward_backend) if decision else ()
+    return tuple(dict.fromkeys(filter(None, both)))
 
 
 def _still_works(device: torch.device) -> bool:

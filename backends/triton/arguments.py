@@ -7,11 +7,12 @@ from torch import Tensor
 
 from attn_dispatch.backends.triton.addressing import View, view_of
 from attn_dispatch.backends.triton.dropout import dropout_of
-from attn_dispatch.backends.triton.pairs import Pairs, pairs_of, unexpanded
+from attn_dispatch.backends.triton.pairs import Pairs, pairs_of
 from attn_dispatch.backends.triton.scoring import INTERPRETED, scoring_of
-from attn_dispatch.backends.triton.summary import Summary, summary_of
+from attn_dispatch.backends.triton.summary import Summary, build_summary, kept_summary
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import unexpanded
 
 # Triton compiles a kernel anew when an integer becomes 1 or a multiple of 16. These must not count.
 UNSPECIALIZED = (
@@ -41,21 +42,23 @@ class Arguments:
         """Of the mask, if there is one that differs along the side that a program walks over."""
         call = self.call
         if (padding := call.padding_q if owns_keys else call.padding_kv) is not None:
-            hidden = padding[: None if padding.stride(0) else 1, None, None]
-        elif call.hidden is not None and call.hidden.size(2 if owns_keys else 3) > 1:
-            hidden = call.hidden.mT if owns_keys else call.hidden
-        else:
+            # Too cheap to keep, and often refilled in ways that PyTorch does not see.
+            return build_summary(padding[:, None, None], tile.own, tile.other, 1)
+        if call.hidden is None or call.hidden.size(2 if owns_keys else 3) == 1:
             return None
-        group = call.q.size(2) // call.k.size(2) if owns_keys else 1
-        return summary_of(hidden, tile.own, tile.other, group)
+        if owns_keys:
+            return kept_summary(
+                call.hidden.mT, tile.own, tile.other, call.q.size(2) // call.k.size(2)
+            )
+        return kept_summary(call.hidden, tile.own, tile.other, 1)
 
     def for_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
         call, params = self.call, self.call.params
         rows_q, rows_kv = call.q.size(1), call.key_rows[1]
         unbounded = rows_q + rows_kv
         left, right = params.band.reach(unbounded)
-        # A `max_seqlen` that is too small does no harm, unless a bias or a mask ends there.
-        has_extent = not (call.bias is call.hidden is call.padding_kv is None)
+        # A bias or a mask ends at `max_seqlen`, so no sequence may run past that.
+        has_extent = call.bias is not None or call.hidden is not None or call.padding_kv is not None
         return {
             "scoring": self._scoring,
             "bias": _pairs(call.bias, owns_keys),

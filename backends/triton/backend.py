@@ -33,7 +33,7 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     arguments = Arguments(call, words)
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
     out, lse = empty_rows(call.q, call.v.size(3)), call.empty_lse()
-    sinks = _sinks(call)
+    sinks = None if call.sinks is None else call.sinks.float().contiguous()
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     _launch(
         forward_kernel, arguments, tiles.forward, arguments.query_view(out), lse, sinks, max_logit
@@ -57,19 +57,8 @@ def backward(
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     terms = empty_row_terms(call)
     out, dout, dq_view = map(arguments.query_view, (saved.out, grad_out, dq))
-    _launch(
-        dq_kernel,
-        arguments,
-        tiles.dq,
-        out,
-        dout,
-        dq_view,
-        saved.lse,
-        dlse,
-        _sinks(call),
-        deltas,
-        terms,
-    )
+    tensors = out, dout, dq_view, saved.lse, dlse, deltas, terms
+    _launch(dq_kernel, arguments, tiles.dq, *tensors, not saved.has_more_keys)
     _launch(dkdv_kernel, arguments, tiles.dkdv, dout, *map(arguments.key_view, (dk, dv)), terms)
     if call.starts_q is not None:
         clear_rows(call.queries, call.keys, _NO_BAND, [dq], None)
@@ -88,7 +77,7 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     arguments, deltas = Arguments(call, None), call.empty_lse().zero_()
     out, dout = map(arguments.query_view, (saved.out, grad_out))
     tile = tiles_of(arguments.call).dq
-    _launch(dq_kernel, arguments, tile, out, dout, NO_VIEW, saved.lse, None, None, deltas, None)
+    _launch(dq_kernel, arguments, tile, out, dout, NO_VIEW, saved.lse, None, deltas, None, False)
     return deltas
 
 
@@ -105,10 +94,6 @@ def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) 
         arguments.summary(tile, owns_keys),
         **arguments.for_kernel(tile, owns_keys),
     )
-
-
-def _sinks(call: Call) -> Tensor | None:
-    return None if call.sinks is None else call.sinks.float().contiguous()
 
 
 def _empty_keys(call: Call, like: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from attn_dispatch.backends.contract import NEGLIGIBLE_WEIGHT
 from attn_dispatch.backends.triton.addressing import (
     View,
     even_offset,
@@ -33,17 +32,16 @@ from attn_dispatch.backends.triton.scoring import (
     to_exponent,
 )
 from attn_dispatch.backends.triton.summary import Summary
-from attn_dispatch.backends.triton.walk import plan_walk, step_count, step_row
+from attn_dispatch.backends.triton.walk import Walk, plan_walk, step_count, step_row
 
 _FEW_KEYS = tl.constexpr(15)
-_PRECISE_SHIFT = tl.constexpr(4096)  # beyond this an LSE is too coarse to tell
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def dq_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, dout_view: View, dq_view: View,
-    lse: tl.tensor, dlse: tl.tensor, sinks: tl.tensor, deltas: tl.tensor,
-    terms: RowTerms, summary: Summary,
+    lse: tl.tensor, dlse: tl.tensor, deltas: tl.tensor, terms: RowTerms,
+    HAS_ALL_KEYS: tl.constexpr, summary: Summary,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -64,12 +62,10 @@ def dq_kernel(
     q_words = load_words(dropout, queries, head, heads, first, OWN, False)
     rows, live = first + tl.arange(0, OWN), live_rows(q_view, queries, first, OWN)
     at = statistics_offset(queries, head, heads) + rows
-    row_lse = finite(tl.load(lse + at, mask=live, other=0.0))
-    shift = to_exponent(row_lse, scoring)
+    shift = to_exponent(finite(tl.load(lse + at, mask=live, other=0.0)), scoring)
     row_dlse = 0.0 if dlse is None else tl.load(dlse + at, mask=live, other=0.0)
     delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1) - row_dlse
-    of_keys = 1.0 if sinks is None else 1 - tl.exp(tl.load(sinks + head) - row_lse)
-    few_keys = _sees_few_keys(reach, hidden, k_view)
+    few_keys = _sees_few_keys(reach, walk)
 
     dq = tl.zeros([OWN, tile_width(DIM_QK)], tl.float32)
     total, exact_delta = tl.zeros([OWN], tl.float32), tl.zeros([OWN], tl.float32)
@@ -93,13 +89,9 @@ def dq_kernel(
             if deltas is not None:
                 exact_delta += tl.sum(weights * dweights, 1)
             if dq_view.data is not None:
-                if EDGE and few_keys:
-                    excess = tl.sum(weights, 1) / of_keys - 1
-                    whole = (tl.abs(excess) < _negligible(q.dtype)) & (
-                        tl.abs(shift) < _PRECISE_SHIFT
-                    )
-                    summed = tl.sum(weights * dweights, 1)
-                    delta = tl.where(whole, summed - summed * excess - row_dlse, delta)
+                if EDGE and HAS_ALL_KEYS and few_keys:
+                    summed, has_all = _summed_delta(weights, dweights, reach, walk, place)
+                    delta = tl.where(has_all, summed - row_dlse, delta)
                 dscores = weights * (dweights - delta[:, None]) * dcap
                 dq = tl.dot(dscores.to(k.dtype), k, dq, input_precision=PRECISION)
 
@@ -114,19 +106,29 @@ def dq_kernel(
 
 
 @triton.jit
-def _sees_few_keys(reach: Reach, hidden: Pairs, k_view: View) -> tl.tensor:
-    """With few keys a query's gradient may be no larger than the rounding error of out . dout.
-
-    Where one tile holds all of its weight, delta is then summed over that tile instead.
-    """
+def _sees_few_keys(reach: Reach, walk: Walk) -> tl.tensor:
+    """With few keys a query's gradient may be no larger than the rounding error of out . dout."""
     most = tl.minimum(reach.high - reach.low + 1, reach.own_length + reach.high)
-    has_mask: tl.constexpr = hidden.data is not None or k_view.padding is not None
-    return (tl.minimum(most, reach.other_length) <= _FEW_KEYS) | has_mask
+    return (most <= _FEW_KEYS) | _is_one_step(walk)
 
 
-@triton.constexpr_function
-def _negligible(dtype: tl.dtype) -> float:
-    return NEGLIGIBLE_WEIGHT[dtype.primitive_bitwidth]
+@triton.jit
+def _is_one_step(walk: Walk) -> tl.tensor:
+    return step_count(walk, False) + step_count(walk, True) == 1
+
+
+@triton.jit
+def _summed_delta(
+    weights: tl.tensor, dweights: tl.tensor, reach: Reach, walk: Walk, place: Place
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's delta from this tile alone, and whether the tile has all of the row's keys."""
+    rows = place.first + tl.arange(0, weights.shape[0])
+    lowest = tl.maximum(rows + reach.low, 0) - place.other_first
+    highest = tl.minimum(rows + reach.high, reach.other_length - 1) - place.other_first
+    has_all = ((lowest >= 0) & (highest < weights.shape[1])) | _is_one_step(walk)
+    # A total of 1 but for rounding is divided out, so that a lone key's gradient is exactly 0.
+    total = tl.sum(weights, 1)
+    return tl.sum(weights * dweights, 1) / tl.where(total > 1 - 1e-6, total, 1.0), has_all
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)

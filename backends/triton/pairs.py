@@ -36,11 +36,6 @@ class Place(NamedTuple):
     other_first: tl.tensor
 
 
-def unexpanded(tensor: Tensor) -> Tensor:
-    """With size 1 on each axis that only repeats its values."""
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-
-
 def pairs_of(tensor: Tensor | None) -> Pairs:
     if tensor is None:
         return _NO_PAIRS

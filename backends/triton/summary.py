@@ -35,27 +35,25 @@ class Summary(NamedTuple):
 _kept: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def summary_of(hidden: Tensor, own: int, other: int, group: int) -> Summary:
-    """`hidden` is [b, h, own rows, other rows], and each `group` heads share a row of the summary.
-
-    It is kept while the mask lives and PyTorch sees no write to it.
-    """
+def kept_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
+    """As `build_summary`, but kept while the mask lives and PyTorch sees no write to it."""
     # Inference tensors count no writes, and a graph must read the mask again on every replay.
     if hidden.is_inference() or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _build(hidden, own, other, group)
+        return build_summary(hidden, own, other, group)
     owner = hidden if hidden._base is None else hidden._base
     stream = torch.cuda.current_stream().cuda_stream if hidden.is_cuda else None
     contents = hidden._version, hidden.data_ptr(), hidden.shape, hidden.stride()
     key = *contents, stream, own, other, group
     known = _kept.get(owner, {})
     if (summary := known.get(key)) is None:
-        summary = _build(hidden, own, other, group)
+        summary = build_summary(hidden, own, other, group)
         current = [item for item in known.items() if item[0][0] == hidden._version]
         _kept[owner] = dict([*current, (key, summary)][-_KEPT_PER_MASK:])
     return summary
 
 
-def _build(hidden: Tensor, own: int, other: int, group: int) -> Summary:
+def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
+    """`hidden` is [b, h, own rows, other rows], and each `group` heads share a row."""
     batch, heads, own_rows, other_rows = hidden.shape
     group = min(group, heads)
     own_tiles, tiles = -(-own_rows // own), -(-other_rows // other)

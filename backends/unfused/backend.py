@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import NEGLIGIBLE_WEIGHT, Backend, Forward, Gradients
+from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.unfused import dropout, scores
 from attn_dispatch.backends.unfused.blocks import blocks
 from attn_dispatch.backends.unfused.scores import by_group, grouped_matmul
@@ -53,16 +53,16 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
             share = (peak + total.log() - lse).exp()
             weights *= share / total.clamp(min=1)
             dout = queries.read(grad_out, dtype)
-            delta = (dout * queries.read(saved.out, dtype)).sum(3, keepdim=True)
 
             dweights, dropped = grouped_matmul(dout, v.mT), weights
             if saved.rng_state is not None:
                 factors = dropout.factors(call, block, saved.rng_state)
                 dweights, dropped = dweights.mul_(factors), factors.mul_(weights)
-            exact_delta = (weights * dweights).sum(3, keepdim=True)
+            delta = (weights * dweights).sum(3, keepdim=True)
             if deltas is not None:
-                queries.add_to(_as_rows(deltas), exact_delta)
-            delta = exact_delta.where(_is_whole(call, share, lse), delta)
+                queries.add_to(_as_rows(deltas), delta)
+            if saved.has_more_keys:
+                delta = (dout * queries.read(saved.out, dtype)).sum(3, keepdim=True)
             if grad_lse is not None:
                 delta -= queries.read(_as_rows(grad_lse), dtype)
             dlogits = dweights.sub_(delta).mul_(weights)
@@ -79,13 +79,6 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     if dbias is not None and call.bias is not None:
         dbias = dbias.to(call.bias.dtype)
     return Gradients(dq, dk.to(call.k.dtype), dv.to(call.v.dtype), dbias, deltas)
-
-
-def _is_whole(call: Call, share: Tensor, lse: Tensor) -> Tensor:
-    """Whether these keys, which hold `share` of a row's weight, are all that its LSE covers."""
-    if call.sinks is not None:
-        share = share + (call.sinks.to(lse.dtype)[:, None, None] - lse).exp()
-    return share > 1 - NEGLIGIBLE_WEIGHT[8 * call.q.element_size()]
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
