@@ -39,8 +39,8 @@ class Gradients(NamedTuple):
     """If `params.trains_sinks`: shaped like the LSE, each query's sum of weight * dweight.
 
     The sinks' gradient is made from it. out . dout is the same sum in theory, but with the output
-    rounded to 16 bits it misses the accuracy rule on a few calls in a hundred. Without dropout a
-    backend may leave it out, and another pass over the scores sums it.
+    rounded to 16 bits it misses the accuracy rule on some calls with few heads. Without dropout a
+    backend may leave it out, and it is summed for it.
     """
 
 

@@ -26,9 +26,17 @@ def wrong_offsets():
         yield arguments | wrong, grad_for(arguments)
 
 
+def vendor_helpers():
+    """The kernels that clear a vendor's dead rows and sum its sinks' gradient."""
+    for heads in (3, 17):
+        arguments = packed([21, 0, 19], spare=3, h=heads, d=24, dtype=torch.bfloat16, device="cuda")
+        arguments |= {"sinks": torch.randn(heads, device="cuda"), "backend": "flash_torch"}
+        yield arguments, grad_for(arguments)
+
+
 def main(picked):
     cases = conformance.claimed_cases("triton", Platform.current(), quick=True)
-    kinds = [wrong_offsets(), *map(generated, cases)]
+    kinds = [wrong_offsets(), vendor_helpers(), *map(generated, cases)]
     calls = [
         inputs for kind in (kinds[int(picked[0]) :][:1] if picked else kinds) for inputs in kind
     ]

@@ -107,7 +107,7 @@ def largest_calls(sm):
         dtype = torch.float32 if row.get("fp32") else torch.bfloat16
         extras = set(row.get("extras", tiles.EXTRAS)) - {"paged"}  # pages only shorten the pipeline
         call = make_call(row["head_dims"], dtype, extras)
-        if tiles.tiles_of(call) == tiles.tiles_in(row):
+        if sm in row.get("sm", [sm]) and tiles.tiles_of(call) == tiles.tiles_in(row):
             yield row, call
             # Without a mask no tile's number is loaded, so more tiles of a bias are in flight.
             if "bias" in extras and row["forward"][3] > 2:

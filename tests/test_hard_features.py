@@ -156,6 +156,22 @@ def test_sink_gradient_does_not_come_from_the_rounded_output(backend, device, ra
     assert ran == both_passes(backend)
 
 
+@on_gpus(*RAGGED)
+def test_trained_sinks_of_many_heads(backend, device, ran):
+    arguments = qkv(b=3, sq=150, h=16, hkv=2, dtype=torch.bfloat16, device=device)
+    lengths = int32([150, 0, 37], device)
+    arguments |= {"seqlens_q": lengths, "seqlens_kv": lengths, "attn_mask_type": "causal"}
+    right_or_refused(backend, {**arguments, "sinks": 3 * torch.randn(16, device=device)}, ran)
+
+
+@targets("triton", "unfused")
+def test_a_mask_hides_an_infinite_bias(backend, device, ran):
+    arguments = qkv(sq=40, h=1, dtype=half(device), device=device)
+    hidden = torch.rand(1, 1, 40, 40, device=device) > 0.5
+    arguments |= {"attention_mask": hidden, "bias": torch.where(hidden, torch.inf, 0.0)}
+    right_or_refused(backend, arguments, ran)
+
+
 @targets("flash4", "flash2", "triton", "unfused")
 def test_each_softcap_is_its_own(backend, device, ran):
     arguments = qkv(sq=40, h=2, dtype=half(device), device=device)

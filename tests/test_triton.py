@@ -23,6 +23,7 @@ from attn_dispatch.backends import dead_rows
 from attn_dispatch.backends.triton import backend, bias_gradient, summary
 from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.clear import clear_rows
+from attn_dispatch.backends.triton.row_dots import row_dots
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -76,6 +77,13 @@ def test_wrong_offsets_read_nothing_outside_the_tensors(offsets):
     call = call_of(**arguments)._replace(starts_q=wrong, starts_kv=wrong)
     with patch.object(backend, "empty_rows", lambda like, *_: torch.zeros_like(like)):
         assert backend.forward(call).out.isfinite().all()
+
+
+def test_row_dots():
+    out, grad = torch.randn(2, 2, 3, 37, 20, device=DEVICE).transpose(2, 3)
+    out[:, 30:], grad[:, 30:] = 0, torch.nan
+    dots = row_dots(out, grad, torch.empty(2, 3, 37, device=DEVICE))
+    torch.testing.assert_close(dots, (out * grad).nansum(3).mT)
 
 
 def test_gqa_and_strided_inputs_are_not_copied():

@@ -15,7 +15,7 @@ from attn_dispatch.backends.triton.addressing import (
 )
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
-from attn_dispatch.backends.triton.masking import Reach, find_reach, hide
+from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
 from attn_dispatch.backends.triton.row_terms import (
     RowTerms,
@@ -26,7 +26,6 @@ from attn_dispatch.backends.triton.schedule import assign_tile
 from attn_dispatch.backends.triton.scoring import (
     Scoring,
     finite,
-    tile_bias,
     tile_scores,
     tile_weights,
     to_exponent,
@@ -76,11 +75,12 @@ def dq_kernel(
             k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE)
             v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE)
             k_words = load_words(dropout, keys, head // GROUP, heads // GROUP, key, OTHER, True)
-            biases = tile_bias(bias, reach, place, OWN, OTHER, EDGE)
+            biases = tile_of(bias, reach, place, OWN, OTHER, EDGE)
+            flags = tile_of(hidden, reach, place, OWN, OTHER, True) if EDGE else 0
 
             scores, dcap = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
             if EDGE:
-                scores = hide(scores, reach, place, hidden, k_view, keys)
+                scores = hide(scores, reach, place, flags, k_view, keys)
             dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
             dweights = rescale(drop(dweights, dropout, q_words, k_words), dropout)
             weights = tile_weights(scores, scoring, shift[:, None])
@@ -162,14 +162,15 @@ def dkdv_kernel(
             q = load_rows(q_view, queries, head, query, OTHER, DIM_QK, EDGE)
             dout = load_rows(dout_view, queries, head, query, OTHER, DIM_V, EDGE)
             q_words = load_words(dropout, queries, head, heads, query, OTHER, False)
-            biases = tile_bias(bias, reach, place, OWN, OTHER, EDGE)
+            biases = tile_of(bias, reach, place, OWN, OTHER, EDGE)
+            flags = tile_of(hidden, reach, place, OWN, OTHER, True) if EDGE else 0
             shift, delta, norm = load_row_terms(
                 terms, even_offset(queries, head, heads), query, queries.length, OTHER, EDGE
             )
 
             scores, dcap = tile_scores(k, q, biases, scoring, reach, place, PRECISION)
             if EDGE:
-                scores = hide(scores, reach, place, hidden, q_view, queries)
+                scores = hide(scores, reach, place, flags, q_view, queries)
             dweights = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
             dweights = rescale(drop(dweights, dropout, k_words, q_words), dropout)
             weights = tile_weights(scores, scoring, shift[None, :]) * norm[None, :]

@@ -19,10 +19,10 @@ from attn_dispatch.backends.triton.addressing import (
 )
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
-from attn_dispatch.backends.triton.masking import Reach, find_reach, hide
+from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
 from attn_dispatch.backends.triton.row_terms import RowTerms, load_row_terms
-from attn_dispatch.backends.triton.scoring import Scoring, tile_bias, tile_scores, tile_weights
+from attn_dispatch.backends.triton.scoring import Scoring, tile_scores, tile_weights
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.backends.triton.walk import band_tiles
 
@@ -108,7 +108,7 @@ def dbias_kernel(
     counts = sequences, heads, tl.cdiv(extent_q, OWN), tl.cdiv(extent_kv, OTHER)
     cell, part = _locate(0 * steps, counts, SUM_B, SUM_H, SUM_Q, OWN, OTHER)
     longest = find_reach(left, right, bottom_right, longest_q, longest_kv)
-    biases = tile_bias(bias, longest, cell, OWN, OTHER, True)
+    biases = tile_of(bias, longest, cell, OWN, OTHER, True)
     begin = part.to(steps.dtype) * steps_per_part
     end = begin + tl.minimum(steps_per_part, steps - begin)
     # If the band treats every step alike, one test up front leaves the loop free to be pipelined.
@@ -131,12 +131,13 @@ def dbias_kernel(
             v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, True)
             q_words = load_words(dropout, queries, head, heads, first, OWN, False)
             k_words = load_words(dropout, keys, head // GROUP, heads // GROUP, key, OTHER, True)
+            flags = tile_of(hidden, reach, place, OWN, OTHER, True)
             shift, delta, norm = load_row_terms(
                 terms, even_offset(queries, head, heads), first, queries.length, OWN, True
             )
 
             scores, _dcap = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
-            scores = hide(scores, reach, place, hidden, k_view, keys)
+            scores = hide(scores, reach, place, flags, k_view, keys)
             dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
             dweights = rescale(drop(dweights, dropout, q_words, k_words), dropout)
             weights = tile_weights(scores, scoring, shift[:, None]) * norm[:, None]

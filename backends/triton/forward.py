@@ -14,7 +14,7 @@ from attn_dispatch.backends.triton.addressing import (
 )
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
-from attn_dispatch.backends.triton.masking import find_reach, hide
+from attn_dispatch.backends.triton.masking import find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
 from attn_dispatch.backends.triton.schedule import assign_tile
 from attn_dispatch.backends.triton.scoring import (
@@ -22,7 +22,6 @@ from attn_dispatch.backends.triton.scoring import (
     exponents,
     finite,
     power,
-    tile_bias,
     tile_scores,
     tile_weights,
     to_logit,
@@ -60,11 +59,12 @@ def forward_kernel(
             k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE)
             v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE)
             k_words = load_words(dropout, keys, head // GROUP, heads // GROUP, key, OTHER, True)
-            biases = tile_bias(bias, reach, place, OWN, OTHER, EDGE)
+            biases = tile_of(bias, reach, place, OWN, OTHER, EDGE)
+            flags = tile_of(hidden, reach, place, OWN, OTHER, True) if EDGE else 0
 
             scores, _ = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
             if EDGE:
-                scores = hide(scores, reach, place, hidden, k_view, keys)
+                scores = hide(scores, reach, place, flags, k_view, keys)
             new_peak = tl.maximum(peak, exponents(tl.max(scores, 1), scoring))
             shift = finite(new_peak) if EDGE or scoring.has_bias is not None else new_peak
             weights = tile_weights(scores, scoring, shift[:, None])

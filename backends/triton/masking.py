@@ -37,11 +37,30 @@ def find_reach(
 
 
 @triton.jit
+def tile_of(
+    pairs: Pairs,
+    reach: Reach,
+    place: Place,
+    OWN: tl.constexpr,
+    OTHER: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """Of a bias or a mask, and 0 without one.
+
+    Call it before the scores' product. After it, Triton may move the softmax to the load's layout.
+    """
+    values = 0
+    if pairs.data is not None:
+        values = load_pairs(pairs, place, reach.own_length, reach.other_length, OWN, OTHER, EDGE)
+    return values
+
+
+@triton.jit
 def hide(
     scores: tl.tensor,
     reach: Reach,
     place: Place,
-    hidden: Pairs,
+    flags: tl.tensor,
     other_view: View,
     others: Sequence,
 ) -> tl.tensor:
@@ -55,6 +74,4 @@ def hide(
     visible = (other >= lowest[:, None]) & (other <= highest[:, None])
     if other_view.padding is not None:
         visible &= live_rows(other_view, others, place.other_first, OTHER)[None, :]
-    if hidden.data is not None:
-        visible &= load_pairs(hidden, place, reach.own_length, others.length, OWN, OTHER, True) == 0
-    return tl.where(visible, scores, float("-inf"))
+    return tl.where(visible & (flags == 0), scores, float("-inf"))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.masking import Reach
-from attn_dispatch.backends.triton.pairs import Pairs, Place, load_pairs
+from attn_dispatch.backends.triton.pairs import Place
 from attn_dispatch.core.call import Call
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -60,21 +60,6 @@ def _tanh(x: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
             "tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1
         )
     return result
-
-
-@triton.jit
-def tile_bias(
-    bias: Pairs,
-    reach: Reach,
-    place: Place,
-    OWN: tl.constexpr,
-    OTHER: tl.constexpr,
-    EDGE: tl.constexpr,
-) -> tl.tensor:
-    values = 0.0
-    if bias.data is not None:
-        values = load_pairs(bias, place, reach.own_length, reach.other_length, OWN, OTHER, EDGE)
-    return values
 
 
 @triton.jit

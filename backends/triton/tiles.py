@@ -5,11 +5,22 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from attn_dispatch import configs
 from attn_dispatch.core.call import Call
 
-EXTRAS = ("softcap", "alibi", "dropout", "paged", "padding", "mask", "bias", "fp32_bias")
+EXTRAS = (
+    "softcap",
+    "alibi",
+    "dropout",
+    "paged",
+    "padding",
+    "mask",
+    "bias",
+    "fp32_bias",
+    "unaligned",
+)
 """What makes a kernel need more registers or shared memory."""
 
 
@@ -30,7 +41,7 @@ class Tiles(NamedTuple):
 
 
 def tiles_of(call: Call) -> Tiles:
-    """Never chosen by length, so that a new length compiles nothing."""
+    """Never chosen by length, so that a new one compiles nothing but for a bias or mask's sake."""
     extras = (
         call.params.softcap is not None,
         call.alibi_slopes is not None,
@@ -40,9 +51,15 @@ def tiles_of(call: Call) -> Tiles:
         call.hidden is not None,
         call.bias is not None,
         call.bias is not None and call.bias.element_size() > 2,
+        _is_unaligned(call.bias) or _is_unaligned(call.hidden),
     )
     dims = call.q.size(3), call.v.size(3)
     return _look_up(architecture(call.q.device), call.q.dtype == torch.float32, *dims, extras)
+
+
+def _is_unaligned(pairs: Tensor | None) -> bool:
+    """Such rows are loaded an element at a time, each with an address of its own in registers."""
+    return pairs is not None and min(pairs.shape[2:]) > 1 and pairs.stride(2) % 16 != 0
 
 
 @cache
