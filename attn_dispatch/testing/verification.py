@@ -19,7 +19,7 @@ from attn_dispatch.testing import conformance
 from attn_dispatch.testing.cases import Case
 
 _QUICK_REFUSALS = 3
-_ROUTED_LENGTH = 2048
+_ROUTED_LENGTH = 1536
 _PATIENCE_SECONDS = 600
 _NOTE_LENGTH = 400
 
