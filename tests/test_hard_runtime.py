@@ -1,6 +1,8 @@
 """How calls are run: repeated, captured in graphs, on other streams, threads and GPUs."""
 
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -147,3 +149,11 @@ def test_threads_share_a_mask(backend, device):
 def test_a_gpu_other_than_the_current_one(backend, device, ran):
     right_or_refused(backend, qkv(sq=128, dtype=torch.bfloat16, device=f"{device}:1"), ran)
     assert torch.cuda.current_device() == 0
+
+
+@on_gpus("flash4")
+def test_compiling_ignores_the_programs_command_line(backend, device, ran, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "-d", "data"])
+    arguments = qkv(sq=40, h=2, dtype=torch.bfloat16, device=device)
+    right_or_refused(backend, {**arguments, "softcap": 1 + time.time() % 1}, ran)  # in no cache
+    assert sys.argv == ["train.py", "-d", "data"]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -66,7 +66,16 @@ def checks_for(backend: str, platform: Platform, seed: int, quick: bool) -> list
 
 def routed_checks(platform: Platform, seed: int) -> list[Check]:
     """Common calls, and on a GPU large ones, as only those get the fastest kernels."""
-    cases = conformance.claimed_cases("flash_torch", platform, seed, quick=True)
+    common = Case(
+        "bfloat16", "bshd", "dense", "causal", "either", "gqa", "equal", (64, 64), "sliced"
+    )
+    changes: list[dict[str, Any]] = [
+        {},
+        {"head_dims": (128, 128), "features": ("is_training", "sinks", "sinks_grad")},
+        {"head_dims": (128, 128), "qkv_format": "thd", "sequences": "packed"},
+        {"head_dims": (256, 256), "sequences": "padded"},
+    ]
+    cases = [common._replace(**change, seed=seed) for change in changes]
     sizes = {"longest": _ROUTED_LENGTH} if platform.device == "cuda" else {}
     return [Check(None, case, str(platform.local_device), sizes) for case in cases]
 

@@ -1,5 +1,7 @@
 """`flash4`: the flash-attn-4 package, through the entry points below its autograd functions."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +14,7 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN
 
+_COMPILER_FLAGS = ("-d", "-h", "--h")
 _interface = import_flash4()
 
 
@@ -21,7 +24,13 @@ def forward(call: Call) -> Forward:
     # Detached, as FA4 compiles another kernel for inputs that require a gradient.
     tensors = _unbatched(call, q=q.detach(), k=k.detach(), v=v.detach(), out=out, lse=lse)
     sinks = None if call.sinks is None else call.sinks.detach().float()
-    _interface._flash_attn_fwd(**tensors, **_options(call), learnable_sink=sinks, return_lse=True)
+    _call(
+        _interface._flash_attn_fwd,
+        **tensors,
+        **_options(call),
+        learnable_sink=sinks,
+        return_lse=True,
+    )
     return dead_rows.clear_forward(call, out, lse)._replace(has_sinks=True)
 
 
@@ -42,8 +51,21 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
         dv=dv,
     )
     deterministic = bool(call.params.deterministic)
-    _interface._flash_attn_bwd(**tensors, **_options(call), deterministic=deterministic)
+    _call(_interface._flash_attn_bwd, **tensors, **_options(call), deterministic=deterministic)
     return dead_rows.clear_gradients(call, dq, dk, dv)
+
+
+def _call(kernel: Callable[..., object], **arguments: Any) -> None:
+    """FA4's compiler parses the program's command line, and exits on a flag such as `-d 128`."""
+    argv = sys.argv
+    if not any(word.startswith(_COMPILER_FLAGS) for word in argv):
+        kernel(**arguments)
+        return
+    sys.argv = argv[:1]
+    try:
+        kernel(**arguments)
+    finally:
+        sys.argv = argv
 
 
 def _unbatched(call: Call, **tensors: Tensor | None) -> dict[str, Tensor | None]:
