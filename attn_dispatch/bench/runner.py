@@ -14,9 +14,10 @@ from attn_dispatch.bench.cudnn_peer import cudnn_graphs
 from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
 from attn_dispatch.bench.timing import Step, device_ms, host_us, peak_mib
 from attn_dispatch.bench.workloads import Workload
-from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.functional import attention
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.testing.accuracy import DIFFERENTIABLE, evaluate
+from attn_dispatch.testing.calls import latest_backends
 
 DISPATCHER = "dispatcher"
 PEERS: dict[str, Peer] = {
@@ -108,9 +109,8 @@ def _admit(
     except Exception as error:  # one contender's crash must not cost the others their numbers
         result.status, result.note = "error", f"{type(error).__name__}: {error}"[:300]
     else:
-        if name == DISPATCHER and (decision := last_decision()):
-            chosen = dict.fromkeys(filter(None, (decision.backend, decision.backward_backend)))
-            result.note = " + ".join(chosen)
+        if name == DISPATCHER:
+            result.note = " + ".join(latest_backends())
         return attend
     return None
 

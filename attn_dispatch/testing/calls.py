@@ -1,4 +1,4 @@
-"""Getting at the `Call` behind some arguments, to drive a backend directly."""
+"""Looking behind `attention()`: the `Call` that it made, and the backends that it chose."""
 
 from typing import Any
 from unittest.mock import patch
@@ -13,3 +13,10 @@ def call_of(backend: str = "unfused", **arguments: Any) -> Call:
     with patch.object(functional, "run", wraps=run) as spy:
         functional.attention(**arguments, backend=backend)
     return spy.call_args.args[0]
+
+
+def latest_backends() -> tuple[str, ...]:
+    """Of this thread's latest call: the forward backend, then the backward one if it differs."""
+    decision = functional.last_decision()
+    both = (decision.backend, decision.backward_backend) if decision else ()
+    return tuple(dict.fromkeys(filter(None, both)))

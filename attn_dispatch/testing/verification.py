@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from attn_dispatch.functional import last_decision
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.testing import conformance
+from attn_dispatch.testing.calls import latest_backends
 from attn_dispatch.testing.cases import Case
 
 _QUICK_REFUSALS = 3
@@ -125,18 +125,12 @@ def _judge(check: Check) -> Verdict:
         return Verdict("untested", "out of memory: try fewer --jobs")
     except Exception as error:  # whatever a kernel raises is a finding
         note = " ".join(f"{type(error).__name__}: {error}".split())[:_NOTE_LENGTH]
-        return Verdict("WRONG", note, _latest_backends(), not _still_works(device))
+        return Verdict("WRONG", note, latest_backends(), not _still_works(device))
     finally:
         faulthandler.cancel_dump_traceback_later()
     if faults := [str(deviation) for deviation in found if not deviation.is_acceptable]:
-        return Verdict("WRONG", "; ".join(faults), _latest_backends())
-    return Verdict("pass", "" if backend else " + ".join(_latest_backends()))
-
-
-def _latest_backends() -> tuple[str, ...]:
-    decision = last_decision()
-    both = (decision.backend, decision.backward_backend) if decision else ()
-    return tuple(dict.fromkeys(filter(None, both)))
+        return Verdict("WRONG", "; ".join(faults), latest_backends())
+    return Verdict("pass", "" if backend else " + ".join(latest_backends()))
 
 
 def _still_works(device: torch.device) -> bool:
