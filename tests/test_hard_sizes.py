@@ -99,7 +99,7 @@ def test_a_mask_of_more_than_2_to_the_32_elements(backend, device, ran):
 
 
 def peak_bytes(backend, arguments):
-    """Of both passes, beyond the inputs and a bias's gradient."""
+    """Of both passes, beyond the inputs."""
     grad = grad_for(arguments)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
