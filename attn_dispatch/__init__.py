@@ -3,10 +3,18 @@
 from attn_dispatch.core.errors import SlowPathWarning
 from attn_dispatch.core.mask import check_set_window_size
 from attn_dispatch.core.params import AttentionParams
-from attn_dispatch.functional import attention, last_decision
-from attn_dispatch.nn import DotProductAttention
+from attn_dispatch.functional import attention
+from attn_dispatch.nn import (
+    DotProductAttention,
+    MultiheadAttention,
+    RotaryPositionEmbedding,
+    TransformerLayer,
+    apply_rotary_pos_emb,
+    thd_arguments,
+)
 from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
 from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.reporting import last_decision
 from attn_dispatch.selection.scope import checkpoint_context_fn, use_backend
 from attn_dispatch.selection.selector import get_attention_backend
 
@@ -16,14 +24,19 @@ __all__ = [
     "AttentionParams",
     "Decision",
     "DotProductAttention",
+    "MultiheadAttention",
     "NoBackendError",
     "Platform",
     "Reason",
+    "RotaryPositionEmbedding",
     "SlowPathWarning",
+    "TransformerLayer",
+    "apply_rotary_pos_emb",
     "attention",
     "check_set_window_size",
     "checkpoint_context_fn",
     "get_attention_backend",
     "last_decision",
+    "thd_arguments",
     "use_backend",
 ]

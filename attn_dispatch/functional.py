@@ -1,39 +1,25 @@
 """`attention()`: check, describe, select, run."""
 
-import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.core import tensors
-from attn_dispatch.core.call import Call
-from attn_dispatch.core.errors import as_finite, as_flag, as_probability, as_softcap, check_choice
+from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import from_rows, unexpanded
-from attn_dispatch.core.mask import MASK_TYPES, as_window
-from attn_dispatch.core.params import AttentionParams
-from attn_dispatch.core.sequences import Given, resolve_layout
-from attn_dispatch.ops.autograd import run
-from attn_dispatch.ops.compiling import outside_graphs
-from attn_dispatch.selection.decision import Decision
-from attn_dispatch.selection.history import seqlens_vary
-from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.reporting import warn_if_slow
-from attn_dispatch.selection.selector import decide
+from attn_dispatch.core.precision import autocast_dtype
+from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.ops.autograd import refuse_other_derivatives, run
+from attn_dispatch.ops.compiling import is_traced, outside_graphs
+from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.tracing import run_as_op
+from attn_dispatch.selection.scope import ScopeMemory
 from attn_dispatch.selection.settings import current_settings
 
-_describe = lru_cache(maxsize=1024)(AttentionParams)
-_thread = threading.local()
 
-
-def last_decision() -> Decision | None:
-    """The decision behind this thread's latest `attention()` call."""
-    return getattr(_thread, "decision", None)
-
-
-@outside_graphs
 def attention(
     q: Tensor,
     k: Tensor,
@@ -101,118 +87,80 @@ def attention(
         ValueError, TypeError: An argument is malformed.
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
-    settings = current_settings()
-    tensors.check_tensor("q", q)
-    device = q.device
-    tensors.check_tensor("k", k, device)
-    tensors.check_tensor("v", v, device)
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        q, k, v, bias = (_autocast(tensor, dtype) for tensor in (q, k, v, bias))
-    q, k, v = tensors.as_rows(q, k, v, qkv_format, paged=page_table is not None)
-    heads, heads_kv = q.size(2), k.size(2)
-
-    given_q = Given("q", seqlens_q, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-    given_kv = Given("kv", seqlens_kv, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
-    packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
-    check_values = q.is_cpu or (settings.check and _can_sync(q))
-    batch_size, queries, keys, same_seqlens = resolve_layout(
-        q, k, given_q, given_kv, packed=packed, page_table=page_table, check_values=check_values
-    )
-    scores_shape = (batch_size, heads, queries.max_length, keys.max_length)
-
-    check_choice("attn_mask_type", attn_mask_type, MASK_TYPES)
-    masks = tensors.as_masks(attention_mask, attn_mask_type, scores_shape, device)
-    if settings.check and masks.hidden is not None:
-        masks = masks._replace(hidden=masks.hidden.detach())  # new, so nothing is known of it
-    if attn_mask_type.startswith("padding") and not has_seqlens and attention_mask is None:
-        raise ValueError(
-            f"attn_mask_type={attn_mask_type!r} needs seqlens_*, cu_seqlens_* or an attention_mask"
-        )
-    if bias is not None:
-        bias = tensors.as_bias(bias, scores_shape, device)
-    if alibi_slopes is not None:
-        shapes = [(heads,), (batch_size, heads)]
-        tensors.check_per_head("alibi_slopes", alibi_slopes, shapes, device)
-    if sinks is not None:
-        tensors.check_per_head("sinks", sinks, [(heads,)], device, trainable=True)
-    scale = (
-        q.size(3) ** -0.5 if softmax_scale is None else as_finite("softmax_scale", softmax_scale)
-    )
-    if scale <= 0:
-        q, scale = _fold_sign(q, scale)
-
-    trains_bias, trains_sinks = (x is not None and x.requires_grad for x in (bias, sinks))
-    trains = trains_bias or trains_sinks or q.requires_grad or k.requires_grad or v.requires_grad
-    params = _describe(
-        qkv_dtype=q.dtype,
-        kv_dtype=k.dtype,
-        qkv_format=qkv_format,
-        batch_size=batch_size,
-        num_heads=heads,
-        num_gqa_groups=heads_kv,
-        max_seqlen_q=queries.max_length,
-        max_seqlen_kv=keys.max_length,
-        head_dim_qk=q.size(3),
-        head_dim_v=v.size(3),
-        attn_mask_type=attn_mask_type,
-        window_size=as_window(window_size),
-        bottom_right_diagonal=as_flag("bottom_right_diagonal", bottom_right_diagonal),
-        mask_tensor=masks.kind,
-        has_seqlens=has_seqlens,
-        same_seqlens=same_seqlens and masks.diagonal_is_kept,
-        pad_between_seqs=packed and (queries.used is not None or keys.used is not None),
-        is_paged=page_table is not None,
-        varying_seqlens=q.is_cuda and not packed and seqlens_vary(q.shape, k.shape),
-        core_attention_bias_type="no_bias" if bias is None else "post_scale_bias",
-        core_attention_bias_shape=None if bias is None else _spell_shape(bias),
-        core_attention_bias_requires_grad=trains_bias,
-        bias_dtype=None if bias is None else bias.dtype,
-        alibi_slopes_shape=None if alibi_slopes is None else alibi_slopes.shape,
-        softcap=as_softcap(softcap),
-        softmax_type="vanilla" if sinks is None else "learnable",
-        sinks_require_grad=trains_sinks,
-        attention_dropout=as_probability("dropout_p", dropout_p),
-        is_training=trains and torch.is_grad_enabled(),
-        deterministic=settings.is_deterministic(as_flag("deterministic", deterministic)),
-        return_lse=bool(return_lse),
-        return_max_logit=bool(return_max_logit),
-    )
-    call = Call(
-        params,
-        scale,
+    request = Request(
         q,
         k,
         v,
         bias,
         sinks,
-        None if alibi_slopes is None else alibi_slopes.reshape(-1, heads),
-        *masks,
-        queries.starts,
-        queries.used,
-        keys.starts,
-        keys.used,
+        alibi_slopes,
+        attention_mask,
+        seqlens_q,
+        seqlens_kv,
+        cu_seqlens_q,
+        cu_seqlens_kv,
+        cu_seqlens_q_padded,
+        cu_seqlens_kv_padded,
         page_table,
-        tensors.as_descale("q_descale", q_descale, q, heads_kv),
-        tensors.as_descale("k_descale", k_descale, k, heads_kv),
-        tensors.as_descale("v_descale", v_descale, v, heads_kv),
+        q_descale,
+        k_descale,
+        v_descale,
+        max_seqlen_q,
+        max_seqlen_kv,
+        qkv_format,
+        attn_mask_type,
+        window_size,
+        bottom_right_diagonal,
+        softcap,
+        softmax_scale,
+        dropout_p,
+        deterministic,
+        return_lse,
+        return_max_logit,
+        backend,
     )
+    return attend(request)
 
-    decision = _thread.decision = decide(params, Platform.current(device), settings, backend)
-    if q.is_cuda:
-        warn_if_slow(decision, params)
+
+def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
+    """`attention()`, perhaps for a module, which remembers its overrides and its decision."""
+    check_tensor("q", request.q)
+    check_tensor("k", request.k, request.q.device)
+    check_tensor("v", request.v, request.q.device)
+    refuse_other_derivatives(request)
+    request = _with_positive_scale(_autocast(request))
+    out, lse, max_logit = (run_as_op if is_traced() else _run_eagerly)(request, caller)
+
+    results = [out]
+    if request.return_lse:
+        results.append(lse.squeeze(0) if request.qkv_format == "thd" else lse)
+    if request.return_max_logit:
+        results.append(max_logit)
+    return out if len(results) == 1 else tuple(results)
+
+
+@outside_graphs
+def _run_eagerly(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Any]:
+    settings = current_settings()
+    call = describe(request, trained_in(request), settings)
+    with caller.recall() if caller else nullcontext():
+        decision = select(call, request.backend, settings, caller)
+    if call.params.attention_dropout:
+        call = call._replace(seed=draw_seed(call.q.device))
     chosen = cast(str, decision.backend)
     out, lse, max_logit = run(call, chosen, decision.backward_backend or chosen)
-
-    results = [from_rows(out, qkv_format)]
-    if return_lse:
-        results.append(lse.squeeze(0) if packed else lse)
-    if max_logit is not None:
-        results.append(max_logit)
-    return results[0] if len(results) == 1 else tuple(results)
+    return from_rows(out, request.qkv_format), lse, max_logit
 
 
-def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
+def _autocast(request: Request) -> Request:
+    dtype = autocast_dtype(request.q.device)
+    if dtype is None:
+        return request
+    q, k, v, bias = (_cast(tensor, dtype) for tensor in request[:4])
+    return request._replace(q=q, k=k, v=v, bias=bias)
+
+
+def _cast(tensor: Any, dtype: torch.dtype) -> Any:
     """Cast as SDPA does, which leaves fp64 alone. FP8 stays too: its descale belongs to it."""
     castable = (torch.float32, torch.float16, torch.bfloat16)
     if not isinstance(tensor, Tensor) or tensor.dtype not in castable or tensor.dtype == dtype:
@@ -222,17 +170,13 @@ def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     return unexpanded(tensor).to(dtype).expand(tensor.shape)  # or a bias would grow to full size
 
 
-def _can_sync(q: Tensor) -> bool:
-    return not q.is_meta and not (q.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _fold_sign(q: Tensor, scale: float) -> tuple[Tensor, float]:
+def _with_positive_scale(request: Request) -> Request:
     """Move the sign of a scale into q, exactly: kernels assume a positive one."""
+    if request.softmax_scale is None:
+        return request
+    q, scale = request.q, as_finite("softmax_scale", request.softmax_scale)
+    if scale > 0:
+        return request
     wide = q if q.element_size() > 1 else q.float()
-    return (wide * (-1.0 if scale else 0.0)).to(q.dtype), -scale or 1.0
-
-
-def _spell_shape(bias: Tensor) -> str:
-    return "".join(
-        "1" if size == 1 else axis for size, axis in zip(bias.shape, "bhss", strict=True)
-    )
+    signed = (wide * (-1.0 if scale else 0.0)).to(q.dtype)
+    return request._replace(q=signed, softmax_scale=-scale or 1.0)

@@ -46,6 +46,17 @@ def _clean_start(monkeypatch):
 
 
 @pytest.fixture
+def graphs():
+    """A function that tells how many graphs Dynamo has made during the test."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    yield lambda: counters["stats"]["unique_graphs"]
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def ran(monkeypatch):
     """The (backend, pass) of each kernel call made during the test, in order."""
     from attn_dispatch.backends import registry

@@ -4,7 +4,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from attn_dispatch import NoBackendError, Platform, attention, last_decision
+from attn_dispatch import NoBackendError, Platform, TransformerLayer, attention, last_decision
 from attn_dispatch.backends import registry
 from attn_dispatch.selection import matrix
 from attn_dispatch.testing.conformance import deviations
@@ -103,3 +103,44 @@ def right_or_refused(backend, arguments, ran, refused_by=(), grad="random", *mor
 
 def attend_with(backend):
     return partial(attention, backend=backend)
+
+
+DROPOUT = tuple(name for name in EVERY if name != "flash4")
+with_dropout = pytest.mark.parametrize(
+    ("backend", "device"),
+    [(name, "cpu") for name in (None, *CPU_BACKENDS) if name != "flash_torch"]
+    + [on_gpu(name) for name in DROPOUT],
+)
+
+
+def dropout_probe(device):
+    """With q = 0 and v the identity, the output is the matrix of weights."""
+    v = torch.eye(60, dtype=half(device), device=device)[None, :, None].repeat(2, 1, 2, 1)
+    return {"q": v.new_zeros(2, 64, 4, 60), "k": v, "v": v, "dropout_p": 0.3}
+
+
+def small_layer(size=32, heads=4, **options):
+    """bshd, without dropout, and with every parameter far from its initial value."""
+    defaults = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "attn_input_format": "bshd"}
+    layer = TransformerLayer(size, size + 16, heads, **defaults | options)
+    for parameter in layer.parameters():
+        parameter.detach().add_(torch.randn_like(parameter), alpha=size**-0.5)
+    return layer
+
+
+def results_of(run, module, x, *arguments, **options):
+    """The output, then the gradients of x and of the module's parameters."""
+    module.zero_grad()
+    x = x.detach().requires_grad_()
+    out = run(x, *arguments, **options)
+    out.backward(torch.arange(out.numel(), device=out.device).view(out.shape).sin().to(out.dtype))
+    return [out.detach().clone(), x.grad.clone(), *(p.grad.clone() for p in module.parameters())]
+
+
+def assert_near(results, expected):
+    """Up to the rounding of a few operations, measured against each result's largest value."""
+    floor = max(float(x.abs().max()) for x in expected) / 10  # the keys' bias has a gradient of 0
+    for result, right in zip(results, expected, strict=True):
+        eps = torch.finfo(right.dtype).eps * (4 if right.element_size() == 2 else 64)
+        atol = eps * max(float(right.abs().max()), floor)
+        torch.testing.assert_close(result, right, atol=atol, rtol=0)

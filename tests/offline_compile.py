@@ -79,6 +79,8 @@ def make_call(dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256
     q, k, v = (torch.empty(1, rows, *size, dtype=dtype) for size in sizes)
     names = {"dense": (), "padded": ("used_q", "used_kv"), "packed": ("starts_q", "starts_kv")}
     fields = dict.fromkeys(names[sequences], torch.zeros(2, dtype=torch.int32))
+    if "dropout" in extras:
+        fields["seed"] = torch.zeros(4, dtype=torch.int64)
     if "alibi" in extras:
         fields["alibi_slopes"] = torch.empty(1, HEADS)
     if "bias" in extras:

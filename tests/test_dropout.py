@@ -18,37 +18,24 @@ from attn_dispatch.backends import registry
 from attn_dispatch.testing import dropout
 from attn_dispatch.testing.accuracy import evaluate
 from tests.helpers import (
-    CPU_BACKENDS,
-    EVERY,
+    DROPOUT,
     assert_right,
     attend_with,
     both_passes,
+    dropout_probe,
     half,
     int32,
-    on_gpu,
     on_gpus,
     qkv,
     targets,
-)
-
-GPU_BACKENDS = tuple(name for name in EVERY if name != "flash4")
-everywhere = pytest.mark.parametrize(
-    ("backend", "device"),
-    [(name, "cpu") for name in (None, *CPU_BACKENDS) if name != "flash_torch"]
-    + [on_gpu(name) for name in GPU_BACKENDS],
+    with_dropout,
 )
 
 
-def probe(device):
-    """With q = 0 and v the identity, the output is the matrix of weights."""
-    v = torch.eye(60, dtype=half(device), device=device)[None, :, None].repeat(2, 1, 2, 1)
-    return {"q": v.new_zeros(2, 64, 4, 60), "k": v, "v": v, "dropout_p": 0.3}
-
-
-@everywhere
+@with_dropout
 def test_masks_follow_the_seed_and_are_independent(backend, device):
     def draw():
-        return attention(**probe(device), backend=backend)
+        return attention(**dropout_probe(device), backend=backend)
 
     torch.manual_seed(1)
     first, second = draw(), draw()
@@ -77,9 +64,9 @@ def test_packed_sequences_and_whole_rows_are_uncorrelated(backend, device):
         assert correlations.square().sum().item() / pairs == pytest.approx(1, abs=0.08)
 
 
-@on_gpus(*GPU_BACKENDS)
+@on_gpus(*DROPOUT)
 def test_each_replay_of_a_cuda_graph_draws_a_new_mask(backend, device):
-    arguments = probe(device)
+    arguments = dropout_probe(device)
     evaluate(attend_with(backend), arguments, arguments["q"] + 1)
     graph, masks = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
@@ -93,7 +80,7 @@ def test_each_replay_of_a_cuda_graph_draws_a_new_mask(backend, device):
     assert backend in (None, last_decision().backend)
 
 
-@everywhere
+@with_dropout
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_recompute_repeats_the_mask_outside_the_override(backend, device, reentrant, ran):
     module = DotProductAttention(2, 64, attention_dropout=0.3, qkv_format="bshd")
@@ -124,7 +111,7 @@ def test_the_judge_sees_a_backward_pass_with_another_mask(monkeypatch):
     honest = registry.load("unfused")
 
     def backward(call, saved, *grads):
-        return honest.backward(call, saved._replace(rng_state=saved.rng_state + 1), *grads)
+        return honest.backward(call._replace(seed=call.seed + 1), saved, *grads)
 
     monkeypatch.setattr(registry, "load", lambda _: honest._replace(backward=backward))
     with pytest.raises(AssertionError, match=r"^dq is off.*dv is off"):

@@ -9,7 +9,6 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import (
-    DotProductAttention,
     attention,
     check_set_window_size,
     checkpoint_context_fn,
@@ -124,18 +123,6 @@ def test_checkpoint_context_keeps_the_override(ran):
         out = checkpoint(attention, q, q, q, use_reentrant=False, context_fn=checkpoint_context_fn)
     out.sum().backward()
     assert ran == [("unfused", "forward")] * 2 + [("unfused", "backward")]
-
-
-def test_runs_inside_a_compiled_function():
-    module = DotProductAttention(1, 8)
-
-    def model(q):
-        return module(q, q, attention(q * 2, q, q, attn_mask_type="causal") + 1)
-
-    q = torch.randn(1, 4, 1, 8, requires_grad=True)
-    compiled = torch.compile(model, backend="aot_eager")(q)
-    torch.testing.assert_close(compiled, model(q))
-    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), q) for x in (compiled, model(q))))
 
 
 @pytest.mark.parametrize(

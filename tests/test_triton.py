@@ -89,7 +89,7 @@ def test_row_dots():
 def test_gqa_and_strided_inputs_are_not_copied():
     q, k, v = qkv(b=1, h=6, d=16, dtype=half(DEVICE), device=DEVICE)["q"].split([4, 1, 1], dim=2)
     call = call_of(q=q, k=k, v=v)
-    pointers = [view.data.data_ptr() for view in Arguments(call, None).qkv]
+    pointers = [view.data.data_ptr() for view in Arguments(call).qkv]
     assert pointers == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
 
 

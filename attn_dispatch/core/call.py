@@ -53,6 +53,8 @@ class Call(NamedTuple):
     """Each descale is [1] or [h_kv]."""
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
+    seed: Tensor | None = None
+    """With dropout: four random int64 values, new for each call and the same in both passes."""
 
     @property
     def queries(self) -> Sequences:
@@ -84,15 +86,23 @@ class Call(NamedTuple):
 
     @property
     def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.q.dtype in FP8_DTYPES else self.q.dtype
+        return out_dtype(self.q)
 
     @property
     def lse_dtype(self) -> torch.dtype:
-        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+        return lse_dtype(self.q)
 
     def empty_lse(self) -> Tensor:
         batch, rows, heads, _ = self.q.shape
         return self.q.new_empty((batch, heads, rows), dtype=self.lse_dtype)
+
+
+def out_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype in FP8_DTYPES else q.dtype
+
+
+def lse_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
 def _after_last_valid(padding: Tensor, lengths: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Warnings, and the checks of plain Python arguments that several layers share."""
 
-import math
 import operator
+import sys
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -17,8 +17,10 @@ def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
 
 
 def as_integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, (bool, float)):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
     try:
-        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+        number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; expected an integer") from None
     if number < minimum:
@@ -29,7 +31,7 @@ def as_integer(name: str, value: Any, minimum: int) -> int:
 def as_finite(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a Python number")
-    if not math.isfinite(value):
+    if not abs(value) <= sys.float_info.max:  # Dynamo cannot trace math.isfinite
         raise ValueError(f"{name} is {value}; expected a finite number")
     return float(value)
 

@@ -88,7 +88,12 @@ def check_per_head(
     if tensor.shape not in shapes:
         expected = " or ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
-    if not trainable and tensor.requires_grad and torch.is_grad_enabled():
+    if not trainable:
+        check_frozen(name, tensor)
+
+
+def check_frozen(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but gets none; pass {name}.detach()")
 
 
@@ -144,10 +149,7 @@ def as_masks(
         )
     if mask is None:
         return Masks()
-    if is_pair and len(mask) != 2:
-        raise ValueError(f"attention_mask holds {len(mask)} masks; expected a (query, key) pair")
-    for part in mask if is_pair else (mask,):
-        _check_boolean(part, device)
+    check_masks(mask, device)
     if not isinstance(mask, Tensor):
         padding_q = _as_padding("attention_mask[0]", mask[0], batch_size, seqlen_q)
         padding_kv = _as_padding("attention_mask[1]", mask[1], batch_size, seqlen_kv)
@@ -160,6 +162,14 @@ def as_masks(
             "expected [b, s], or 4 axes that broadcast to [b, h, sq, skv]"
         )
     return Masks(hidden=as_scores("attention_mask", mask, shape))
+
+
+def check_masks(mask: Any, device: torch.device) -> None:
+    is_pair = isinstance(mask, (tuple, list))
+    if is_pair and len(mask) != 2:
+        raise ValueError(f"attention_mask holds {len(mask)} masks; expected a (query, key) pair")
+    for part in mask if is_pair else (mask,):
+        _check_boolean(part, device)
 
 
 def _check_boolean(mask: Any, device: torch.device) -> None:

@@ -1,34 +1,28 @@
 """`DotProductAttention`: TransformerEngine's module, over `attention()`."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from attn_dispatch.core.errors import (
-    as_finite,
-    as_integer,
-    as_probability,
-    as_softcap,
-    check_choice,
-)
+from attn_dispatch.core.errors import as_finite, as_integer, as_probability, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import check_set_window_size, resolve_band
 from attn_dispatch.core.params import BIAS_TYPES, SOFTMAX_TYPES
+from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_padding_mask
-from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.functional import attend
 from attn_dispatch.nn.alibi import default_alibi_slopes
-from attn_dispatch.nn.te_arguments import refuse_unsupported, te_mask_type
-from attn_dispatch.ops.compiling import outside_graphs
+from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
+from attn_dispatch.ops.compiling import is_traced
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
 from attn_dispatch.selection.scope import ScopeMemory, checkpoint_context_fn
 
 
-class DotProductAttention(nn.Module):
+class DotProductAttention(TEModule):
     """Attention over given queries, keys and values, with the heads of the output merged.
 
     The arguments are TransformerEngine's, plus `softcap` and `backend`; see docs/api.md.
@@ -85,20 +79,26 @@ class DotProductAttention(nn.Module):
         self.softmax_scale = softmax_scale
         self.softmax_type = softmax_type
         self.return_max_logit = return_max_logit
-        self.softcap = as_softcap(softcap)
+        self.softcap = te_softcap(softcap)
         if backend is not None:
             parse_names("backend", backend)
         self.backend = backend
         learnable = softmax_type == "learnable"
         self.softmax_offset = nn.Parameter(torch.zeros(heads)) if learnable else None
-        self.last_decision: Decision | None = None
         self._scopes = ScopeMemory()
+
+    @property
+    def last_decision(self) -> Decision | None:
+        return self._scopes.decision
+
+    @last_decision.setter
+    def last_decision(self, decision: Decision | None) -> None:
+        self._scopes.decision = decision
 
     def reset_parameters(self) -> None:
         if self.softmax_offset is not None:
             nn.init.zeros_(self.softmax_offset)
 
-    @outside_graphs
     def forward(
         self,
         query_layer: Tensor,
@@ -119,6 +119,8 @@ class DotProductAttention(nn.Module):
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
+        *,
+        softcap: float | None = None,
         **te_arguments: Any,
     ) -> Any:
         """The output, [s, b, h * d_v] for sbhd, [t, h * d_v] for thd and else [b, s, h * d_v]."""
@@ -133,11 +135,19 @@ class DotProductAttention(nn.Module):
         tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
         if self.attention_type == "self" and q.size(tokens) == k.size(tokens):
             attention_mask = _pad_queries_too(attention_mask, mask_type)
+        softcap = self.softcap if softcap is None else te_softcap(softcap)
+        if core_attention_bias_type == "pre_scale_bias" and softcap is not None:
+            raise ValueError(
+                "core_attention_bias_type='pre_scale_bias' would have to be added before softcap; "
+                "expected 'post_scale_bias' with softcap"
+            )
         bias, slopes = self._biases(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
         is_off_by_one = self.softmax_type == "off-by-one"
 
-        attend = partial(
-            attention,
+        request = Request(
+            q,
+            k,
+            v,
             qkv_format=qkv_format,
             attn_mask_type=mask_type,
             window_size=check_set_window_size(mask_type, window_size),
@@ -151,7 +161,7 @@ class DotProductAttention(nn.Module):
             max_seqlen_kv=max_seqlen_kv,
             bias=bias,
             alibi_slopes=slopes,
-            softcap=self.softcap,
+            softcap=softcap,
             sinks=q.new_zeros(self.num_attention_heads) if is_off_by_one else self.softmax_offset,
             softmax_scale=self.softmax_scale,
             dropout_p=self.attention_dropout if self.training else 0.0,
@@ -159,12 +169,9 @@ class DotProductAttention(nn.Module):
             backend=self.backend,
         )
         if checkpoint_core_attention and torch.is_grad_enabled():
-            attend = partial(
-                checkpoint, attend, use_reentrant=False, context_fn=checkpoint_context_fn
-            )
-        with self._scopes.recall():
-            result = attend(q, k, v)
-        self.last_decision = last_decision()
+            result = _checkpointed(request, self._scopes)
+        else:
+            result = attend(request, self._scopes)
 
         out = result[0] if self.return_max_logit else result
         out = (out.transpose(1, 2) if qkv_format == "bhsd" else out).flatten(-2)
@@ -200,11 +207,6 @@ class DotProductAttention(nn.Module):
                 f"alibi_slopes is given with core_attention_bias_type={bias_type!r}; "
                 "expected 'alibi'"
             )
-        if bias_type == "pre_scale_bias" and self.softcap is not None:
-            raise ValueError(
-                "core_attention_bias_type='pre_scale_bias' would have to be added before softcap; "
-                "expected 'post_scale_bias' with softcap"
-            )
         if bias_type == "alibi" and slopes is None:
             dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
             slopes = default_alibi_slopes(self.num_attention_heads, dtype, q.device)
@@ -218,12 +220,18 @@ class DotProductAttention(nn.Module):
         names = "num_attention_heads", "num_gqa_groups", "qkv_format", "attn_mask_type", "backend"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # TransformerEngine stores pickled FP8 state under this key, for itself and its children.
-        for key in [key for key in state_dict if key.startswith(prefix)]:
-            if key.endswith("_extra_state"):
-                del state_dict[key]
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def _checkpointed(request: Request, caller: ScopeMemory) -> Any:
+    """Only tensors that are passed one by one can be offloaded, and bring their generator."""
+    rest = request[3:]
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return attend(Request(q, k, v, *rest), caller)
+
+    if is_traced():
+        return checkpoint(run, *request[:3], use_reentrant=False)
+    with caller.recall():
+        return checkpoint(run, *request[:3], use_reentrant=False, context_fn=checkpoint_context_fn)
 
 
 def _pad_queries_too(mask: Any, attn_mask_type: str) -> Any:

@@ -1,13 +1,24 @@
-"""TransformerEngine's arguments that we do not implement: harmless, or refused by name."""
+"""TransformerEngine's spellings, and what we do not implement: harmless, or refused by name."""
 
 from collections.abc import Mapping
 from typing import Any
 
-_WITHOUT_EFFECT = ("fast_zero_fill", "is_first_microbatch", "pad_between_seqs", "max_ctx_len")
+from torch import nn
+
+from attn_dispatch.core.errors import as_softcap
+
+_WITHOUT_EFFECT = (
+    *("fast_zero_fill", "is_first_microbatch", "pad_between_seqs", "max_ctx_len"),
+    *("name", "seq_length", "micro_batch_size"),
+)
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "sequence_parallel": (False,),
     "tp_size": (1,),
     "tp_group": (None,),
+    "set_parallel_mode": (False, True),  # over one rank
+    "fuse_wgrad_accumulation": (False,),
+    "activation_params": (None,),
+    "thd_attention_policies": (None,),
     "get_rng_state_tracker": (None,),
     "cp_group": (None,),
     "cp_global_ranks": (None,),
@@ -20,6 +31,16 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 }
 
 
+class TEModule(nn.Module):
+    """Loads TransformerEngine's checkpoints, in which every module has pickled FP8 state."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            if key.endswith("_extra_state"):
+                del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
 def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:
     for name, value in arguments.items():
         if name in _WITHOUT_EFFECT or name.startswith("ub_"):
@@ -29,6 +50,11 @@ def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:
         if value not in _NEUTRAL_VALUES[name]:
             expected = " or ".join(map(repr, _NEUTRAL_VALUES[name]))
             raise ValueError(f"{owner} does not support {name}={value!r}; expected {expected}")
+
+
+def te_softcap(softcap: float | None) -> float | None:
+    """TransformerEngine spells no cap as 0."""
+    return None if isinstance(softcap, (int, float)) and softcap == 0 else as_softcap(softcap)
 
 
 def te_mask_type(attn_mask_type: str) -> str:

@@ -1,1 +1,1 @@
-"""What is written once above all backends: autograd, sinks, head padding and empty calls."""
+"""What is written once above all backends: checks, autograd, the graph ops and the passes."""

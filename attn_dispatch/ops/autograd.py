@@ -8,12 +8,12 @@ from torch.autograd import forward_ad
 
 from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.request import Request
 from attn_dispatch.ops import passes
 
 
 def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, the LSE and, if asked for, the largest logits."""
-    _refuse_other_derivatives(call)
     if call.params.is_training:
         return _Attention.apply(
             call, backend, backward_backend, call.q, call.k, call.v, call.bias, call.sinks
@@ -22,12 +22,12 @@ def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor
     return result.out, result.lse, result.max_logit
 
 
-def _refuse_other_derivatives(call: Call) -> None:
+def refuse_other_derivatives(request: Request) -> None:
     """A kernel would drop a tangent silently."""
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("attn_dispatch.attention does not support torch.func transforms")
     if forward_ad._current_level >= 0:
-        tensors = (value for value in call if isinstance(value, Tensor))
+        tensors = (value for value in request if isinstance(value, Tensor))
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
             raise NotImplementedError("attn_dispatch.attention has no forward-mode derivatives")
 

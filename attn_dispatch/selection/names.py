@@ -6,16 +6,21 @@ from attn_dispatch.backends import registry
 from attn_dispatch.backends.registry import ALIASES, FAMILIES
 
 
-def parse_names(source: str, value: str | Sequence[str]) -> tuple[str, ...]:
-    """Backends and families, in order, from a comma list or a sequence. Errors name `source`."""
+def as_words(source: str, value: str | Sequence[str]) -> Sequence[str]:
     words = value.split(",") if isinstance(value, str) else value
     if not isinstance(words, (list, tuple)) or not all(isinstance(word, str) for word in words):
         raise TypeError(f"{source} is {value!r}; expected a backend's name or a list of names")
+    return words
+
+
+def parse_names(source: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    """Backends and families, in order, from a comma list or a sequence. Errors name `source`."""
     names = []
-    for word in filter(None, map(str.strip, words)):
+    for word in [word.strip() for word in as_words(source, value) if word.strip()]:
         name = word.lower().replace("-", "_")
         name = ALIASES.get(name, name)
-        if name not in registry.names() and name not in FAMILIES:
+        # Ours come first, so that Dynamo need not trace the search for other packages.
+        if name not in (*FAMILIES, *registry.BUILT_IN) and name not in registry.names():
             choices = ", ".join((*FAMILIES, *registry.names()))
             raise ValueError(f"{source} names {word!r}; expected one or more of {choices}")
         names.append(name)

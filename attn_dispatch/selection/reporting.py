@@ -1,7 +1,8 @@
-"""Telling the user: the log of new decisions, and the warning about the slow path."""
+"""Telling the user: the latest decision, the log of new ones, and the slow-path warning."""
 
 import logging
 import sys
+import threading
 import warnings
 
 from attn_dispatch.core.errors import SlowPathWarning
@@ -12,6 +13,16 @@ from attn_dispatch.selection.traits import FEATURES, Traits, traits_of
 _logger = logging.getLogger("attn_dispatch")
 _LARGE_FLOPS = 2**30
 _warned: set[str] = set()
+_thread = threading.local()
+
+
+def last_decision() -> Decision | None:
+    """The decision behind this thread's latest `attention()` call."""
+    return getattr(_thread, "decision", None)
+
+
+def note_decision(decision: Decision) -> None:
+    _thread.decision = decision
 
 
 def log_decision(decision: Decision, traits: Traits, asked_level: int) -> None:
@@ -47,7 +58,7 @@ def warn_if_slow(decision: Decision, params: AttentionParams) -> None:
     if explanation not in _warned:
         _warned.add(explanation)
         message = f"This large attention call runs on the slow path.\n{explanation}"
-        warnings.warn(message, SlowPathWarning, stacklevel=4)
+        warnings.warn(message, SlowPathWarning, stacklevel=7)
 
 
 def _describe(traits: Traits) -> str:

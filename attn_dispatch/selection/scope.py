@@ -4,11 +4,16 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ContextDecorator, nullcontext
+from itertools import count
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch._C._autograd import _get_sequence_nr
+from torch.fx.experimental.sym_node import DynamicInt
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
 
 Names = tuple[str, ...]
@@ -28,14 +33,18 @@ class _Thread(threading.local):
         """The names in force from each autograd sequence number on."""
 
     def note_change(self) -> None:
-        if not _in_backward():
+        if not (torch.compiler.is_dynamo_compiling() or _in_backward()):
             self.changes.append((_get_sequence_nr(), self.stack[-1].names))
 
 
 _thread = _Thread()
+_memories: WeakValueDictionary[int, "ScopeMemory"] = WeakValueDictionary()
+_tokens = count(2**40)  # above any size, which a compiler might take to be the same symbol
 
 
 def _in_backward() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
     return torch._C._current_graph_task_id() != -1
 
 
@@ -55,14 +64,25 @@ class Scope(ContextDecorator):
 
 
 class ScopeMemory:
-    """Lets a module's recompute, which runs outside the user's block, find its forward's scope."""
+    """A module's latest decision, and the scopes of its forward passes.
+
+    A recompute runs outside the user's block, and finds its forward's scope here.
+    """
 
     def __init__(self) -> None:
+        self.decision: Decision | None = None
+        self.token = DynamicInt(next(_tokens))
+        """Stands for this object in a graph. It is dynamic, so that layers share compiled code."""
+        _memories[int(self.token)] = self
         self._seen: set[Names] = set()
         self._changes: deque[tuple[int, Names]] = deque()
 
     def __reduce__(self) -> tuple[type["ScopeMemory"], tuple[()]]:
         return ScopeMemory, ()  # a copy of a module has no forward passes behind it
+
+    @staticmethod
+    def of(token: int | None) -> "ScopeMemory | None":
+        return None if token is None else _memories.get(token)
 
     def recall(self) -> AbstractContextManager[None]:
         """Enter this around each forward pass. One within a backward pass is a recompute."""
@@ -95,4 +115,7 @@ def use_backend(backend: str | Sequence[str] | None) -> Scope:
 
 def checkpoint_context_fn() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """A `context_fn` for `torch.utils.checkpoint`: the recompute keeps the forward's backend."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        # A graph holds the override itself, and its tracer takes only dispatch modes.
+        return create_selective_checkpoint_contexts([])
     return nullcontext(), Scope(scoped_names())

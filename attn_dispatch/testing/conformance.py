@@ -106,9 +106,11 @@ def inputs_for(backend: str | None, case: Case, device: torch.device, **sizes: i
     return make_inputs(case, device, filler=torch.nan if is_nan_safe else _LARGE_FINITE, **sizes)
 
 
-def deviations(backend: str | None, inputs: Inputs) -> list[Deviation]:
+def deviations(
+    backend: str | None, inputs: Inputs, function: Callable[..., Any] = attention
+) -> list[Deviation]:
     """Run a call on one backend, or as routed, and measure each of its results."""
-    attend: Callable[..., Any] = partial(attention, backend=backend)
+    attend: Callable[..., Any] = partial(function, backend=backend)
     kept, of_dropout = None, []
     if inputs.arguments.get("dropout_p"):
         attend = dropout.repeatable(attend, inputs.arguments["q"].device)

@@ -21,14 +21,13 @@ def forward(call: Call) -> Forward:
     q, k, v = (_readable(call, tensor) for tensor in (call.q, call.k, call.v))
     out = empty_rows(q, v.size(3))
     lse = _lse_operand(call, call.empty_lse(), copy=False)
-    rng_state = _draw_state(call)
-    tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, **_modifiers(call, rng_state)}
+    tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, **_modifiers(call)}
     if call.sinks is not None:
         with_sinks = tensors | {"sinks": _contiguous(call.sinks, torch.float32).view(1, -1, 1, 1)}
         tensors = tensors if graphs.objection(_problem(call, with_sinks)) else with_sinks
     _run(call, tensors)
     result = dead_rows.clear_forward(call, out, lse[..., 0].transpose(1, 2).contiguous())
-    return result._replace(rng_state=rng_state, has_sinks="sinks" in tensors)
+    return result._replace(has_sinks="sinks" in tensors)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
@@ -39,7 +38,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
     tensors = {name: prepare(tensor) for name, tensor in given.items()}
     lse = _lse_operand(call, dead_rows.lse_for_backward(call, saved.lse), copy=True)
     dq, dk, dv = (empty_rows(tensors[name]) for name in "qkv")
-    tensors |= {"lse": lse, "dq": dq, "dk": dk, "dv": dv, **_modifiers(call, saved.rng_state)}
+    tensors |= {"lse": lse, "dq": dq, "dk": dk, "dv": dv, **_modifiers(call)}
     dbias = None
     if call.bias is not None and call.params.core_attention_bias_requires_grad:
         dbias = tensors["dbias"] = torch.zeros_like(tensors["bias"])
@@ -71,7 +70,9 @@ def refusal(params: AttentionParams) -> str | None:
         )
         shape = [1 if axis == "1" else size for axis, size in axes]
         call = call._replace(bias=meta(shape, dtype=params.bias_dtype or params.qkv_dtype))
-    tensors = {"q": q, "k": k, "v": v, "out": out, **_modifiers(call, _draw_state(call))}
+    if params.attention_dropout:
+        call = call._replace(seed=meta(4, dtype=torch.int64))
+    tensors = {"q": q, "k": k, "v": v, "out": out, **_modifiers(call)}
     tensors["lse"] = _lse_operand(call, call.empty_lse(), copy=False)
     objection = graphs.objection(_problem(call, tensors))
     if objection is None and params.is_training:
@@ -82,22 +83,16 @@ def refusal(params: AttentionParams) -> str | None:
     return objection
 
 
-def _draw_state(call: Call) -> Tensor | None:
-    """The seed and the offset of the dropout, at 0 and 2 to keep both on 16-byte boundaries."""
-    if not call.params.attention_dropout:
-        return None
-    return torch.randint(2**62, (4, 1, 1, 1, 1), device=call.q.device)
-
-
-def _modifiers(call: Call, rng_state: Tensor | None) -> dict[str, Tensor]:
+def _modifiers(call: Call) -> dict[str, Tensor]:
     tensors = {}
     if call.bias is not None:
         dtype = call.q.dtype if call.bias.dtype == call.q.dtype else torch.float32
         tensors["bias"] = _contiguous(call.bias, dtype)
     if call.alibi_slopes is not None:
         tensors["slopes"] = _contiguous(call.alibi_slopes[..., None, None], torch.float32)
-    if rng_state is not None:
-        tensors["seed"], tensors["offset"] = rng_state[0], rng_state[2]
+    if call.seed is not None:
+        words = _contiguous(call.seed, torch.int64).view(4, 1, 1, 1, 1)
+        tensors["seed"], tensors["offset"] = words[0], words[2]  # each on a 16-byte boundary
     return tensors
 
 

@@ -24,7 +24,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     grads = _backward_op(
         *varlen.operands(call, grad_out, call.q, call.k, call.v, saved.out),
         logsumexp=varlen.lse_operand(call, saved.lse),
-        rng_state=saved.rng_state,
+        rng_state=None if saved.rng_state is None else saved.rng_state.view(torch.uint64),
         unused=None,
         **_options(call),
     )

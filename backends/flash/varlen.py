@@ -51,7 +51,7 @@ def forward_result(call: Call, out: Tensor, lse: Tensor, rng_state: Tensor) -> F
         out = out.unflatten(0, call.q.shape[:2])
         lse = lse.unflatten(1, call.q.shape[:2]).transpose(0, 1)
     result = dead_rows.clear_forward(call, out, lse.contiguous())
-    return result._replace(rng_state=rng_state) if call.params.attention_dropout else result
+    return result if call.seed is None else result._replace(rng_state=rng_state.view(torch.int64))
 
 
 def backward_result(call: Call, dq: Tensor, dk: Tensor, dv: Tensor) -> Gradients:

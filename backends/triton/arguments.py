@@ -22,10 +22,10 @@ UNSPECIALIZED = (
 
 
 class Arguments:
-    def __init__(self, call: Call, random_words: Tensor | None) -> None:
+    def __init__(self, call: Call) -> None:
         self.call = call = _simplified(call)
         self._scoring = scoring_of(call)
-        self._dropout = dropout_of(call, random_words)
+        self._dropout = dropout_of(call)
         self._padding_q = _contiguous(call.padding_q, call.queries.max_length)
         self._padding_kv = _contiguous(call.padding_kv, call.keys.max_length)
         table = None if call.page_table is None else call.page_table.contiguous()

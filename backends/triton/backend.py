@@ -12,7 +12,6 @@ from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
-from attn_dispatch.backends.triton.dropout import draw_words
 from attn_dispatch.backends.triton.forward import forward_kernel
 from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
@@ -29,8 +28,7 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
-    words = draw_words(call)
-    arguments = Arguments(call, words)
+    arguments = Arguments(call)
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
     out, lse = empty_rows(call.q, call.v.size(3)), call.empty_lse()
     sinks = None if call.sinks is None else call.sinks.float().contiguous()
@@ -40,7 +38,7 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     )
     if call.starts_q is not None:
         clear_rows(call.queries, call.keys, _NO_BAND, [out], lse)
-    return Forward(out, lse, words, max_logit, has_sinks=True)
+    return Forward(out, lse, max_logit=max_logit, has_sinks=True)
 
 
 def backward(
@@ -50,7 +48,7 @@ def backward(
     grad_lse: Tensor | None,
     tiles: Tiles | None = None,
 ) -> Gradients:
-    arguments, bias = Arguments(call, saved.rng_state), call.bias
+    arguments, bias = Arguments(call), call.bias
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
     dq, dk, dv = empty_rows(call.q), _empty_keys(call, call.k), _empty_keys(call, call.v)
     dlse = None if grad_lse is None else grad_lse.contiguous()
@@ -74,7 +72,7 @@ def backward(
 
 def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     """`Gradients.deltas` alone, for about the cost of a forward pass."""
-    arguments, deltas = Arguments(call, None), call.empty_lse().zero_()
+    arguments, deltas = Arguments(call), call.empty_lse().zero_()
     out, dout = map(arguments.query_view, (saved.out, grad_out))
     tile = tiles_of(arguments.call).dq
     _launch(dq_kernel, arguments, tile, out, dout, NO_VIEW, saved.lse, None, deltas, None, False)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from attn_dispatch.backends.triton.addressing import Sequence, even_offset, even_rows
 from attn_dispatch.core.call import Call
 
 _HALF_RANGE = 2**31
 _SPARE_WORDS = 256  # a whole tile, so that no load needs a mask
+_BLOCK = 1024
 
 
 class Dropout(NamedTuple):
@@ -27,19 +27,14 @@ class Dropout(NamedTuple):
     gain: float
 
 
-def draw_words(call: Call) -> Tensor | None:
-    """From the device's generator, without a sync."""
-    if not call.params.attention_dropout:
+def dropout_of(call: Call) -> Dropout | None:
+    if call.seed is None:
         return None
     batch, rows = call.key_rows
     count = _query_words(call) + batch * call.k.size(2) * even_rows(rows, call.starts_kv)
-    words = call.q.new_empty(count + _SPARE_WORDS, dtype=torch.int32)
-    return words.random_(-_HALF_RANGE, _HALF_RANGE).bitwise_or_(1)
-
-
-def dropout_of(call: Call, words: Tensor | None) -> Dropout | None:
-    if words is None:
-        return None
+    blocks = -(-(count + _SPARE_WORDS) // _BLOCK)
+    words = call.q.new_empty(blocks * _BLOCK, dtype=torch.int32)
+    _words_kernel[(blocks,)](words, call.seed, _BLOCK)
     rate = call.params.attention_dropout
     threshold = min(rate * 2 - 1, 1 - 2**-24) * _HALF_RANGE
     return Dropout(words, words[_query_words(call) :], threshold, 1 / (1 - rate))
@@ -49,6 +44,12 @@ def _query_words(call: Call) -> int:
     """Rounded up, so that the keys' words are aligned alike for every length."""
     batch, rows, heads, _ = call.q.shape
     return -(-batch * heads * even_rows(rows, call.starts_q) // 4) * 4
+
+
+@triton.jit
+def _words_kernel(words: tl.tensor, seed: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(words + at, tl.randint(tl.load(seed), at).to(tl.int32, bitcast=True) | 1)
 
 
 @triton.jit

@@ -17,20 +17,20 @@ def forward(call: Call) -> Forward:
     out = empty_rows(call.q, call.v.size(3), call.out_dtype).zero_()
     lse, reached = call.empty_lse().zero_(), call.empty_lse().zero_()
     max_logit = lse.new_full((lse.size(1),), -torch.inf)
-    rng_state = dropout.draw_state(call)
+    words = dropout.words_of(call)
     with _without_autocast(call):
         for block in blocks(call):
             q, k, v = scores.read_qkv(call, block)
             weights, peak, total = _exponentiate(scores.compute(call, block, q, k).values)
-            if rng_state is not None:
-                weights *= dropout.factors(call, block, rng_state)
+            if words is not None:
+                weights *= dropout.factors(call, block, words)
             # The peak's own term is 1, so only a row that sees no key has a total below 1.
             block.queries.add_to(out, grouped_matmul(weights, v) / total.clamp(min=1))
             block.queries.add_to(_as_rows(lse), peak + total.log())
             block.queries.add_to(_as_rows(reached), torch.ones_like(peak))
             max_logit = torch.maximum(max_logit, peak.amax((0, 2, 3)))
     lse.masked_fill_(reached == 0, -torch.inf)
-    return Forward(out, lse, rng_state, max_logit if call.params.return_max_logit else None)
+    return Forward(out, lse, max_logit=max_logit if call.params.return_max_logit else None)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
@@ -41,6 +41,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     if call.bias is not None and call.params.core_attention_bias_requires_grad:
         dbias = torch.zeros_like(call.bias, dtype=dtype)
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
+    words = dropout.words_of(call)
 
     with _without_autocast(call):
         for block in blocks(call):
@@ -55,8 +56,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
             dout = queries.read(grad_out, dtype)
 
             dweights, dropped = grouped_matmul(dout, v.mT), weights
-            if saved.rng_state is not None:
-                factors = dropout.factors(call, block, saved.rng_state)
+            if words is not None:
+                factors = dropout.factors(call, block, words)
                 dweights, dropped = dweights.mul_(factors), factors.mul_(weights)
             delta = (weights * dweights).sum(3, keepdim=True)
             if deltas is not None:

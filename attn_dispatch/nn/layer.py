@@ -1,0 +1,285 @@
+"""`TransformerLayer`: self-attention, cross-attention in a decoder, and an MLP."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attn_dispatch.core.errors import as_integer, as_probability, check_choice
+from attn_dispatch.core.mask import MASK_TYPES
+from attn_dispatch.core.precision import as_autocast
+from attn_dispatch.nn.drop_path import drop_path
+from attn_dispatch.nn.mlp import ACTIVATIONS, LayerNormMLP
+from attn_dispatch.nn.multihead import STATE_FORMATS, Angles, MultiheadAttention
+from attn_dispatch.nn.norms import Norm, as_normalization
+from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
+from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type
+from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.selection.decision import Decision
+
+
+class TransformerLayer(TEModule):
+    """One block over hidden states: [s, b, size], [b, s, size] or [t, size].
+
+    `layer_type="encoder"` is also GPT's block; "decoder" adds cross-attention. The arguments and
+    checkpoint keys are TransformerEngine's, plus `softmax_scale` and `backend`; see
+    docs/modules.md.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_attention_heads: int,
+        num_gqa_groups: int | None = None,
+        layernorm_epsilon: float = 1e-5,
+        hidden_dropout: float = 0.1,
+        attention_dropout: float = 0.1,
+        init_method: InitMethod | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        layer_number: int | None = None,
+        kv_channels: int | None = None,
+        self_attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        *,
+        attn_input_format: str = "sbhd",
+        layer_type: str = "encoder",
+        enc_dec_attn_mask_type: str = "no_mask",
+        enc_dec_window_size: Sequence[int] | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        normalization: str = "LayerNorm",
+        zero_centered_gamma: bool = False,
+        activation: str = "gelu",
+        bias: bool = True,
+        output_layernorm: bool = False,
+        apply_residual_connection_post_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
+        drop_path_rate: float = 0.0,
+        fuse_qkv_params: bool = False,
+        qkv_weight_interleaved: bool = True,
+        rotary_pos_interleaved: bool = False,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
+        softmax_scale: float | None = None,
+        softcap: float | None = None,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+        backend: str | Sequence[str] | None = None,
+        **te_arguments: Any,
+    ) -> None:
+        super().__init__()
+        refuse_unsupported(type(self).__name__, te_arguments)
+        check_choice("layer_type", layer_type, ("encoder", "decoder"))
+        check_choice("attn_input_format", attn_input_format, STATE_FORMATS)
+        check_choice("self_attn_mask_type", te_mask_type(self_attn_mask_type), MASK_TYPES)
+        check_choice("enc_dec_attn_mask_type", te_mask_type(enc_dec_attn_mask_type), MASK_TYPES)
+        check_choice("activation", activation, ACTIVATIONS)
+        ffn_hidden_size = as_integer("ffn_hidden_size", ffn_hidden_size, 1)
+        post_norm_residual = apply_residual_connection_post_layernorm
+        is_decoder = layer_type == "decoder"
+        if parallel_attention_mlp and (is_decoder or output_layernorm or post_norm_residual):
+            raise ValueError(
+                "parallel_attention_mlp goes with none of layer_type='decoder', output_layernorm "
+                "and apply_residual_connection_post_layernorm"
+            )
+        self.layer_type, self.layer_number = layer_type, layer_number
+        self.attn_input_format = attn_input_format
+        self.output_layernorm = output_layernorm
+        self.apply_residual_connection_post_layernorm = post_norm_residual
+        self.parallel_attention_mlp = parallel_attention_mlp
+        self.hidden_dropout = as_probability("hidden_dropout", hidden_dropout)
+        self.drop_path_rate = as_probability("drop_path_rate", drop_path_rate)
+
+        attention = partial(
+            MultiheadAttention,
+            hidden_size,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            layernorm_epsilon,
+            init_method,
+            output_layer_init_method,
+            layer_number,
+            num_gqa_groups=num_gqa_groups,
+            qkv_format=attn_input_format,
+            normalization=normalization,
+            zero_centered_gamma=zero_centered_gamma,
+            bias=bias,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            rotary_pos_interleaved=rotary_pos_interleaved,
+            qk_norm_type=qk_norm_type,
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
+            softmax_type=softmax_type,
+            softmax_scale=softmax_scale,
+            softcap=softcap,
+            return_layernorm_output=post_norm_residual,
+            params_dtype=params_dtype,
+            device=device,
+            backend=backend,
+        )
+        self.self_attention = attention(
+            self_attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            input_layernorm=not output_layernorm,
+        )
+        if is_decoder:
+            self.inter_attention = attention(
+                enc_dec_attn_mask_type,
+                enc_dec_window_size,
+                enc_dec_bottom_right_diagonal,
+                input_layernorm=True,
+                attention_type="cross",
+            )
+        factory = as_factory(device, params_dtype)
+        norm = as_normalization(normalization, layernorm_epsilon, zero_centered_gamma)
+        self.layernorm_mlp = LayerNormMLP(
+            hidden_size,
+            ffn_hidden_size,
+            norm,
+            activation=activation,
+            bias=bias,
+            initializers=(
+                Initializer("init_method", init_method),
+                Initializer("output_layer_init_method", output_layer_init_method),
+            ),
+            factory=factory,
+        )
+        if output_layernorm:
+            self.layernorm = Norm(hidden_size, norm, factory)
+
+    @property
+    def last_decision(self) -> Decision | None:
+        """That of self-attention. `inter_attention` has its own."""
+        return self.self_attention.last_decision
+
+    @property
+    def backend(self) -> str | Sequence[str] | None:
+        return self.self_attention.backend
+
+    @backend.setter
+    def backend(self, backend: str | Sequence[str] | None) -> None:
+        self.self_attention.backend = backend
+        if self.layer_type == "decoder":
+            self.inter_attention.backend = backend
+
+    def reset_parameters(self) -> None:
+        reset_children(self)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | Sequence[Tensor] | None = None,
+        self_attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        encoder_output: Tensor | None = None,
+        enc_dec_attn_mask: Tensor | Sequence[Tensor] | None = None,
+        enc_dec_attn_mask_type: str | None = None,
+        enc_dec_window_size: Sequence[int] | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        *,
+        rotary_pos_emb: Angles | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        softcap: float | None = None,
+        checkpoint_core_attention: bool = False,
+        **te_arguments: Any,
+    ) -> Tensor:
+        """The `*_q` arguments describe `hidden_states`, and the `*_kv` ones `encoder_output`."""
+        refuse_unsupported(type(self).__name__, te_arguments)
+        self.self_attention.check_states("hidden_states", hidden_states)
+        self._check_encoder_side(encoder_output, enc_dec_attn_mask)
+        if self.layer_type == "encoder":
+            _check_same("cu_seqlens_{}", cu_seqlens_q, cu_seqlens_kv)
+            _check_same("cu_seqlens_{}_padded", cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        shared = {
+            "rotary_pos_emb": rotary_pos_emb,
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_q_padded": cu_seqlens_q_padded,
+            "max_seqlen_q": max_seqlen_q,
+            "core_attention_bias_type": core_attention_bias_type,
+            "core_attention_bias": core_attention_bias,
+            "alibi_slopes": alibi_slopes,
+            "softcap": softcap,
+            "checkpoint_core_attention": checkpoint_core_attention,
+        }
+        attend_to_self = partial(
+            self.self_attention,
+            attention_mask=attention_mask,
+            attn_mask_type=self_attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            **shared,
+        )
+        of_encoder = {
+            "encoder_output": encoder_output,
+            "attention_mask": enc_dec_attn_mask,
+            "attn_mask_type": enc_dec_attn_mask_type,
+            "window_size": enc_dec_window_size,
+            "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
+            "cu_seqlens_kv": cu_seqlens_kv,
+            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+            "max_seqlen_kv": max_seqlen_kv,
+            **shared,
+        }
+        offsets = cu_seqlens_q, cu_seqlens_q_padded
+
+        x = as_autocast(hidden_states)
+        if self.parallel_attention_mlp:
+            return self._add(x, attend_to_self(x) + self.layernorm_mlp(x)[0], offsets)
+        x = self._add(x, attend_to_self(x), offsets)
+        if self.layer_type == "decoder":
+            x = self._add(x, self.inter_attention(x, **of_encoder), None)
+        x = self._add(x, self.layernorm_mlp(x), offsets)
+        return self.layernorm(x) if self.output_layernorm else x
+
+    def _add(self, x: Tensor, branch: Tensor | tuple[Tensor, Tensor], offsets: Any) -> Tensor:
+        """The residual connection. A branch gives its output, and perhaps its normalized input.
+
+        Without `offsets` there is no drop path, which TransformerEngine spares cross-attention.
+        """
+        update, normalized = (branch, x) if isinstance(branch, Tensor) else branch
+        if self.training and self.hidden_dropout:
+            update = F.dropout(update, self.hidden_dropout)
+        if self.training and self.drop_path_rate and offsets is not None:
+            update = drop_path(update, self.drop_path_rate, self.attn_input_format, *offsets)
+        return (normalized if self.apply_residual_connection_post_layernorm else x) + update
+
+    def _check_encoder_side(self, encoder_output: Tensor | None, mask: object) -> None:
+        if self.layer_type == "decoder":
+            if encoder_output is None:
+                raise ValueError("encoder_output is missing; layer_type='decoder' needs it")
+            self.inter_attention.check_states("encoder_output", encoder_output)
+        elif encoder_output is not None or mask is not None:
+            name = "enc_dec_attn_mask" if encoder_output is None else "encoder_output"
+            raise ValueError(f"{name} is given; expected it only with layer_type='decoder'")
+
+
+def _check_same(name: str, of_q: Any, of_kv: Any) -> None:
+    """Self-attention gets the queries' offsets for both sides, so every kernel can serve it."""
+    if of_kv is None or of_kv is of_q:
+        return
+    same = isinstance(of_q, Tensor) and isinstance(of_kv, Tensor) and of_q.shape == of_kv.shape
+    if same and of_q.is_cpu and of_kv.is_cpu and not is_traced():
+        same = of_q.tolist() == of_kv.tolist()
+    if not same:
+        raise ValueError(
+            f"{name.format('kv')} differs from {name.format('q')}; "
+            "expected the same offsets, as this layer has only self-attention"
+        )

@@ -1,0 +1,280 @@
+"""`MultiheadAttention`: the projections, RoPE and QK norm around `DotProductAttention`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.errors import as_integer, check_choice
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.nn.dot_product import DotProductAttention
+from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
+from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
+from attn_dispatch.nn.projections import HeadProjection, OutputProjection
+from attn_dispatch.nn.rope import Tokens, rotate, turns_of
+from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported
+from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.names import parse_names
+
+STATE_FORMATS = ("sbhd", "bshd", "thd")
+Angles = Tensor | tuple[Tensor, Tensor]
+
+
+class MultiheadAttention(TEModule):
+    """Self- or cross-attention over hidden states: [s, b, size], [b, s, size] or [t, size].
+
+    The arguments and checkpoint keys are TransformerEngine's, plus `softmax_scale` and `backend`;
+    see docs/modules.md.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_attention_heads: int,
+        kv_channels: int | None = None,
+        attention_dropout: float = 0.1,
+        layernorm_epsilon: float = 1e-5,
+        init_method: InitMethod | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        layer_number: int | None = None,
+        attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        *,
+        num_gqa_groups: int | None = None,
+        qkv_format: str = "sbhd",
+        attention_type: str = "self",
+        input_layernorm: bool = False,
+        normalization: str = "LayerNorm",
+        zero_centered_gamma: bool = False,
+        bias: bool = True,
+        fuse_qkv_params: bool = False,
+        qkv_weight_interleaved: bool = True,
+        rotary_pos_interleaved: bool = False,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        softmax_type: str = "vanilla",
+        softmax_scale: float | None = None,
+        softcap: float | None = None,
+        return_bias: bool = False,
+        return_layernorm_output: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+        backend: str | Sequence[str] | None = None,
+        **te_arguments: Any,
+    ) -> None:
+        super().__init__()
+        refuse_unsupported(type(self).__name__, te_arguments)
+        check_choice("qkv_format", qkv_format, STATE_FORMATS)
+        check_choice("qk_norm_type", qk_norm_type, QK_NORM_TYPES)
+        self.hidden_size = size = as_integer("hidden_size", hidden_size, 1)
+        self.num_attention_heads = heads = as_integer("num_attention_heads", num_attention_heads, 1)
+        self.kv_channels = dim = _head_dim(size, heads, kv_channels)
+        core = DotProductAttention(
+            heads,
+            dim,
+            num_gqa_groups,
+            attention_dropout,
+            qkv_format,
+            attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            layer_number=layer_number,
+            attention_type=attention_type,
+            softmax_scale=softmax_scale,
+            softmax_type=softmax_type,
+            softcap=softcap,
+            backend=backend,
+        )
+        self.num_gqa_groups = groups = core.num_gqa_groups
+        self.layer_number = core.layer_number
+        self.qkv_format, self.attention_type = qkv_format, attention_type
+        self.input_layernorm = input_layernorm
+        self.rotary_pos_interleaved = rotary_pos_interleaved
+        self.qk_norm_before_rope = qk_norm_before_rope
+        self.return_bias, self.return_layernorm_output = return_bias, return_layernorm_output
+
+        factory = as_factory(device, params_dtype)
+        norm = as_normalization(normalization, layernorm_epsilon, zero_centered_gamma)
+        qk_norm_eps = as_eps("qk_norm_eps", qk_norm_eps)
+        initializer = Initializer("init_method", init_method)
+        output_initializer = Initializer("output_layer_init_method", output_layer_init_method)
+
+        def projection(parts: dict[str, int], normed: bool, fused: bool) -> HeadProjection:
+            return HeadProjection(
+                size,
+                parts,
+                dim,
+                norm if normed else None,
+                fused=fused,
+                groups=groups if fused and qkv_weight_interleaved else 1,
+                bias=bias,
+                initializer=initializer,
+                factory=factory,
+            )
+
+        # The names, and the order in which parameters are made, are TransformerEngine's.
+        self.q_norm, self.k_norm = (
+            None
+            if qk_norm_type is None
+            else Norm(dim, Normalization(qk_norm_type, qk_norm_eps), factory)
+            for _ in "qk"
+        )
+        queries, keys_values = {"query": heads}, {"key": groups, "value": groups}
+        if attention_type == "self":
+            self._first = "layernorm_qkv" if input_layernorm else "qkv"
+            parts = queries | keys_values
+            self.add_module(self._first, projection(parts, input_layernorm, fuse_qkv_params))
+        else:
+            self._first = "layernorm_query" if input_layernorm else "query_layer"
+            fused = fuse_qkv_params or not input_layernorm
+            self.add_module(self._first, projection(queries, input_layernorm, fused))
+            self.key_value = projection(keys_values, False, fuse_qkv_params)
+        self.core_attention = core
+        self.proj = OutputProjection(heads * dim, size, bias, output_initializer, factory)
+        if core.softmax_offset is not None:
+            core.softmax_offset = factory.parameter(heads)
+            core.reset_parameters()
+
+    @property
+    def last_decision(self) -> Decision | None:
+        return self.core_attention.last_decision
+
+    @property
+    def backend(self) -> str | Sequence[str] | None:
+        return self.core_attention.backend
+
+    @backend.setter
+    def backend(self, backend: str | Sequence[str] | None) -> None:
+        if backend is not None:
+            parse_names("backend", backend)
+        self.core_attention.backend = backend
+
+    def reset_parameters(self) -> None:
+        reset_children(self)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | Sequence[Tensor] | None = None,
+        encoder_output: Tensor | None = None,
+        attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        *,
+        rotary_pos_emb: Angles | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        softcap: float | None = None,
+        checkpoint_core_attention: bool = False,
+        **te_arguments: Any,
+    ) -> Any:
+        """The output; or a tuple of it, then the bias and the normalized input if asked for."""
+        refuse_unsupported(type(self).__name__, te_arguments)
+        q, k, v, normalized = self._project(hidden_states, encoder_output)
+        if self.attention_type == "cross" and cu_seqlens_q is not None and cu_seqlens_kv is None:
+            cu_seqlens_kv = self._whole_sequences(k)
+
+        if self.qk_norm_before_rope:
+            q, k = self._normalize(q, k)
+        if rotary_pos_emb is not None:
+            queries = Tokens("_q", self.qkv_format, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
+            keys = Tokens(
+                "_kv", self.qkv_format, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv
+            )
+            q, k = self._rotate(q, k, rotary_pos_emb, queries, keys)
+        if not self.qk_norm_before_rope:
+            q, k = self._normalize(q, k)
+
+        context = self.core_attention(
+            q,
+            k,
+            v,
+            attention_mask,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_kv=max_seqlen_kv,
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            checkpoint_core_attention=checkpoint_core_attention,
+            core_attention_bias_type=core_attention_bias_type,
+            core_attention_bias=core_attention_bias,
+            alibi_slopes=alibi_slopes,
+            softcap=softcap,
+        )
+        if self.return_bias:
+            out, bias = self.proj(context, add_bias=False), self.proj.bias
+            results = [out, out.new_empty(0) if bias is None else bias.to(out.dtype)]
+        else:
+            results = [self.proj(context)]
+        if self.input_layernorm and self.return_layernorm_output:
+            results.append(normalized)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def check_states(self, name: str, states: Any) -> None:
+        check_tensor(name, states)
+        axes = [*self.qkv_format[:-2], self.hidden_size]
+        if states.dim() != len(axes) or states.size(-1) != self.hidden_size:
+            raise ValueError(
+                f"{name} has shape {list(states.shape)}; "
+                f"expected [{', '.join(map(str, axes))}] for format {self.qkv_format}"
+            )
+        if not states.is_floating_point():
+            raise TypeError(f"{name} has dtype {states.dtype}; expected a floating-point dtype")
+
+    def _project(self, states: Tensor, encoder_output: Tensor | None) -> tuple[Tensor, ...]:
+        """q, k, v and the normalized states."""
+        self.check_states("hidden_states", states)
+        if (encoder_output is None) == (self.attention_type == "cross"):
+            raise ValueError(
+                f"encoder_output is {'missing' if encoder_output is None else 'given'} with "
+                f"attention_type={self.attention_type!r}; expected one exactly for 'cross'"
+            )
+        parts, normalized = getattr(self, self._first)(states)
+        if encoder_output is not None:
+            self.check_states("encoder_output", encoder_output)
+            parts = [*parts, *self.key_value(encoder_output)[0]]
+        return *parts, normalized
+
+    def _whole_sequences(self, k: Tensor) -> Tensor:
+        """The encoder's offsets. Left out, they would be taken to be the decoder's."""
+        if self.qkv_format == "thd":
+            raise ValueError("cross-attention in format 'thd' needs the encoder's cu_seqlens_kv")
+        batch_size, length = (k.size(self.qkv_format.index(axis)) for axis in "bs")
+        return torch.arange(batch_size + 1, dtype=torch.int32, device=k.device) * length
+
+    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if self.q_norm is None or self.k_norm is None:
+            return q, k
+        return self.q_norm(q), self.k_norm(k)
+
+    def _rotate(
+        self, q: Tensor, k: Tensor, angles: Angles, queries: Tokens, keys: Tokens
+    ) -> tuple[Tensor, Tensor]:
+        is_pair = isinstance(angles, (tuple, list)) and len(angles) == 2
+        of_q, of_k = angles if is_pair else (angles, angles)
+        keys = keys.or_those_of(queries)
+        turns_q = turns_k = turns_of("rotary_pos_emb", of_q, q, queries)
+        if is_pair or self.attention_type == "cross" or not keys.lie_as(queries):
+            turns_k = turns_of("rotary_pos_emb", of_k, k, keys)
+        interleaved = self.rotary_pos_interleaved
+        return rotate(q, turns_q, interleaved), rotate(k, turns_k, interleaved)
+
+
+def _head_dim(hidden_size: int, heads: int, kv_channels: int | None) -> int:
+    if kv_channels is not None:
+        return as_integer("kv_channels", kv_channels, 1)
+    return as_integer("hidden_size // num_attention_heads", hidden_size // heads, 1)

@@ -1,0 +1,208 @@
+"""Rotary position embeddings: the table of angles, and turning heads by it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from attn_dispatch.core.errors import as_finite, as_integer, check_choice
+from attn_dispatch.core.layout import FORMATS
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.nn.packing import check_offsets, locate_tokens
+from attn_dispatch.ops.compiling import is_traced
+
+
+class RotaryPositionEmbedding(nn.Module):
+    """Makes the angles that the attention modules take as `rotary_pos_emb`.
+
+    `interleaved` must agree with their `rotary_pos_interleaved`. To rescale the frequencies, as
+    Llama 3 does, write to the buffer `inv_freq`.
+    """
+
+    inv_freq: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        rotary_percent: float = 1.0,
+        seq_len_interpolation_factor: float | None = None,
+        pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 < as_finite("rotary_percent", rotary_percent) <= 1:
+            raise ValueError(f"rotary_percent is {rotary_percent}; expected above 0, at most 1")
+        factor, trained_length = seq_len_interpolation_factor, pretrained_max_position_embeddings
+        for name, value in (("rotary_base", rotary_base), ("seq_len_interpolation_factor", factor)):
+            if value is not None and as_finite(name, value) <= 0:
+                raise ValueError(f"{name} is {value}; expected a positive number")
+        if trained_length is not None:
+            as_integer("pretrained_max_position_embeddings", trained_length, 1)
+        elif factor not in (None, 1):
+            warnings.warn(
+                "as in TransformerEngine, seq_len_interpolation_factor has no effect without "
+                "pretrained_max_position_embeddings",
+                stacklevel=2,
+            )
+        self.dim = as_integer(
+            "dim * rotary_percent", int(as_integer("dim", dim, 1) * rotary_percent), 2
+        )
+        self.seq_len_interpolation_factor = factor
+        self.pretrained_max_position_embeddings = trained_length
+        self.rotary_base, self.interleaved = rotary_base, interleaved
+        self.register_buffer("inv_freq", self._frequencies(None))
+
+    def reset_parameters(self) -> None:
+        self.inv_freq.copy_(self._frequencies(self.inv_freq.device))
+
+    def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
+        """fp32 [max_seq_len, 1, 1, dim], for the positions from `offset` on."""
+        if not is_traced():
+            max_seq_len = as_integer("max_seq_len", max_seq_len, 0)
+        positions = (torch.arange(max_seq_len, device=self.inv_freq.device) + offset).float()
+        factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
+        if factor is not None and trained is not None:
+            positions = positions / torch.sym_max(factor, max_seq_len / trained)
+        angles = positions[:, None] * self.inv_freq.float()
+        return torch.stack((angles, angles), 2 if self.interleaved else 1).flatten(1)[:, None, None]
+
+    def _frequencies(self, device: torch.device | None) -> Tensor:
+        steps = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device)
+        return 1.0 / self.rotary_base ** (steps / self.dim)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model's device only: in bf16 the far angles would be off by whole turns."""
+        before = self.inv_freq
+        super()._apply(fn, recurse)
+        device = self.inv_freq.device
+        self.inv_freq = self._frequencies(device) if before.is_meta else before.to(device)
+        return self
+
+
+class Tokens(NamedTuple):
+    """Where the tokens of one side lie. `side` is the suffix of its arguments' names."""
+
+    side: str
+    qkv_format: str
+    cu_seqlens: Tensor | None = None
+    cu_seqlens_padded: Tensor | None = None
+    max_seqlen: int | None = None
+    start_positions: Tensor | None = None
+
+    def or_those_of(self, queries: "Tokens") -> "Tokens":
+        """As in attention, the queries' arguments stand for keys that have no offsets."""
+        if self.cu_seqlens is not None:
+            return self
+        if self.cu_seqlens_padded is None:
+            return queries
+        return queries._replace(cu_seqlens_padded=self.cu_seqlens_padded)
+
+    def lie_as(self, other: "Tokens") -> bool:
+        same_starts = self.cu_seqlens_padded is other.cu_seqlens_padded
+        return same_starts and self.cu_seqlens is other.cu_seqlens
+
+
+def apply_rotary_pos_emb(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Turn the leading part of each head of `t` by the angles `freqs`, [s, 1, 1, d].
+
+    Each sequence starts at row 0 of the angles, or at its entry of `start_positions`, [b].
+    `fused` is TransformerEngine's, and changes nothing.
+    """
+    check_tensor("t", t)
+    check_choice("tensor_format", tensor_format, FORMATS)
+    if t.dim() != len(tensor_format):
+        raise ValueError(f"t has shape {list(t.shape)}; expected format {tensor_format}")
+    tokens = Tokens("", tensor_format, cu_seqlens, start_positions=start_positions)
+    return rotate(t, turns_of("freqs", freqs, t, tokens), interleaved)
+
+
+def turns_of(name: str, angles: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for x, shaped to broadcast over it."""
+    _check_angles(name, angles, x)
+    table, qkv_format, first = angles[:, 0, 0], tokens.qkv_format, tokens.start_positions
+    if qkv_format == "thd":
+        chosen = _rows(name, table, *_packed_positions(x, tokens))[:, None]
+    else:
+        length = x.size(qkv_format.index("s"))
+        if first is None:
+            _check_reach(name, table, length)
+            chosen = table[None, :length, None]
+        else:
+            _check_starts(first, x.size(qkv_format.index("b")), x.device)
+            positions = first[:, None] + torch.arange(length, device=x.device)
+            chosen = _rows(name, table, positions, None)[:, :, None]
+        chosen = chosen.permute(["bshd".index(axis) for axis in qkv_format])
+    chosen = chosen.double() if x.dtype == torch.float64 else chosen.float()
+    return chosen.cos(), chosen.sin()
+
+
+def rotate(x: Tensor, turns: tuple[Tensor, Tensor], interleaved: bool) -> Tensor:
+    """Computed in fp32 or wider, and rounded once."""
+    cos, sin = turns
+    dim = cos.size(-1)
+    if dim < x.size(-1):
+        turned, rest = x.split((dim, x.size(-1) - dim), -1)
+        return torch.cat((rotate(turned, turns, interleaved), rest), -1)
+    axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    first, second = x.unflatten(-1, shape).unbind(axis)
+    partners = torch.stack((-second, first), axis).flatten(-2)
+    return torch.addcmul(x * cos, partners, sin).to(x.dtype)
+
+
+def _packed_positions(x: Tensor, tokens: Tokens) -> tuple[Tensor, int | None]:
+    """And a bound on them, if the host knows one."""
+    padded, first = tokens.cu_seqlens_padded, tokens.start_positions
+    offsets = check_offsets(tokens.side, tokens.cu_seqlens, padded, x.device)
+    sequence, positions = locate_tokens(x.size(0), offsets, padded)
+    if first is None:
+        return positions, tokens.max_seqlen
+    _check_starts(first, offsets.size(0) - 1, x.device)
+    return positions + torch.cat((first, first.new_zeros(1)))[sequence], None
+
+
+def _rows(name: str, table: Tensor, positions: Tensor, bound: int | None) -> Tensor:
+    """On a GPU, with no bound or in a graph, a position outside the table fails in the kernel."""
+    if positions.numel() and not is_traced():
+        if positions.is_cpu:
+            _check_reach(name, table, int(positions.max()) + 1)
+        elif isinstance(bound, int):
+            _check_reach(name, table, min(bound, positions.size(0)))
+    return nn.functional.embedding(positions, table)
+
+
+def _check_reach(name: str, table: Tensor, needed: int) -> None:
+    if table.size(0) < needed:
+        raise ValueError(f"{name} holds {table.size(0)} positions; expected at least {needed}")
+
+
+def _check_angles(name: str, angles: Any, x: Tensor) -> None:
+    check_tensor(name, angles, x.device)
+    if not angles.is_floating_point():
+        raise TypeError(f"{name} has dtype {angles.dtype}; expected floating-point angles")
+    shaped = angles.dim() == 4 and angles.shape[1:3] == (1, 1)
+    if not shaped or angles.size(3) % 2 or not 0 < angles.size(3) <= x.size(-1):
+        raise ValueError(
+            f"{name} has shape {list(angles.shape)}; expected angles (not cosines and sines) as "
+            f"[s, 1, 1, d], with d even and at most the head size, {x.size(-1)}"
+        )
+
+
+def _check_starts(first: Any, batch_size: int, device: torch.device) -> None:
+    check_tensor("start_positions", first, device)
+    if first.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"start_positions has dtype {first.dtype}; expected torch.int32 or int64")
+    if first.shape != (batch_size,):
+        raise ValueError(f"start_positions has shape {list(first.shape)}; expected [{batch_size}]")
+    if first.is_cpu and not is_traced() and (first < 0).any():
+        raise ValueError(f"start_positions holds {int(first.min())}; expected at least 0")

@@ -1,0 +1,140 @@
+"""From a request to a checked `Call`, and to the decision on it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core import tensors
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.errors import as_flag, as_probability, as_softcap, check_choice
+from attn_dispatch.core.mask import MASK_TYPES, as_window
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.core.request import Request, Trained
+from attn_dispatch.core.sequences import Given, resolve_layout
+from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.history import seqlens_vary
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.reporting import note_decision, warn_if_slow
+from attn_dispatch.selection.scope import ScopeMemory
+from attn_dispatch.selection.selector import decide
+from attn_dispatch.selection.settings import Settings
+
+_params = lru_cache(maxsize=1024)(AttentionParams)
+
+
+def describe(request: Request, trained: Trained, settings: Settings) -> Call:
+    """Any autocast is done, and the scale is positive."""
+    qkv_format, mask_type = request.qkv_format, request.attn_mask_type
+    bias, slopes, sinks = request.bias, request.alibi_slopes, request.sinks
+    pages = request.page_table
+    q, k, v = tensors.as_rows(request.q, request.k, request.v, qkv_format, paged=pages is not None)
+    device, heads, heads_kv = q.device, q.size(2), k.size(2)
+
+    given_q, given_kv = _lengths(request)
+    packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
+    check_values = q.is_cpu or (settings.check and _can_sync(q))
+    batch_size, queries, keys, same_seqlens = resolve_layout(
+        q, k, given_q, given_kv, packed=packed, page_table=pages, check_values=check_values
+    )
+    scores_shape = (batch_size, heads, queries.max_length, keys.max_length)
+
+    check_choice("attn_mask_type", mask_type, MASK_TYPES)
+    masks = tensors.as_masks(request.attention_mask, mask_type, scores_shape, device)
+    if settings.check and masks.hidden is not None:
+        masks = masks._replace(hidden=masks.hidden.detach())  # new, so nothing is known of it
+    if mask_type.startswith("padding") and not has_seqlens and request.attention_mask is None:
+        raise ValueError(
+            f"attn_mask_type={mask_type!r} needs seqlens_*, cu_seqlens_* or an attention_mask"
+        )
+    if bias is not None:
+        bias = tensors.as_bias(bias, scores_shape, device)
+    if slopes is not None:
+        tensors.check_per_head("alibi_slopes", slopes, [(heads,), (batch_size, heads)], device)
+    if sinks is not None:
+        tensors.check_per_head("sinks", sinks, [(heads,)], device, trainable=True)
+
+    params = _params(
+        qkv_dtype=q.dtype,
+        kv_dtype=k.dtype,
+        qkv_format=qkv_format,
+        batch_size=batch_size,
+        num_heads=heads,
+        num_gqa_groups=heads_kv,
+        max_seqlen_q=queries.max_length,
+        max_seqlen_kv=keys.max_length,
+        head_dim_qk=q.size(3),
+        head_dim_v=v.size(3),
+        attn_mask_type=mask_type,
+        window_size=as_window(request.window_size),
+        bottom_right_diagonal=as_flag("bottom_right_diagonal", request.bottom_right_diagonal),
+        mask_tensor=masks.kind,
+        has_seqlens=has_seqlens,
+        same_seqlens=same_seqlens and masks.diagonal_is_kept,
+        pad_between_seqs=packed and (queries.used is not None or keys.used is not None),
+        is_paged=pages is not None,
+        varying_seqlens=q.is_cuda and not packed and seqlens_vary(q.shape, k.shape),
+        core_attention_bias_type="no_bias" if bias is None else "post_scale_bias",
+        core_attention_bias_shape=None if bias is None else _spell_shape(bias),
+        core_attention_bias_requires_grad=trained.bias,
+        bias_dtype=None if bias is None else bias.dtype,
+        alibi_slopes_shape=None if slopes is None else slopes.shape,
+        softcap=as_softcap(request.softcap),
+        softmax_type="vanilla" if sinks is None else "learnable",
+        sinks_require_grad=trained.sinks,
+        attention_dropout=as_probability("dropout_p", request.dropout_p),
+        is_training=trained.anything,
+        deterministic=settings.is_deterministic(as_flag("deterministic", request.deterministic)),
+        return_lse=bool(request.return_lse),
+        return_max_logit=bool(request.return_max_logit),
+    )
+    return Call(
+        params,
+        q.size(3) ** -0.5 if request.softmax_scale is None else float(request.softmax_scale),
+        q,
+        k,
+        v,
+        bias,
+        sinks,
+        None if slopes is None else slopes.reshape(-1, heads),
+        *masks,
+        queries.starts,
+        queries.used,
+        keys.starts,
+        keys.used,
+        pages,
+        tensors.as_descale("q_descale", request.q_descale, q, heads_kv),
+        tensors.as_descale("k_descale", request.k_descale, k, heads_kv),
+        tensors.as_descale("v_descale", request.v_descale, v, heads_kv),
+    )
+
+
+def select(
+    call: Call, backend: str | Sequence[str] | None, settings: Settings, caller: ScopeMemory | None
+) -> Decision:
+    """Decide for a forward pass, and let the user know."""
+    decision = decide(call.params, Platform.current(call.q.device), settings, backend)
+    note_decision(decision)
+    if caller is not None:
+        caller.decision = decision
+    if call.q.is_cuda:
+        warn_if_slow(decision, call.params)
+    return decision
+
+
+def _lengths(of: Request) -> tuple[Given, Given]:
+    return (
+        Given("q", of.seqlens_q, of.cu_seqlens_q, of.cu_seqlens_q_padded, of.max_seqlen_q),
+        Given("kv", of.seqlens_kv, of.cu_seqlens_kv, of.cu_seqlens_kv_padded, of.max_seqlen_kv),
+    )
+
+
+def _can_sync(q: Tensor) -> bool:
+    return not q.is_meta and not (q.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _spell_shape(bias: Tensor) -> str:
+    return "".join(
+        "1" if size == 1 else axis for size, axis in zip(bias.shape, "bhss", strict=True)
+    )

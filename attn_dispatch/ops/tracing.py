@@ -1,0 +1,74 @@
+"""What a tracer sees of a call: checks that look at no length, the seed, and one op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core import tensors
+from attn_dispatch.core.errors import as_finite, as_flag, as_integer, as_probability, as_softcap
+from attn_dispatch.core.mask import as_window, resolve_band
+from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.ops import library
+from attn_dispatch.ops.schema import REQUEST_TYPES, Context
+from attn_dispatch.selection.names import as_words
+from attn_dispatch.selection.scope import ScopeMemory, scoped_names
+
+_OPTIONAL_TENSORS = tuple(name for name, kind in REQUEST_TYPES.items() if kind == "Tensor?")
+
+
+def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
+    mask, query_mask = request.attention_mask, None
+    if mask is not None:
+        tensors.check_masks(mask, request.q.device)
+        if not isinstance(mask, Tensor):
+            query_mask, mask = mask
+    request = _typed(request._replace(attention_mask=mask))
+
+    # An exported graph outlives this process, and has no guard that would notice another scope.
+    # In torch 2.11, is_exporting() is true wherever Dynamo traces it.
+    is_exporting, names = torch.compiler._is_exporting_flag, scoped_names()
+    context = Context(
+        query_mask=query_mask,
+        seed=draw_seed(request.q.device) if request.dropout_p else None,
+        trained=list(trained_in(request)),
+        scope=None if is_exporting and not names else ",".join(names),
+        caller=None if is_exporting or caller is None else caller.token,
+    )
+    op = library.attention_dropout if request.dropout_p else library.attention
+    out, lse, max_logit, _ = op(*request, *context)
+    return out, lse, max_logit
+
+
+def _typed(request: Request) -> Request:
+    """With the types of the op's schema. The op checks the rest when it runs."""
+    q, backend, scale = request.q, request.backend, request.softmax_scale
+    tensors.as_rows(q, request.k, request.v, request.qkv_format, request.page_table is not None)
+    for name in _OPTIONAL_TENSORS:
+        if (tensor := getattr(request, name)) is not None:
+            tensors.check_tensor(name, tensor, q.device)
+            if name not in ("bias", "sinks"):
+                tensors.check_frozen(name, tensor)
+    resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
+    return request._replace(
+        max_seqlen_q=_as_length("max_seqlen_q", request.max_seqlen_q),
+        max_seqlen_kv=_as_length("max_seqlen_kv", request.max_seqlen_kv),
+        window_size=as_window(request.window_size),
+        bottom_right_diagonal=as_flag("bottom_right_diagonal", request.bottom_right_diagonal),
+        softcap=as_softcap(request.softcap),
+        softmax_scale=None if scale is None else as_finite("softmax_scale", scale),
+        dropout_p=as_probability("dropout_p", request.dropout_p),
+        deterministic=as_flag("deterministic", request.deterministic),
+        return_lse=bool(request.return_lse),
+        return_max_logit=bool(request.return_max_logit),
+        backend=None if backend is None else ",".join(as_words("backend", backend)),
+    )
+
+
+def _as_length(name: str, value: Any) -> Any:
+    """A symbolic length is left alone: to read it would tie the graph to its value."""
+    if isinstance(value, Tensor):
+        value = value.item()
+    if value is None or (isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)):
+        return value
+    return as_integer(name, value, 0)
