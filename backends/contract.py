@@ -19,7 +19,7 @@ class Forward(NamedTuple):
     lse: Tensor
     """Contiguous [batch, heads, rows], natural log. -inf in those same rows."""
     rng_state: Tensor | None = None
-    """What repeats a dropout that is not made from `call.seed`. Graphs can hold int64 [2]."""
+    """What repeats a dropout that is not made from `call.seed`. For ours, int64 [2]."""
     max_logit: Tensor | None = None
     has_sinks: bool = False
     """Whether the kernel applied `call.sinks` itself. A row without keys may still have -inf."""

@@ -76,8 +76,19 @@ def test_saving_memory_changes_no_gradient(backend, device, kind, ran):
     offload = torch.autograd.graph.save_on_cpu(HAS_GPU) if kind == "offload" else nullcontext()
     found = results(frugal, offload)
     forward, backward = both_passes(backend or layer.last_decision.backend)
-    assert ran == [forward] * (1 if kind in ("selective", "offload") else 2) + [backward]
+    assert ran == [forward] * (1 if kind == "offload" else 2) + [backward]
     assert_near(found, results(layer, nullcontext()))
+
+
+@targets(*EVERY)
+def test_selective_checkpointing_can_keep_attention(backend, device, ran):
+    layer = small_layer(128, 2, params_dtype=half(device), device=device, backend=backend)
+    x = torch.randn(1, 24, 128, dtype=half(device), device=device)
+    kept = [torch.ops.attn_dispatch.attention.default, torch.ops.aten.bmm.default]
+    policy = partial(create_selective_checkpoint_contexts, kept)
+    found = results_of(partial(checkpoint, layer, use_reentrant=False, context_fn=policy), layer, x)
+    assert ran == both_passes(backend)
+    assert_near(found, results_of(layer, layer, x))
 
 
 @on_gpus(None)

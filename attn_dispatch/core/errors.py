@@ -31,9 +31,10 @@ def as_integer(name: str, value: Any, minimum: int) -> int:
 def as_finite(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a Python number")
-    if not abs(value) <= sys.float_info.max:  # Dynamo cannot trace math.isfinite
+    number = float(value)
+    if not abs(number) <= sys.float_info.max:  # Dynamo cannot trace math.isfinite
         raise ValueError(f"{name} is {value}; expected a finite number")
-    return float(value)
+    return number
 
 
 def as_probability(name: str, value: Any) -> float:

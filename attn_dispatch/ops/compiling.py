@@ -1,12 +1,13 @@
 """Telling whether a graph is being traced, and keeping a function out of one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,9 +21,24 @@ def is_traced() -> bool:
     if torch.compiler.is_compiling():
         return True
     return torch._C._len_torch_dispatch_stack() > 0 and any(
-        mode.is_infra_mode() or type(mode).__module__ == checkpoint.__name__
-        for mode in _get_current_dispatch_mode_stack()
+        mode.is_infra_mode() or _is_policy(mode) for mode in _get_current_dispatch_mode_stack()
     )
+
+
+def always_recomputed() -> AbstractContextManager[object]:
+    """Hides ops from the policy of selective checkpointing in eager mode.
+
+    A saved op does not advance the generator in the recompute, so later dropout would differ.
+    """
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    is_watched = any(map(_is_policy, _get_current_dispatch_mode_stack()))
+    is_recorded = any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    return _disable_current_modes() if is_watched and not is_recorded else nullcontext()
+
+
+def _is_policy(mode: object) -> bool:
+    return type(mode).__module__ == checkpoint.__name__
 
 
 def outside_graphs(function: Callable[P, R]) -> Callable[P, R]:

@@ -10,6 +10,7 @@ from attn_dispatch.core.errors import as_finite, as_flag, as_integer, as_probabi
 from attn_dispatch.core.mask import as_window, resolve_band
 from attn_dispatch.core.request import Request, draw_seed, trained_in
 from attn_dispatch.ops import library
+from attn_dispatch.ops.compiling import always_recomputed
 from attn_dispatch.ops.schema import REQUEST_TYPES, Context
 from attn_dispatch.selection.names import as_words
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
@@ -35,9 +36,10 @@ def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Ten
         scope=None if is_exporting and not names else ",".join(names),
         caller=None if is_exporting or caller is None else caller.token,
     )
-    op = library.attention_dropout if request.dropout_p else library.attention
-    out, lse, max_logit, _ = op(*request, *context)
-    return out, lse, max_logit
+    if not request.dropout_p:
+        return library.attention(*request, *context)[:3]
+    with always_recomputed():
+        return library.attention_dropout(*request, *context)[:3]
 
 
 def _typed(request: Request) -> Request:

@@ -20,14 +20,16 @@ _SMALLEST_PACKED_BATCH = 8
 def forward(call: Call) -> Forward:
     q, k, v = (_readable(call, tensor) for tensor in (call.q, call.k, call.v))
     out = empty_rows(q, v.size(3))
-    lse = _lse_operand(call, call.empty_lse(), copy=False)
-    tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, **_modifiers(call)}
+    lse = call.empty_lse()
+    operand = _lse_operand(call, lse, copy=False)
+    tensors = {"q": q, "k": k, "v": v, "out": out, "lse": operand, **_modifiers(call)}
     if call.sinks is not None:
         with_sinks = tensors | {"sinks": _contiguous(call.sinks, torch.float32).view(1, -1, 1, 1)}
         tensors = tensors if graphs.objection(_problem(call, with_sinks)) else with_sinks
     _run(call, tensors)
-    result = dead_rows.clear_forward(call, out, lse[..., 0].transpose(1, 2).contiguous())
-    return result._replace(has_sinks="sinks" in tensors)
+    if call.params.is_packed:
+        lse.copy_(operand[..., 0].transpose(1, 2))
+    return dead_rows.clear_forward(call, out, lse)._replace(has_sinks="sinks" in tensors)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:

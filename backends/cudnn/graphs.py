@@ -61,13 +61,16 @@ class _Handles(threading.local):
 
     def __init__(self) -> None:
         self.by_device: dict[int, int] = {}
+        self.streams: dict[int, int] = {}
 
     def get(self, device: int) -> int:
         if device not in self.by_device:
             torch.cuda.set_device(device)  # gives a new thread, such as autograd's, its context
             self.by_device[device] = cudnn.create_handle()
-        handle = self.by_device[device]
-        cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream(device).cuda_stream)
+        handle, stream = self.by_device[device], torch._C._cuda_getCurrentRawStream(device)
+        if self.streams.get(device) != stream:
+            cudnn.set_stream(handle=handle, stream=stream)
+            self.streams[device] = stream
         return handle
 
 

@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import torch
 import typer
@@ -17,33 +18,50 @@ from examples.training.plots import plot
 
 _BACKENDS = "flash4,flash2,flash_torch,cudnn_frontend,cudnn_torch,triton,unfused"
 _MODELS = {
-    "gpt2": ("GPT-2", models.GPT2, models.GPT2_124M, 1024),
-    "llama": ("Llama on packed documents", models.Llama, models.LLAMA_1B, 8192),
+    "gpt2": ("GPT-2 124M", models.GPT2, models.GPT2_124M, 1024, 32768),
+    "llama": ("Llama 1B on packed documents", models.Llama, models.LLAMA_1B, 8192, 8192),
 }
-_STEPS_AT_OTHER_LENGTHS = 7
+_STEPS_AT_OTHER_LENGTHS = 5
+_TINY_TOKENS = 1024
+
+
+class Model(StrEnum):
+    gpt2 = "gpt2"
+    llama = "llama"
 
 
 def main(
-    model: Literal["gpt2", "llama"] = "gpt2",
+    model: Model = Model.gpt2,
     text: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="Default: Python's reference.")
     ] = None,
     only: Annotated[
-        str, typer.Option(help="The contenders.")
-    ] = f"{ROUTED},{_BACKENDS},sdpa,textbook",
+        str,
+        typer.Option(
+            help="Of routed, the backends, sdpa, textbook and textbook16.", show_default="all"
+        ),
+    ] = f"{ROUTED},{_BACKENDS},sdpa,textbook,textbook16",
     lengths: str = "128,256,512,1024,2048,4096,8192",
-    tokens: Annotated[int, typer.Option(min=1, help="Per step, but at least one row.")] = 8192,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="Per step. Default: 32768 for gpt2, 8192 for llama.")
+    ] = None,
     steps: Annotated[int, typer.Option(min=UNTIMED_STEPS + 1, help="Of the loss curve.")] = 30,
-    tiny: Annotated[bool, typer.Option(help="Two narrow layers, for a CPU.")] = False,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Two narrow layers, for a CPU.")] = False,
     compiled: Annotated[bool, typer.Option("--compile", help="Compile each layer.")] = False,
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph", help="Capture both passes; gpt2 only.")
+    ] = False,
     out: Annotated[Path, typer.Option(help="Where MODEL.png and MODEL.json go.")] = Path(),
 ) -> None:
     """Train with routing, with each backend forced, on SDPA and on textbook attention."""
     contenders, sizes, corpus = _contenders(only), _lengths(lengths), read_text(text)
     if not len(corpus):
         raise typer.BadParameter("the file is empty", param_hint="--text")
+    if cuda_graph and (model != "gpt2" or not torch.cuda.is_available()):
+        raise typer.BadParameter("needs a GPU and --model gpt2", param_hint="--cuda-graph")
     out.mkdir(parents=True, exist_ok=True)
-    name, build, size, usual_length = _MODELS[model]
+    name, build, size, usual_length, usual_tokens = _MODELS[model]
+    tokens = tokens or (_TINY_TOKENS if tiny else usual_tokens)
     curve_length = min(sizes, key=lambda length: abs(length - usual_length))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with device:
@@ -58,11 +76,10 @@ def main(
         for contender in contenders:
             if compiled:
                 torch.compiler.reset()
-            runs.append(train(network, contender, data))
+            runs.append(train(network, contender, data, cuda_graph))
             print(_row(runs[-1]), flush=True)
 
-    millions = sum(parameter.numel() for parameter in network.parameters()) / 1e6
-    title = f"{name}, {millions:,.0f}M parameters, {tokens:,} tokens a step, {Platform.current()}"
+    title = f"{name}{', shrunk' * tiny}: {tokens:,} tokens a step on {Platform.current()}"
     (out / f"{model}.json").write_text(json.dumps([asdict(run) for run in runs]))
     plot(runs, curve_length, title, out / f"{model}.png")
 

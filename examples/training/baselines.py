@@ -48,8 +48,17 @@ class Textbook(Baseline):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
         scores = (q * q.size(-1) ** -0.5) @ k.mT
-        # Naming the dtype keeps autocast from storing the weights in fp32 as well.
-        return scores.masked_fill(self.hidden, -torch.inf).softmax(-1, dtype=q.dtype) @ v
+        return self.softmax(scores.masked_fill(self.hidden, -torch.inf)) @ v
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        return scores.softmax(-1)
 
 
-BASELINES = {"sdpa": SDPA, "textbook": Textbook}
+class Textbook16(Textbook):
+    """Autocast stores the textbook's weights in fp32 and in bf16. This keeps only the second."""
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        return scores.softmax(-1, dtype=scores.dtype)
+
+
+BASELINES = {"sdpa": SDPA, "textbook": Textbook, "textbook16": Textbook16}

@@ -11,6 +11,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     ROUTED: {"color": "black", "linewidth": 2.5, "zorder": 3},
     "sdpa": {"color": "tab:red", "linestyle": "--"},
     "textbook": {"color": "tab:gray", "linestyle": "--"},
+    "textbook16": {"color": "tab:gray", "linestyle": ":"},
 }
 _COLORS = ("blue", "cyan", "green", "olive", "orange", "purple", "brown", "pink")
 
