@@ -3,7 +3,7 @@
 from attn_dispatch.core.errors import SlowPathWarning
 from attn_dispatch.core.mask import check_set_window_size
 from attn_dispatch.core.params import AttentionParams
-from attn_dispatch.functional import attention
+from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.nn import (
     DotProductAttention,
     MultiheadAttention,
@@ -14,7 +14,6 @@ from attn_dispatch.nn import (
 )
 from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
 from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.reporting import last_decision
 from attn_dispatch.selection.scope import checkpoint_context_fn, use_backend
 from attn_dispatch.selection.selector import get_attention_backend
 

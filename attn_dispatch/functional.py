@@ -4,20 +4,27 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from attn_dispatch.core.errors import as_finite
-from attn_dispatch.core.layout import from_rows, unexpanded
-from attn_dispatch.core.precision import autocast_dtype
-from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.core.layout import from_rows
+from attn_dispatch.core.precision import autocast_dtype, cast_operand
+from attn_dispatch.core.request import CAST, Request, amended, draw_seed, trained_in
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.ops.autograd import refuse_other_derivatives, run
 from attn_dispatch.ops.compiling import is_traced, outside_graphs
 from attn_dispatch.ops.describe import describe, select
 from attn_dispatch.ops.tracing import run_as_op
+from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.reporting import latest_decision
 from attn_dispatch.selection.scope import ScopeMemory
 from attn_dispatch.selection.settings import current_settings
+
+
+@outside_graphs
+def last_decision() -> Decision | None:
+    """The decision behind this thread's latest `attention()` call."""
+    return latest_decision()
 
 
 def attention(
@@ -156,18 +163,7 @@ def _autocast(request: Request) -> Request:
     dtype = autocast_dtype(request.q.device)
     if dtype is None:
         return request
-    q, k, v, bias = (_cast(tensor, dtype) for tensor in request[:4])
-    return request._replace(q=q, k=k, v=v, bias=bias)
-
-
-def _cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """Cast as SDPA does, which leaves fp64 alone. FP8 stays too: its descale belongs to it."""
-    castable = (torch.float32, torch.float16, torch.bfloat16)
-    if not isinstance(tensor, Tensor) or tensor.dtype not in castable or tensor.dtype == dtype:
-        return tensor
-    if tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
-        return tensor.to(dtype)
-    return unexpanded(tensor).to(dtype).expand(tensor.shape)  # or a bias would grow to full size
+    return Request(*[cast_operand(tensor, dtype) for tensor in request[:CAST]], *request[CAST:])
 
 
 def _with_positive_scale(request: Request) -> Request:
@@ -179,4 +175,4 @@ def _with_positive_scale(request: Request) -> Request:
         return request
     wide = q if q.element_size() > 1 else q.float()
     signed = (wide * (-1.0 if scale else 0.0)).to(q.dtype)
-    return request._replace(q=signed, softmax_scale=-scale or 1.0)
+    return amended(request, q=signed, softmax_scale=-scale or 1.0)

@@ -119,6 +119,12 @@ def dropout_probe(device):
     return {"q": v.new_zeros(2, 64, 4, 60), "k": v, "v": v, "dropout_p": 0.3}
 
 
+def check_probe(out, grad_v):
+    """The backward pass dropped the weights that the output shows."""
+    of_each_key = out.float().sum(1).unflatten(1, (2, 2)).sum(2).mT
+    torch.testing.assert_close(grad_v[..., 0].float(), of_each_key, atol=0.03, rtol=0)
+
+
 def small_layer(size=32, heads=4, **options):
     """bshd, without dropout, and with every parameter far from its initial value."""
     defaults = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "attn_input_format": "bshd"}

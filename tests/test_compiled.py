@@ -4,6 +4,7 @@ import random
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -27,6 +28,7 @@ from tests.helpers import (
     assert_acceptable,
     assert_near,
     both_passes,
+    check_probe,
     dropout_probe,
     grad_for,
     half,
@@ -162,12 +164,6 @@ def test_a_block_inside_the_graph(ran):
     assert [name for name, _ in ran] == ["unfused", "flash_torch", "flash_torch", "unfused"]
 
 
-def check_probe(out, grad_v):
-    """The backward pass dropped the weights that the output shows."""
-    of_each_key = out.float().sum(1).unflatten(1, (2, 2)).sum(2).mT
-    torch.testing.assert_close(grad_v[..., 0].float(), of_each_key, atol=0.03, rtol=0)
-
-
 def assert_independent(first, second):
     assert ((first != 0) & (second != 0)).float().mean().item() == pytest.approx(0.49, abs=0.018)
 
@@ -236,6 +232,64 @@ def test_a_mask_buffer_that_is_refilled_unseen(backend, device):
 def test_bad_input_raises_as_in_eager(change, error, words):
     with pytest.raises(error, match=words):
         torch.compile(attention, backend="aot_eager")(**qkv() | change)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_seqlen_q": torch.tensor(5)},
+        {"max_seqlen_q": np.int64(5), "window_size": (np.int64(2), 0), "return_lse": np.False_},
+        {"window_size": (2**70, 0), "softmax_scale": np.float32(-0.5)},
+    ],
+)
+def test_arguments_that_are_no_plain_numbers(options):
+    arguments = packed([3, 5]) | options
+    compiled = torch.compile(attention, backend="aot_eager")
+    torch.testing.assert_close(compiled(**arguments), attention(**arguments))
+
+
+def test_a_window_that_follows_the_length(graphs):
+    module = DotProductAttention(4, 64, qkv_format="bshd")
+
+    def model(q):
+        return module(q, q, q, window_size=(q.size(1) // 2, 0))
+
+    for length in (9, 14, 23):
+        q = qkv(sq=length)["q"]
+        torch.testing.assert_close(traced(model, dynamic=True)(q), model(q))
+    assert graphs() == 1
+
+
+def test_a_warning_breaks_no_graph():
+    layer, x = small_layer(window_size=(3, 3)), torch.randn(1, 8, 32)
+    with pytest.warns(UserWarning, match="does not fit"):
+        torch.testing.assert_close(traced(layer)(x), layer(x))
+
+
+def test_a_token_count_that_depends_on_data(graphs):
+    layer, angles = small_layer(attn_input_format="thd"), RotaryPositionEmbedding(8)(8)
+
+    def model(x, valid):
+        offsets = torch.nn.functional.pad(valid.sum(1).cumsum(0), (1, 0))
+        return layer(x[valid], cu_seqlens_q=offsets, max_seqlen_q=8, rotary_pos_emb=angles)
+
+    x = torch.randn(3, 8, 32)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for valid in torch.rand(2, 3, 8) < 0.6:
+            assert_near(*(results_of(run, layer, x, valid) for run in (traced(model), model)))
+    assert graphs() == 1
+
+
+def test_the_decision_read_inside_compiled_code_is_the_calls_own():
+    module, q = DotProductAttention(4, 64), qkv()["q"]
+
+    @torch.compile(backend="aot_eager")
+    def model(q):
+        return module(q, q, q), module.last_decision.backend, last_decision().backend
+
+    for backend in ("unfused", "flash_torch", "unfused"):
+        with use_backend(backend):
+            assert model(q)[1:] == (backend, backend)
 
 
 def test_forward_mode_is_refused_and_not_dropped():

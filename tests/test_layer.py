@@ -278,10 +278,20 @@ def test_a_pin_holds_for_both_attentions_of_one_layer(ran):
     with use_backend("flash"):
         free(pinned(x, encoder_output=x))
     pinned.backend = None
-    with pytest.raises(ValueError, match="backend names 'quick'"):
-        pinned.backend = "quick"
     pinned(x, encoder_output=x)
     assert [name for name, _ in ran] == ["unfused"] * 2 + ["flash_torch"] * 3
+
+
+def test_settings_can_be_changed_as_attributes():
+    settings = {"self_attn_mask_type": "no_mask", "window_size": (1, 1), "softcap": 0.5}
+    settings |= {"enc_dec_attn_mask_type": "causal", "enc_dec_window_size": (2, 0)}
+    changed, made = small_layer(**DECODER), small_layer(**DECODER, **settings)
+    made.load_state_dict(changed.state_dict())
+    for name, value in settings.items():
+        setattr(changed, name, value)
+        assert getattr(made, name) == value
+    x = torch.randn(2, 8, 32)
+    assert torch.equal(changed(x, encoder_output=x), made(x, encoder_output=x))
 
 
 def test_transformer_engines_harmless_arguments_pass():

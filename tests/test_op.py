@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +11,14 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from attn_dispatch import Platform, attention, functional, thd_arguments, use_backend
+from attn_dispatch import (
+    DotProductAttention,
+    Platform,
+    attention,
+    functional,
+    thd_arguments,
+    use_backend,
+)
 from attn_dispatch.backends import registry
 from attn_dispatch.core.request import Request
 from attn_dispatch.ops import library, schema
@@ -23,6 +31,8 @@ from tests.helpers import (
     assert_acceptable,
     assert_near,
     both_passes,
+    check_probe,
+    dropout_probe,
     grad_for,
     half,
     int32,
@@ -32,6 +42,7 @@ from tests.helpers import (
     results_of,
     small_layer,
     targets,
+    with_dropout,
 )
 
 ROOT = Path(__file__).parents[1]
@@ -218,3 +229,35 @@ def test_an_exported_graph_follows_use_backend(ran):
     out.sum().backward()
     exported(x)
     assert ran == [*both_passes("unfused"), ("flash_torch", "forward")]
+
+
+@with_dropout
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_backend_that_drew_the_mask_repeats_it(backend, device, offload, ran):
+    q, k, v, _ = dropout_probe(device).values()
+    module = DotProductAttention(4, 60, 2, 0.3, "bshd", "no_mask")
+    exported, v = (
+        torch.export.export(module, (q, k, v.clone())).module(),
+        v.clone().requires_grad_(),
+    )
+    copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with use_backend(backend), copying if offload else nullcontext():
+        out = exported(q, k, v)
+    with use_backend("unfused"):
+        out.sum().backward()
+    check_probe(out.detach().reshape(q.shape), v.grad)
+    assert ran == both_passes(backend)
+
+
+def test_a_graph_exported_in_fp32_runs_under_autocast():
+    q, bias, slopes = qkv()["q"], torch.randn(8, 8), torch.ones(4) / 3
+    exported = torch.export.export(Biased(), (q, bias, slopes)).module()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(exported(q, bias, slopes), Biased()(q, bias, slopes))
+
+
+def test_the_op_refuses_second_order_gradients(op_calls):
+    q = qkv()["q"].requires_grad_()
+    (grad,) = torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second-order gradients"):
+        grad.sum().backward()

@@ -79,6 +79,11 @@ def test_bf16_heads_are_rounded_once():
     assert (apply_rotary_pos_emb(x, angles)[:, 0] == right).float().mean() > 0.999
 
 
+def test_angles_in_16_bits_warn():
+    with pytest.warns(UserWarning, match="cast_forward_inputs=False"):
+        apply_rotary_pos_emb(torch.ones(4, 1, 1, 8), torch.ones(4, 1, 1, 8).bfloat16(), cp_size=1)
+
+
 def test_empty_sequences_and_spare_rows_need_no_more_angles():
     x, angles = torch.randn(20, 2, 8).double(), RotaryPositionEmbedding(8)(3)
     out = apply_rotary_pos_emb(x, angles, "thd", cu_seqlens=int32([0, 0, 2, 2, 2, 5, 5]))

@@ -86,7 +86,8 @@ def test_selective_checkpointing_can_keep_attention(backend, device, ran):
     x = torch.randn(1, 24, 128, dtype=half(device), device=device)
     kept = [torch.ops.attn_dispatch.attention.default, torch.ops.aten.bmm.default]
     policy = partial(create_selective_checkpoint_contexts, kept)
-    found = results_of(partial(checkpoint, layer, use_reentrant=False, context_fn=policy), layer, x)
+    run = partial(checkpoint, layer, use_reentrant=False, context_fn=policy)
+    found = results_of(run, layer, x, checkpoint_core_attention=True)
     assert ran == both_passes(backend)
     assert_near(found, results_of(layer, layer, x))
 
@@ -151,7 +152,6 @@ def test_copies_and_files_hold_the_whole_layer(tmp_path):
     fresh.load_state_dict(load_file(tmp_path / "layer.safetensors"))
     copied, unpickled = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
     for other in (fresh, copied, unpickled):
-        assert other.last_decision is None
         assert torch.equal(other(x, encoder_output=x), out)
         assert other.last_decision.backend == "unfused"
 

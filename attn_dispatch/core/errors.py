@@ -2,9 +2,14 @@
 
 import operator
 import sys
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
+
+from torch import SymInt
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class SlowPathWarning(UserWarning):
@@ -16,11 +21,28 @@ def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}")
 
 
+def at_trace_time(function: F) -> F:
+    """As `torch.compiler.assume_constant_result`, which takes seconds to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@at_trace_time
+def warn(message: str, stacklevel: int) -> None:
+    """A warning that breaks no graph."""
+    warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, SymInt)) and not isinstance(value, bool)
+
+
 def as_integer(name: str, value: Any, minimum: int) -> int:
     if isinstance(value, (bool, float)):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     try:
-        number = operator.index(value)
+        # To take the index of a symbolic integer would tie a graph to its value.
+        number = value if is_integer(value) else operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; expected an integer") from None
     if number < minimum:

@@ -1,10 +1,9 @@
 """Mask types and windows, reduced to one band of visible keys around a diagonal."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attn_dispatch.core.errors import as_flag, as_integer, check_choice
+from attn_dispatch.core.errors import as_flag, as_integer, check_choice, warn
 
 OPEN = -1
 MASK_TYPES = (
@@ -95,7 +94,7 @@ def check_set_window_size(
     else:
         window = (OPEN, OPEN) if given is None or given == (OPEN, 0) else given
     if given not in (None, window):
-        warnings.warn(
+        warn(
             f"window_size={given} does not fit attn_mask_type={attn_mask_type!r}; using {window}",
             stacklevel=2,
         )

@@ -1,7 +1,11 @@
 """The dtypes that autocast asks for, and those that sums are taken in."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from attn_dispatch.core.layout import unexpanded
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -23,3 +27,13 @@ def as_autocast(x: Tensor) -> Tensor:
 
 def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
+
+
+def cast_operand(tensor: Any, dtype: torch.dtype) -> Any:
+    """Cast as SDPA does, which leaves fp64 alone. FP8 stays too: its descale belongs to it."""
+    castable = (torch.float32, torch.float16, torch.bfloat16)
+    if not isinstance(tensor, Tensor) or tensor.dtype not in castable or tensor.dtype == dtype:
+        return tensor
+    if tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.to(dtype)
+    return unexpanded(tensor).to(dtype).expand(tensor.shape)  # or a bias would grow to full size

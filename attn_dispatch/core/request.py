@@ -1,15 +1,16 @@
 """`Request`: the arguments of `attention()` as they were given, before any check."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+CAST, TRAINABLE = 4, 5
+"""How many of a request's leading fields autocast applies to, and how many can be trained."""
+
 
 class Request(NamedTuple):
-    """The tensors that can be trained come first."""
-
     q: Tensor
     k: Tensor
     v: Tensor
@@ -40,6 +41,13 @@ class Request(NamedTuple):
     return_lse: bool = False
     return_max_logit: bool = False
     backend: str | Sequence[str] | None = None
+
+
+def amended(request: Request, **changes: Any) -> Request:
+    """`_replace`, whose result Dynamo cannot carry over a graph break in torch 2.11."""
+    fields = zip(Request._fields, request, strict=True)
+    values: list[Any] = [changes.get(name, value) for name, value in fields]
+    return Request(*values)
 
 
 class Trained(NamedTuple):

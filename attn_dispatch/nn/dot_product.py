@@ -16,7 +16,7 @@ from attn_dispatch.core.tensors import check_tensor, is_padding_mask
 from attn_dispatch.functional import attend
 from attn_dispatch.nn.alibi import default_alibi_slopes
 from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
-from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.ops.compiling import is_selectively_checkpointed, is_traced, outside_graphs
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
 from attn_dispatch.selection.scope import ScopeMemory, checkpoint_context_fn
@@ -88,6 +88,7 @@ class DotProductAttention(TEModule):
         self._scopes = ScopeMemory()
 
     @property
+    @outside_graphs
     def last_decision(self) -> Decision | None:
         return self._scopes.decision
 
@@ -135,7 +136,7 @@ class DotProductAttention(TEModule):
         tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
         if self.attention_type == "self" and q.size(tokens) == k.size(tokens):
             attention_mask = _pad_queries_too(attention_mask, mask_type)
-        softcap = self.softcap if softcap is None else te_softcap(softcap)
+        softcap = te_softcap(self.softcap if softcap is None else softcap)
         if core_attention_bias_type == "pre_scale_bias" and softcap is not None:
             raise ValueError(
                 "core_attention_bias_type='pre_scale_bias' would have to be added before softcap; "
@@ -168,7 +169,12 @@ class DotProductAttention(TEModule):
             return_max_logit=self.return_max_logit,
             backend=self.backend,
         )
-        if checkpoint_core_attention and torch.is_grad_enabled():
+        # A policy would not watch this recompute, which would then take another path.
+        if (
+            checkpoint_core_attention
+            and torch.is_grad_enabled()
+            and not is_selectively_checkpointed()
+        ):
             result = _checkpointed(request, self._scopes)
         else:
             result = attend(request, self._scopes)

@@ -16,9 +16,8 @@ from attn_dispatch.nn.mlp import ACTIVATIONS, LayerNormMLP
 from attn_dispatch.nn.multihead import STATE_FORMATS, Angles, MultiheadAttention
 from attn_dispatch.nn.norms import Norm, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
-from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type
+from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
 from attn_dispatch.ops.compiling import is_traced
-from attn_dispatch.selection.decision import Decision
 
 
 class TransformerLayer(TEModule):
@@ -28,6 +27,16 @@ class TransformerLayer(TEModule):
     checkpoint keys are TransformerEngine's, plus `softmax_scale` and `backend`; see
     docs/modules.md.
     """
+
+    last_decision = forwarded("last_decision", "self_attention")
+    backend = forwarded("backend", "self_attention", "inter_attention")
+    softcap = forwarded("softcap", "self_attention", "inter_attention")
+    self_attn_mask_type = forwarded("attn_mask_type", "self_attention")
+    window_size = forwarded("window_size", "self_attention")
+    bottom_right_diagonal = forwarded("bottom_right_diagonal", "self_attention")
+    enc_dec_attn_mask_type = forwarded("attn_mask_type", "inter_attention")
+    enc_dec_window_size = forwarded("window_size", "inter_attention")
+    enc_dec_bottom_right_diagonal = forwarded("bottom_right_diagonal", "inter_attention")
 
     def __init__(
         self,
@@ -156,21 +165,6 @@ class TransformerLayer(TEModule):
         if output_layernorm:
             self.layernorm = Norm(hidden_size, norm, factory)
 
-    @property
-    def last_decision(self) -> Decision | None:
-        """That of self-attention. `inter_attention` has its own."""
-        return self.self_attention.last_decision
-
-    @property
-    def backend(self) -> str | Sequence[str] | None:
-        return self.self_attention.backend
-
-    @backend.setter
-    def backend(self, backend: str | Sequence[str] | None) -> None:
-        self.self_attention.backend = backend
-        if self.layer_type == "decoder":
-            self.inter_attention.backend = backend
-
     def reset_parameters(self) -> None:
         reset_children(self)
 
@@ -245,19 +239,22 @@ class TransformerLayer(TEModule):
             return self._add(x, attend_to_self(x) + self.layernorm_mlp(x)[0], offsets)
         x = self._add(x, attend_to_self(x), offsets)
         if self.layer_type == "decoder":
-            x = self._add(x, self.inter_attention(x, **of_encoder), None)
+            x = self._add(x, self.inter_attention(x, **of_encoder), offsets, drops_path=False)
         x = self._add(x, self.layernorm_mlp(x), offsets)
         return self.layernorm(x) if self.output_layernorm else x
 
-    def _add(self, x: Tensor, branch: Tensor | tuple[Tensor, Tensor], offsets: Any) -> Tensor:
-        """The residual connection. A branch gives its output, and perhaps its normalized input.
-
-        Without `offsets` there is no drop path, which TransformerEngine spares cross-attention.
-        """
+    def _add(
+        self,
+        x: Tensor,
+        branch: Tensor | tuple[Tensor, Tensor],
+        offsets: tuple[Tensor | None, Tensor | None],
+        drops_path: bool = True,
+    ) -> Tensor:
+        """The residual connection. A branch gives its output, and perhaps its normalized input."""
         update, normalized = (branch, x) if isinstance(branch, Tensor) else branch
         if self.training and self.hidden_dropout:
             update = F.dropout(update, self.hidden_dropout)
-        if self.training and self.drop_path_rate and offsets is not None:
+        if self.training and self.drop_path_rate and drops_path:
             update = drop_path(update, self.drop_path_rate, self.attn_input_format, *offsets)
         return (normalized if self.apply_residual_connection_post_layernorm else x) + update
 

@@ -13,9 +13,7 @@ from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, a
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
 from attn_dispatch.nn.rope import Tokens, rotate, turns_of
-from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported
-from attn_dispatch.selection.decision import Decision
-from attn_dispatch.selection.names import parse_names
+from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported
 
 STATE_FORMATS = ("sbhd", "bshd", "thd")
 Angles = Tensor | tuple[Tensor, Tensor]
@@ -27,6 +25,13 @@ class MultiheadAttention(TEModule):
     The arguments and checkpoint keys are TransformerEngine's, plus `softmax_scale` and `backend`;
     see docs/modules.md.
     """
+
+    last_decision = forwarded("last_decision", "core_attention")
+    backend = forwarded("backend", "core_attention")
+    softcap = forwarded("softcap", "core_attention")
+    attn_mask_type = forwarded("attn_mask_type", "core_attention")
+    window_size = forwarded("window_size", "core_attention")
+    bottom_right_diagonal = forwarded("bottom_right_diagonal", "core_attention")
 
     def __init__(
         self,
@@ -137,20 +142,6 @@ class MultiheadAttention(TEModule):
         if core.softmax_offset is not None:
             core.softmax_offset = factory.parameter(heads)
             core.reset_parameters()
-
-    @property
-    def last_decision(self) -> Decision | None:
-        return self.core_attention.last_decision
-
-    @property
-    def backend(self) -> str | Sequence[str] | None:
-        return self.core_attention.backend
-
-    @backend.setter
-    def backend(self, backend: str | Sequence[str] | None) -> None:
-        if backend is not None:
-            parse_names("backend", backend)
-        self.core_attention.backend = backend
 
     def reset_parameters(self) -> None:
         reset_children(self)

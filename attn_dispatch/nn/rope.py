@@ -1,16 +1,16 @@
 """Rotary position embeddings: the table of angles, and turning heads by it."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from attn_dispatch.core.errors import as_finite, as_integer, check_choice
+from attn_dispatch.core.errors import as_finite, as_integer, check_choice, warn
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.nn.packing import check_offsets, locate_tokens
+from attn_dispatch.nn.te_arguments import refuse_unsupported
 from attn_dispatch.ops.compiling import is_traced
 
 
@@ -18,7 +18,7 @@ class RotaryPositionEmbedding(nn.Module):
     """Makes the angles that the attention modules take as `rotary_pos_emb`.
 
     `interleaved` must agree with their `rotary_pos_interleaved`. To rescale the frequencies, as
-    Llama 3 does, write to the buffer `inv_freq`.
+    Llama 3 does, write to the buffer `inv_freq`, after any `to_empty` or `reset_parameters`.
     """
 
     inv_freq: Tensor
@@ -42,7 +42,7 @@ class RotaryPositionEmbedding(nn.Module):
         if trained_length is not None:
             as_integer("pretrained_max_position_embeddings", trained_length, 1)
         elif factor not in (None, 1):
-            warnings.warn(
+            warn(
                 "as in TransformerEngine, seq_len_interpolation_factor has no effect without "
                 "pretrained_max_position_embeddings",
                 stacklevel=2,
@@ -65,7 +65,9 @@ class RotaryPositionEmbedding(nn.Module):
         positions = (torch.arange(max_seq_len, device=self.inv_freq.device) + offset).float()
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:
-            positions = positions / torch.sym_max(factor, max_seq_len / trained)
+            positions = positions / (positions.new_full((), max_seq_len) / trained).clamp(
+                min=factor
+            )
         angles = positions[:, None] * self.inv_freq.float()
         return torch.stack((angles, angles), 2 if self.interleaved else 1).flatten(1)[:, None, None]
 
@@ -98,7 +100,13 @@ class Tokens(NamedTuple):
             return self
         if self.cu_seqlens_padded is None:
             return queries
-        return queries._replace(cu_seqlens_padded=self.cu_seqlens_padded)
+        return Tokens(
+            self.side,
+            self.qkv_format,
+            queries.cu_seqlens,
+            self.cu_seqlens_padded,
+            queries.max_seqlen,
+        )
 
     def lie_as(self, other: "Tokens") -> bool:
         same_starts = self.cu_seqlens_padded is other.cu_seqlens_padded
@@ -113,12 +121,14 @@ def apply_rotary_pos_emb(
     interleaved: bool = False,
     fused: bool = False,
     cu_seqlens: Tensor | None = None,
+    **te_arguments: Any,
 ) -> Tensor:
     """Turn the leading part of each head of `t` by the angles `freqs`, [s, 1, 1, d].
 
     Each sequence starts at row 0 of the angles, or at its entry of `start_positions`, [b].
     `fused` is TransformerEngine's, and changes nothing.
     """
+    refuse_unsupported("apply_rotary_pos_emb", te_arguments)
     check_tensor("t", t)
     check_choice("tensor_format", tensor_format, FORMATS)
     if t.dim() != len(tensor_format):
@@ -173,7 +183,7 @@ def _packed_positions(x: Tensor, tokens: Tokens) -> tuple[Tensor, int | None]:
 
 def _rows(name: str, table: Tensor, positions: Tensor, bound: int | None) -> Tensor:
     """On a GPU, with no bound or in a graph, a position outside the table fails in the kernel."""
-    if positions.numel() and not is_traced():
+    if not is_traced() and positions.numel():
         if positions.is_cpu:
             _check_reach(name, table, int(positions.max()) + 1)
         elif isinstance(bound, int):
@@ -190,6 +200,12 @@ def _check_angles(name: str, angles: Any, x: Tensor) -> None:
     check_tensor(name, angles, x.device)
     if not angles.is_floating_point():
         raise TypeError(f"{name} has dtype {angles.dtype}; expected floating-point angles")
+    if angles.element_size() < 4:
+        warn(
+            f"{name} has dtype {angles.dtype}, which cannot tell far positions apart; keep it in "
+            "fp32. FSDP's mixed precision casts it unless given cast_forward_inputs=False",
+            stacklevel=1,
+        )
     shaped = angles.dim() == 4 and angles.shape[1:3] == (1, 1)
     if not shaped or angles.size(3) % 2 or not 0 < angles.size(3) <= x.size(-1):
         raise ValueError(

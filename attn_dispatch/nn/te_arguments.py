@@ -19,6 +19,9 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "fuse_wgrad_accumulation": (False,),
     "activation_params": (None,),
     "thd_attention_policies": (None,),
+    "thd_attention_policy_dispatch": ("auto",),
+    "cp_size": (1,),
+    "cp_rank": (0,),
     "get_rng_state_tracker": (None,),
     "cp_group": (None,),
     "cp_global_ranks": (None,),
@@ -39,6 +42,20 @@ class TEModule(nn.Module):
             if key.endswith("_extra_state"):
                 del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def forwarded(name: str, *children: str) -> Any:
+    """An attribute that lives in a module's children: read from the first, and set on all."""
+
+    def read(module: nn.Module) -> Any:
+        return getattr(getattr(module, children[0]), name)
+
+    def write(module: nn.Module, value: Any) -> None:
+        for child in children:
+            if hasattr(module, child):
+                setattr(getattr(module, child), name, value)
+
+    return property(read, write)
 
 
 def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:

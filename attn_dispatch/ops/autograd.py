@@ -11,6 +11,8 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.request import Request
 from attn_dispatch.ops import passes
 
+NO_SECOND_ORDER = "attn_dispatch.attention has no second-order gradients"
+
 
 def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """The output, the LSE and, if asked for, the largest logits."""
@@ -75,4 +77,4 @@ class _FirstOrderOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_grads: Tensor) -> NoReturn:
-        raise RuntimeError("attn_dispatch.attention has no second-order gradients")
+        raise RuntimeError(NO_SECOND_ORDER)

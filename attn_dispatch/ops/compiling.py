@@ -30,11 +30,15 @@ def always_recomputed() -> AbstractContextManager[object]:
 
     A saved op does not advance the generator in the recompute, so later dropout would differ.
     """
+    return _disable_current_modes() if is_selectively_checkpointed() else nullcontext()
+
+
+def is_selectively_checkpointed() -> bool:
+    """In eager mode."""
     if torch.compiler.is_compiling():
-        return nullcontext()
-    is_watched = any(map(_is_policy, _get_current_dispatch_mode_stack()))
-    is_recorded = any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
-    return _disable_current_modes() if is_watched and not is_recorded else nullcontext()
+        return False
+    modes = _get_current_dispatch_mode_stack()
+    return any(map(_is_policy, modes)) and not any(mode.is_infra_mode() for mode in modes)
 
 
 def _is_policy(mode: object) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attn_dispatch.core.request import Request
+from attn_dispatch.core.request import Request, Trained
 
 REQUEST_TYPES = {
     "q": "Tensor",
@@ -48,6 +48,8 @@ _CONTEXT_TYPES = {
 }
 _ARGUMENTS = ", ".join(f"{kind} {name}" for name, kind in (REQUEST_TYPES | _CONTEXT_TYPES).items())
 
+RNG_WORDS = 3
+"""A dropout state: two words for a backend that takes no seed, then the backend's number."""
 FORWARD = f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)"
 """Gives out, lse, max_logit and rng_state. What the call lacks is an empty tensor."""
 BACKWARD = (
@@ -78,3 +80,15 @@ def unpack(arguments: Sequence[Any]) -> tuple[Request, Context]:
         pair: Any = context.query_mask, request.attention_mask
         request = request._replace(attention_mask=pair)
     return request, context
+
+
+def formats(request: Request) -> tuple[str, str, str]:
+    """Of q, k and v."""
+    kv_format = request.qkv_format if request.page_table is None else "bshd"
+    return request.qkv_format, kv_format, kv_format
+
+
+def trained_extras(request: Request, context: Context) -> tuple[Tensor | None, Tensor | None]:
+    """The bias and the sinks, each if it gets a gradient."""
+    trained = Trained(*context.trained)
+    return request.bias if trained.bias else None, request.sinks if trained.sinks else None

@@ -6,15 +6,23 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core import tensors
-from attn_dispatch.core.errors import as_finite, as_flag, as_integer, as_probability, as_softcap
+from attn_dispatch.core.errors import (
+    as_finite,
+    as_flag,
+    as_integer,
+    as_probability,
+    as_softcap,
+    is_integer,
+)
 from attn_dispatch.core.mask import as_window, resolve_band
-from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.core.request import Request, amended, draw_seed, trained_in
 from attn_dispatch.ops import library
 from attn_dispatch.ops.compiling import always_recomputed
 from attn_dispatch.ops.schema import REQUEST_TYPES, Context
 from attn_dispatch.selection.names import as_words
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
 
+_WIDEST = 2**62
 _OPTIONAL_TENSORS = tuple(name for name, kind in REQUEST_TYPES.items() if kind == "Tensor?")
 
 
@@ -24,7 +32,7 @@ def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Ten
         tensors.check_masks(mask, request.q.device)
         if not isinstance(mask, Tensor):
             query_mask, mask = mask
-    request = _typed(request._replace(attention_mask=mask))
+    request = _typed(amended(request, attention_mask=mask))
 
     # An exported graph outlives this process, and has no guard that would notice another scope.
     # In torch 2.11, is_exporting() is true wherever Dynamo traces it.
@@ -52,10 +60,13 @@ def _typed(request: Request) -> Request:
             if name not in ("bias", "sinks"):
                 tensors.check_frozen(name, tensor)
     resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
-    return request._replace(
+    window = as_window(request.window_size)
+    return amended(
+        request,
         max_seqlen_q=_as_length("max_seqlen_q", request.max_seqlen_q),
         max_seqlen_kv=_as_length("max_seqlen_kv", request.max_seqlen_kv),
-        window_size=as_window(request.window_size),
+        window_size=window
+        and [min(side, _WIDEST) if isinstance(side, int) else side for side in window],
         bottom_right_diagonal=as_flag("bottom_right_diagonal", request.bottom_right_diagonal),
         softcap=as_softcap(request.softcap),
         softmax_scale=None if scale is None else as_finite("softmax_scale", scale),
@@ -68,9 +79,6 @@ def _typed(request: Request) -> Request:
 
 
 def _as_length(name: str, value: Any) -> Any:
-    """A symbolic length is left alone: to read it would tie the graph to its value."""
-    if isinstance(value, Tensor):
-        value = value.item()
-    if value is None or (isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)):
-        return value
-    return as_integer(name, value, 0)
+    """Its sign is left to the op: a length that depends on data cannot be compared here."""
+    value = value.item() if isinstance(value, Tensor) else value
+    return value if value is None or is_integer(value) else as_integer(name, value, 0)

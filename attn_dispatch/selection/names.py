@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from attn_dispatch.backends import registry
 from attn_dispatch.backends.registry import ALIASES, FAMILIES
+from attn_dispatch.core.errors import at_trace_time
 
 
 def as_words(source: str, value: str | Sequence[str]) -> Sequence[str]:
@@ -19,12 +20,16 @@ def parse_names(source: str, value: str | Sequence[str]) -> tuple[str, ...]:
     for word in [word.strip() for word in as_words(source, value) if word.strip()]:
         name = word.lower().replace("-", "_")
         name = ALIASES.get(name, name)
-        # Ours come first, so that Dynamo need not trace the search for other packages.
-        if name not in (*FAMILIES, *registry.BUILT_IN) and name not in registry.names():
+        if not _is_known(name):
             choices = ", ".join((*FAMILIES, *registry.names()))
             raise ValueError(f"{source} names {word!r}; expected one or more of {choices}")
         names.append(name)
     return tuple(names)
+
+
+@at_trace_time
+def _is_known(name: str) -> bool:
+    return name in registry.names() or name in FAMILIES
 
 
 def members(names: Sequence[str]) -> tuple[str, ...]:

@@ -16,8 +16,7 @@ _warned: set[str] = set()
 _thread = threading.local()
 
 
-def last_decision() -> Decision | None:
-    """The decision behind this thread's latest `attention()` call."""
+def latest_decision() -> Decision | None:
     return getattr(_thread, "decision", None)
 
 

@@ -77,8 +77,9 @@ class ScopeMemory:
         self._seen: set[Names] = set()
         self._changes: deque[tuple[int, Names]] = deque()
 
-    def __reduce__(self) -> tuple[type["ScopeMemory"], tuple[()]]:
-        return ScopeMemory, ()  # a copy of a module has no forward passes behind it
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy of a module has no forward passes to recompute.
+        return ScopeMemory, (), {"decision": self.decision}
 
     @staticmethod
     def of(token: int | None) -> "ScopeMemory | None":

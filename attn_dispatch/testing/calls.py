@@ -6,7 +6,6 @@ from unittest.mock import patch
 from attn_dispatch import functional
 from attn_dispatch.core.call import Call
 from attn_dispatch.ops.autograd import run
-from attn_dispatch.selection.reporting import last_decision
 
 
 def call_of(backend: str = "unfused", **arguments: Any) -> Call:
@@ -18,6 +17,6 @@ def call_of(backend: str = "unfused", **arguments: Any) -> Call:
 
 def latest_backends() -> tuple[str, ...]:
     """Of this thread's latest call: the forward backend, then the backward one if it differs."""
-    decision = last_decision()
+    decision = functional.last_decision()
     both = (decision.backend, decision.backward_backend) if decision else ()
     return tuple(dict.fromkeys(filter(None, both)))

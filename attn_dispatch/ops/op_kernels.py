@@ -1,0 +1,143 @@
+"""What the ops do. Each checks, selects and runs, so a graph is tied to no backend."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from attn_dispatch.backends import registry
+from attn_dispatch.backends.contract import Forward
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import dense_strides, from_rows, to_rows
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.core.request import Request, Trained
+from attn_dispatch.ops import passes, schema
+from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.schema import Context
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.scope import Scope, ScopeMemory, scoped_names
+from attn_dispatch.selection.selector import decide
+from attn_dispatch.selection.settings import Settings, current_settings
+
+
+class _Note(NamedTuple):
+    """What a forward pass knew. As a result of the op, reading it would cost a sync."""
+
+    trained: Trained
+    params: AttentionParams
+    backend: str
+    backward_backend: str | None
+    foreign_rng_state: Tensor | None
+    """Another package's, which may have any shape."""
+
+
+_notes: WeakIdKeyDictionary = WeakIdKeyDictionary()
+"""By the storage of the LSE. If that is copied, as by offloading, the backward op decides anew."""
+
+
+def forward(*arguments: Any) -> tuple[Tensor, ...]:
+    request, context = schema.unpack(arguments)
+    settings, caller = current_settings(), ScopeMemory.of(context.caller)
+    call = _call(request, context, settings)
+    with _scope(context):
+        decision = select(call, request.backend, settings, caller)
+    name = cast(str, decision.backend)
+    out, lse, rng_state, max_logit, *_ = passes.forward(name, call)
+
+    foreign, rng_state = (None, rng_state) if name in registry.BUILT_IN else (rng_state, None)
+    note = _Note(Trained(*context.trained), call.params, name, decision.backward_backend, foreign)
+    _notes[lse.untyped_storage()] = note
+    rng_state = _packed_state(name, call, rng_state)
+    out = from_rows(_laid_out(out, call.q), request.qkv_format)
+    return out, lse, lse.new_empty(0) if max_logit is None else max_logit, rng_state
+
+
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    rng_state: Tensor,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    request, context = schema.unpack(arguments)
+    settings, qkv_format = current_settings(), request.qkv_format
+    call, note = _call(request, context, settings), _notes.get(lse.untyped_storage())
+    if note and note.backward_backend and note.trained == tuple(context.trained):
+        call, name = call._replace(params=note.params), note.backward_backend
+    else:
+        backend = (rng_state.numel() and _dropout_backend(rng_state, note)) or request.backend
+        with _scope(context):
+            decision = decide(call.params, Platform.current(out.device), settings, backend)
+        name = cast(str, decision.backward_backend)
+    saved = Forward(to_rows(out, qkv_format), lse, _unpacked_state(name, rng_state, note))
+    grads = passes.backward(name, call, saved, to_rows(grad_out, qkv_format), grad_lse)
+
+    of_qkv = zip(grads[:3], (call.q, call.k, call.v), schema.formats(request), strict=True)
+    of_rest = zip(grads[3:], schema.trained_extras(request, context), strict=True)
+    return (
+        *(from_rows(_laid_out(cast(Tensor, grad), x), axes) for grad, x, axes in of_qkv),
+        *(
+            lse.new_empty(0) if x is None or grad is None else grad.reshape(x.shape).contiguous()
+            for grad, x in of_rest
+        ),
+    )
+
+
+def _call(request: Request, context: Context, settings: Settings) -> Call:
+    call = describe(request, Trained(*context.trained), settings)
+    # Compiled code refills its buffers with no version bump, so nothing may be kept of a mask.
+    hidden = None if call.hidden is None else call.hidden.detach()
+    return call._replace(hidden=hidden, seed=context.seed)
+
+
+def _scope(context: Context) -> AbstractContextManager[None]:
+    """A traced scope that is not this thread's was opened in the graph, or the graph recomputes."""
+    if context.scope is not None:
+        names = tuple(filter(None, context.scope.split(",")))
+        if names != scoped_names():
+            return Scope(names)
+    caller = ScopeMemory.of(context.caller)
+    return caller.recall() if caller else nullcontext()
+
+
+def _dropout_backend(rng_state: Tensor, note: _Note | None) -> str | None:
+    """Only the backend that drew a mask can repeat it, whatever the overrides say by now."""
+    if note is not None:
+        return note.backend
+    if rng_state.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    return registry.names()[int(rng_state[-1])]
+
+
+def _packed_state(name: str, call: Call, state: Tensor | None) -> Tensor:
+    if call.seed is None:
+        return call.q.new_empty(0, dtype=torch.int64)
+    packed = call.seed.new_full((schema.RNG_WORDS,), registry.names().index(name))
+    if state is not None:
+        packed[:-1] = state
+    return packed
+
+
+def _unpacked_state(name: str, packed: Tensor, note: _Note | None) -> Tensor | None:
+    if note is not None and name not in registry.BUILT_IN:
+        return note.foreign_rng_state
+    if not packed.numel():
+        return None
+    message = f"{name} cannot repeat the dropout of a graph whose saved tensors were copied"
+    if name not in registry.BUILT_IN:
+        raise RuntimeError(message)
+    if note is None:
+        torch._assert_async(packed[-1] == registry.names().index(name), message)
+    return packed[:-1]
+
+
+def _laid_out(result: Tensor, like: Tensor) -> Tensor:
+    """With the strides that the fake ops promise, which few results need a copy for."""
+    strides = dense_strides(like, result.size(3))
+    pairs = zip(result.shape, result.stride(), strides, strict=True)
+    if all(size == 1 or given == promised for size, given, promised in pairs):
+        return result
+    return result.new_empty_strided(result.shape, strides).copy_(result)
