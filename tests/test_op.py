@@ -261,3 +261,31 @@ def test_the_op_refuses_second_order_gradients(op_calls):
     (grad,) = torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="no second-order gradients"):
         grad.sum().backward()
+
+
+@pytest.mark.parametrize("has_own_state", [False, True])
+@pytest.mark.parametrize("offload", [False, True])
+def test_another_packages_dropout(has_own_state, offload, monkeypatch, op_calls):
+    unfused, names = registry.load("unfused"), registry.names()
+
+    def forward(call):
+        state = torch.randint(2**62, (2, 4))
+        return unfused.forward(call._replace(seed=state[1]))._replace(rng_state=state)
+
+    def backward(call, saved, *grads):
+        return unfused.backward(call._replace(seed=saved.rng_state[1]), saved, *grads)
+
+    foreign = unfused._replace(forward=forward, backward=backward) if has_own_state else unfused
+    monkeypatch.setattr(registry, "load", lambda _: foreign)
+    monkeypatch.setattr(registry, "BUILT_IN", tuple(set(names) - {"unfused"}))
+    arguments = dropout_probe("cpu")
+    v = arguments["v"] = arguments["v"].clone().requires_grad_()
+    copying = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with copying if offload else nullcontext():
+        out = attention(**arguments, backend="unfused")
+    if has_own_state and offload:
+        with pytest.raises(RuntimeError, match="cannot repeat the dropout"):
+            out.sum().backward()
+    else:
+        out.sum().backward()
+        check_probe(out.detach(), v.grad)

@@ -67,6 +67,20 @@ def test_it_runs_when_forced_or_routed_and_not_otherwise(site):
     assert available.endswith("textbook")
 
 
+def test_it_runs_in_a_whole_graph(site):
+    code = """
+import torch
+from attn_dispatch import attention, last_decision, use_backend
+def model(q):
+    with use_backend("textbook"):
+        return attention(q, q, q).sum()
+q = torch.ones(1, 16, 2, 8, requires_grad=True)
+torch.compile(model, fullgraph=True, backend="aot_eager")(q).backward()
+print(q.grad.sum().round().item(), last_decision().backend)
+"""
+    assert python(site, "-c", code).stdout.split() == ["256.0", "textbook"]
+
+
 def test_report_shows_it(site):
     found = json.loads(python(site, "-m", "attn_dispatch", "report", "--json").stdout)
     assert found["backends"]["textbook"]["usable"]

@@ -21,9 +21,11 @@ from attn_dispatch.selection.scope import Scope, ScopeMemory, scoped_names
 from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import Settings, current_settings
 
+_IN_THE_NOTE = -1
+
 
 class _Note(NamedTuple):
-    """What a forward pass knew. As a result of the op, reading it would cost a sync."""
+    """What a forward pass knew, kept on the host so that reading it costs no sync."""
 
     trained: Trained
     params: AttentionParams
@@ -46,7 +48,7 @@ def forward(*arguments: Any) -> tuple[Tensor, ...]:
     name = cast(str, decision.backend)
     out, lse, rng_state, max_logit, *_ = passes.forward(name, call)
 
-    foreign, rng_state = (None, rng_state) if name in registry.BUILT_IN else (rng_state, None)
+    foreign = None if name in registry.BUILT_IN else rng_state
     note = _Note(Trained(*context.trained), call.params, name, decision.backward_backend, foreign)
     _notes[lse.untyped_storage()] = note
     rng_state = _packed_state(name, call, rng_state)
@@ -117,7 +119,7 @@ def _packed_state(name: str, call: Call, state: Tensor | None) -> Tensor:
         return call.q.new_empty(0, dtype=torch.int64)
     packed = call.seed.new_full((schema.RNG_WORDS,), registry.names().index(name))
     if state is not None:
-        packed[:-1] = state
+        packed[:-1] = state if name in registry.BUILT_IN else _IN_THE_NOTE
     return packed
 
 
@@ -127,11 +129,13 @@ def _unpacked_state(name: str, packed: Tensor, note: _Note | None) -> Tensor | N
     if not packed.numel():
         return None
     message = f"{name} cannot repeat the dropout of a graph whose saved tensors were copied"
-    if name not in registry.BUILT_IN:
-        raise RuntimeError(message)
     if note is None:
         torch._assert_async(packed[-1] == registry.names().index(name), message)
-    return packed[:-1]
+    if name in registry.BUILT_IN:
+        return packed[:-1]
+    if packed[0] == _IN_THE_NOTE:
+        raise RuntimeError(message)
+    return None
 
 
 def _laid_out(result: Tensor, like: Tensor) -> Tensor:

@@ -78,9 +78,9 @@ def main(
                 torch.compiler.reset()
             runs.append(train(network, contender, data, cuda_graph))
             print(_row(runs[-1]), flush=True)
+            (out / f"{model}.json").write_text(json.dumps([asdict(run) for run in runs]))
 
     title = f"{name}{', shrunk' * tiny}: {tokens:,} tokens a step on {Platform.current()}"
-    (out / f"{model}.json").write_text(json.dumps([asdict(run) for run in runs]))
     plot(runs, curve_length, title, out / f"{model}.png")
 
 

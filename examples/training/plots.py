@@ -17,7 +17,7 @@ _COLORS = ("blue", "cyan", "green", "olive", "orange", "purple", "brown", "pink"
 
 
 def plot(runs: list[Run], curve_length: int, title: str, path: Path) -> None:
-    figure = Figure(figsize=(13, 4.2), layout="constrained")
+    figure = Figure(figsize=(14, 4), layout="constrained")
     loss, speed, memory = figure.subplots(1, 3)
     runs = sorted((run for run in runs if run.losses), key=lambda run: run.length)
     names = list(dict.fromkeys(run.contender for run in runs))
@@ -36,7 +36,10 @@ def plot(runs: list[Run], curve_length: int, title: str, path: Path) -> None:
         speed.plot(lengths, thousands, marker=".", label=name, **style)
         memory.plot(lengths, [run.peak_gib for run in own], marker=".", **style)
 
-    loss.set(title=f"Loss at length {curve_length:,}", xlabel="step")
+    curves = [run.losses for run in runs if run.length == curve_length]
+    spread = max((max(step) - min(step) for step in zip(*curves, strict=True)), default=0)
+    agreement = f"{len(curves)} curves within {spread:.4f}"
+    loss.set(title=f"Loss at length {curve_length:,}: {agreement}", xlabel="step")
     speed.set(title="Thousand tokens per second")
     memory.set(title="Peak memory, GiB")
     memory.set_visible(any(run.peak_gib for run in runs))
@@ -47,5 +50,5 @@ def plot(runs: list[Run], curve_length: int, title: str, path: Path) -> None:
     for axes in (loss, speed, memory):
         axes.grid(alpha=0.25)
     figure.suptitle(title)
-    figure.legend(loc="outside lower center", ncols=max(len(names), 1), frameon=False)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=100)
