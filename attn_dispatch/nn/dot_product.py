@@ -25,7 +25,7 @@ from attn_dispatch.selection.scope import ScopeMemory, checkpoint_context_fn
 class DotProductAttention(TEModule):
     """Attention over given queries, keys and values, with the heads of the output merged.
 
-    The arguments are TransformerEngine's, plus `softcap` and `backend`; see docs/api.md.
+    The arguments are TransformerEngine's, plus `backend`; see docs/modules.md.
     `last_decision` tells which backend served the latest call, and why.
     """
 
