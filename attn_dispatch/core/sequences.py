@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.errors import as_integer
-from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.core.tensors import check_integer, check_tensor
 
 
 class Given(NamedTuple):
@@ -133,19 +133,13 @@ def _resolve(
 
 
 def _as_int32(name: str, tensor: Tensor, size: int, device: torch.device) -> Tensor:
-    _check_integer(name, tensor, device)
+    check_integer(name, tensor, device)
     if tensor.shape != (size,):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{size}]")
     # Kernels assume a stride of 1 and, some of them, an address that is a multiple of 16.
     if tensor.dtype == torch.int32 and tensor.stride(0) == 1 and tensor.storage_offset() % 4 == 0:
         return tensor
     return tensor.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-
-
-def _check_integer(name: str, tensor: Tensor, device: torch.device) -> None:
-    check_tensor(name, tensor, device)
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} has dtype {tensor.dtype}; expected torch.int32 or torch.int64")
 
 
 def _check_values(given: Given, rows: int, packed: bool) -> None:
@@ -188,7 +182,7 @@ def _refuse(wrong: Tensor, name: str, lengths: Tensor, expected: str) -> None:
 def _check_page_table(
     page_table: Tensor, given: Given, batch_size: int, device: torch.device
 ) -> None:
-    _check_integer("page_table", page_table, device)
+    check_integer("page_table", page_table, device)
     if page_table.dim() != 2 or page_table.size(0) != batch_size:
         raise ValueError(
             f"page_table has shape {list(page_table.shape)}; "

@@ -106,6 +106,12 @@ def as_descale(name: str, descale: Tensor | None, scaled: Tensor, heads_kv: int)
     return descale.reshape(-1)
 
 
+def check_integer(name: str, tensor: Tensor, device: torch.device) -> None:
+    check_tensor(name, tensor, device)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected torch.int32 or torch.int64")
+
+
 def _check_floating(name: str, tensor: Tensor, device: torch.device) -> None:
     check_tensor(name, tensor, device)
     if not tensor.is_floating_point():

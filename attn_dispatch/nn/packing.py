@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.core.tensors import check_integer, check_tensor
 
 
 def thd_arguments(
@@ -60,9 +60,7 @@ def check_offsets(side: str, cu_seqlens: Any, padded: Any, device: torch.device)
     for label, offsets in ((name, cu_seqlens), (f"{name}_padded", padded)):
         if offsets is None:
             continue
-        check_tensor(label, offsets, device)
-        if offsets.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{label} has dtype {offsets.dtype}; expected torch.int32 or int64")
+        check_integer(label, offsets, device)
         if offsets.dim() != 1 or offsets.shape != cu_seqlens.shape:
             raise ValueError(f"{label} has shape {list(offsets.shape)}; expected [b + 1]")
     return cu_seqlens

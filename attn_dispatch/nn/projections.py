@@ -82,11 +82,11 @@ class OutputProjection(nn.Linear):
     def __init__(
         self, size_in: int, size_out: int, bias: bool, initializer: Initializer, factory: Factory
     ) -> None:
-        self.__dict__["initializer"] = initializer  # nn.Linear's constructor already needs it
+        self.initializer = initializer  # nn.Linear's constructor already needs it
         super().__init__(size_in, size_out, bias, factory.device, factory.dtype)
 
     def reset_parameters(self) -> None:
-        self.__dict__["initializer"](self.weight, self.bias)
+        self.initializer(self.weight, self.bias)
 
     def forward(self, input: Tensor, add_bias: bool = True) -> Tensor:
         return F.linear(input, self.weight, self.bias if add_bias else None)

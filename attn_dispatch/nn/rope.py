@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from attn_dispatch.core.errors import as_finite, as_integer, check_choice, warn
 from attn_dispatch.core.layout import FORMATS
-from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.core.tensors import check_integer, check_tensor
 from attn_dispatch.nn.packing import check_offsets, locate_tokens
 from attn_dispatch.nn.te_arguments import refuse_unsupported
 from attn_dispatch.ops.compiling import is_traced
@@ -215,9 +215,7 @@ def _check_angles(name: str, angles: Any, x: Tensor) -> None:
 
 
 def _check_starts(first: Any, batch_size: int, device: torch.device) -> None:
-    check_tensor("start_positions", first, device)
-    if first.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"start_positions has dtype {first.dtype}; expected torch.int32 or int64")
+    check_integer("start_positions", first, device)
     if first.shape != (batch_size,):
         raise ValueError(f"start_positions has shape {list(first.shape)}; expected [{batch_size}]")
     if first.is_cpu and not is_traced() and (first < 0).any():
