@@ -1,6 +1,7 @@
 """One attention call for PyTorch, routed to the fastest kernel that gets it right."""
 
 from attn_dispatch.core.errors import SlowPathWarning
+from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.core.mask import check_set_window_size
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.functional import attention, last_decision
@@ -36,6 +37,7 @@ __all__ = [
     "checkpoint_context_fn",
     "get_attention_backend",
     "last_decision",
+    "quantize_fp8",
     "thd_arguments",
     "use_backend",
 ]

@@ -11,8 +11,8 @@ _VECTOR = 8  # elements of fp16 or bf16 in a 16-byte access
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor itself if every head starts on a 16-byte boundary of its own, else a copy."""
     *outer, last = tensor.stride()
-    on_boundaries = not (outer[0] | outer[1] | outer[2]) % _VECTOR and not tensor.data_ptr() % 16
-    if last == 1 and on_boundaries and 0 not in outer:
+    steps = (outer[0] | outer[1] | outer[2]) * tensor.element_size()
+    if last == 1 and not (steps | tensor.data_ptr()) % 16 and 0 not in outer:
         return tensor
     return empty_rows(tensor).copy_(tensor)
 

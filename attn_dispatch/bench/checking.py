@@ -8,6 +8,8 @@ from torch import Tensor
 from attn_dispatch.bench.peers import Attend
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.testing.accuracy import DIFFERENTIABLE, Deviation, Reference, evaluate
+from attn_dispatch.testing.calls import latest_backends
+from attn_dispatch.testing.conformance import rounds_to_fp8
 
 _HEAD_AXES = {"bias": 1, "sinks": 0, "alibi_slopes": 0}
 
@@ -32,13 +34,14 @@ class Checker:
             None if self.grad_out is None else self._last_group("out", self.grad_out),
         )
 
-    def faults(self, attend: Attend, ignore_padding: bool) -> list[Deviation]:
+    def faults(self, attend: Attend, is_peer: bool) -> list[Deviation]:
         """A peer may leave anything in padded rows. We may not."""
         results = evaluate(attend, self.inputs, self.grad_out)
         results = {name: self._last_group(name.removeprefix("d"), x) for name, x in results.items()}
-        if ignore_padding and self.padding.dim():
+        if is_peer and self.padding.dim():
             results = {name: x.masked_fill(self.padding, 0) for name, x in results.items()}
-        return [found for found in self.reference.compare(results) if not found.is_acceptable]
+        deviations = self.reference.compare(results, is_peer or rounds_to_fp8(latest_backends()[0]))
+        return [found for found in deviations if not found.is_acceptable]
 
     def _last_group(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor) or name not in (*DIFFERENTIABLE, *_HEAD_AXES, "out"):

@@ -18,7 +18,7 @@ from attn_dispatch.testing.accuracy import DIFFERENTIABLE
 
 def cudnn_graphs(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
-    require_none_of(workload, "softcap")
+    require_none_of(workload, "softcap", "fp8")
     forward = _Graph(workload, arguments, backward=False)
     backward = _Graph(workload, arguments, backward=True) if workload.train else None
 
@@ -114,7 +114,7 @@ class _Graph:
         workload, arguments = self.workload, self.arguments
         rows, keys = workload.rows
         options: dict[str, Any] = {"attn_scale": workload.head_dim**-0.5}
-        if workload.causal and rows > 1:
+        if workload.causal and (rows > 1 or workload.window is not None):
             options["diagonal_band_right_bound"] = 0
         if workload.window is not None:
             options["diagonal_band_left_bound"] = workload.window + 1
@@ -124,6 +124,13 @@ class _Graph:
             options["use_padding_mask"] = True
             for side in ("q", "kv"):
                 options[f"seq_len_{side}"] = self._constant(torch.tensor(lengths).int())
+        if workload.cached or workload.page_size:
+            options["use_padding_mask"] = True
+            options["seq_len_q"] = self._constant(torch.full_like(arguments["seqlens_kv"], rows))
+            options["seq_len_kv"] = self._constant(arguments["seqlens_kv"])
+        if workload.page_size:
+            table = self._constant(arguments["page_table"].unsqueeze(1))
+            options["paged_attention_k_table"] = options["paged_attention_v_table"] = table
         if workload.alibi:
             options["use_alibi_mask"] = True
         if workload.bias:

@@ -15,6 +15,7 @@ from attn_dispatch.bench.workloads import Workload, prefix_docs_visible
 Attend = Callable[..., Tensor]
 Peer = Callable[[Workload, dict[str, Any]], Attend]
 _Rule = Callable[[Tensor, Any, Tensor, Tensor], Tensor]
+_VARLEN_OPTIONS = {"seqused_k", "cu_seqlens_k"}
 
 
 class UnsupportedError(Exception):
@@ -42,10 +43,10 @@ def tokens_first(tensor: Tensor, workload: Workload) -> Tensor:
 def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
     from torch.nn.attention.bias import causal_lower_right
 
-    require_none_of(workload, "softcap", "sinks")
+    require_none_of(workload, "softcap", "sinks", "page_size", "fp8")
     (rows, keys), q = workload.rows, arguments["q"]
     is_dense = workload.window is not None or any(
-        getattr(workload, name) for name in ("lengths", "packed", "prefix_docs", "alibi")
+        getattr(workload, name) for name in ("lengths", "cached", "packed", "prefix_docs", "alibi")
     )
     mask, is_causal = None, workload.causal and rows == keys and not is_dense
     if is_dense:
@@ -78,7 +79,7 @@ def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
 def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-    require_none_of(workload, "dropout")
+    require_none_of(workload, "dropout", "page_size", "fp8")
     (rows, keys), device = workload.rows, arguments["q"].device
     if device.type != "cuda":
         raise UnsupportedError("needs a GPU")
@@ -86,7 +87,7 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     rule, block_mask = _visibility(workload, arguments, pad_queries=True), None
     if rule is not None:
-        batch = workload.batch if workload.lengths else None
+        batch = workload.batch if workload.lengths or workload.cached else None
         block_mask = create_block_mask(rule, batch, None, rows, keys, device=device)
     slopes, softcap = arguments.get("alibi_slopes"), workload.softcap
 
@@ -117,7 +118,7 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
 
 def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
-    require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs")
+    require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs", "fp8")
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
     options = {
@@ -130,10 +131,33 @@ def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
     if workload.packed:
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = arguments["cu_seqlens_q"]
         options["max_seqlen_q"] = options["max_seqlen_k"] = max(workload.packed)
-    function = flash_attn_varlen_func if workload.lengths or workload.packed else flash_attn_func
+    if workload.cached or workload.page_size:
+        options["seqused_k"] = arguments["seqlens_kv"]
+        options["page_table"] = arguments.get("page_table")
+    function = flash_attn_varlen_func if options.keys() & _VARLEN_OPTIONS else flash_attn_func
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return function(q, k, v, learnable_sink=sinks, **options)[0]
+
+    return attend
+
+
+def fa2(workload: Workload, arguments: dict[str, Any]) -> Attend:
+    """PyTorch's copy, through the op that takes a window."""
+    require_half_on_gpu(arguments)
+    require_none_of(workload, "bias", "alibi", "prefix_docs", "softcap", "sinks", "fp8")
+    require_none_of(workload, "lengths", "cached", "page_size")
+    if workload.head_dim_v not in (None, workload.head_dim):
+        raise UnsupportedError("no head_dim_v")
+    offsets = arguments.get("cu_seqlens_q")
+    longest = (max(workload.packed),) * 2 if workload.packed else workload.rows
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.ops.aten._flash_attention_forward(
+            *(q, k, v, offsets, offsets, *longest, workload.dropout, workload.causal, False),
+            window_size_left=workload.window,
+            window_size_right=0 if workload.causal else None,
+        )[0]
 
     return attend
 
@@ -144,10 +168,14 @@ def _visibility(
     """The workload's mask as a function of (batch, head, query, key), or None without one."""
     rows, keys = workload.rows
     rules: list[_Rule] = []
+
+    def offset(batch: Tensor) -> Any:
+        return (arguments["seqlens_kv"][batch] if workload.cached else keys) - rows
+
     if workload.causal:
-        rules.append(lambda b, h, i, j: j <= i + (keys - rows))
+        rules.append(lambda b, h, i, j: j <= i + offset(b))
     if (window := workload.window) is not None:
-        rules.append(lambda b, h, i, j: j >= i + (keys - rows - window))
+        rules.append(lambda b, h, i, j: j >= i + (offset(b) - window))
     if workload.lengths:
         lengths = arguments["seqlens_q"]
         rules.append(lambda b, h, i, j: j < lengths[b])

@@ -12,7 +12,7 @@ from attn_dispatch.bench import peers
 from attn_dispatch.bench.checking import Checker
 from attn_dispatch.bench.cudnn_peer import cudnn_graphs
 from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
-from attn_dispatch.bench.timing import Step, device_ms, host_us, peak_mib
+from attn_dispatch.bench.timing import Step, copy_bandwidth, device_ms, host_us, peak_mib
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.functional import attention
 from attn_dispatch.selection.decision import NoBackendError
@@ -23,6 +23,7 @@ DISPATCHER = "dispatcher"
 PEERS: dict[str, Peer] = {
     "peer:sdpa": peers.sdpa,
     "peer:flex": peers.flex,
+    "peer:fa2": peers.fa2,
     "peer:fa4": peers.fa4,
     "peer:cudnn": cudnn_graphs,
 }
@@ -42,6 +43,8 @@ class Result:
     peak_mib: float | None = None
     vs_best_peer: float | None = None
     """The fastest peer's time over this one's: above 1 is faster."""
+    vs_copy: float | None = None
+    """For decoding: the rate at which the cache is read, over the bandwidth of a plain copy."""
 
     @property
     def is_our_failure(self) -> bool:
@@ -83,6 +86,8 @@ def run_workload(
         result.tflops = workload.flops() / total / 1e9
         result.peak_mib = peak_mib(steps[name, "total"], device)
         result.vs_best_peer = best_peer and best_peer / total
+        if workload.is_decoding:
+            result.vs_copy = workload.cache_bytes() / (total / 1e3) / copy_bandwidth(device)
     return list(results.values())
 
 
@@ -95,7 +100,7 @@ def _admit(
     try:
         # No oracle knows a kernel's random mask, so the check runs without dropout.
         attend = build(workload.model_copy(update={"dropout": 0.0}), arguments)
-        if faults := checker.faults(attend, ignore_padding=name in PEERS):
+        if faults := checker.faults(attend, is_peer=name in PEERS):
             result.status, result.note = "wrong", "; ".join(map(str, faults))
             return None
         if workload.dropout:

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from statistics import median
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ K = TypeVar("K")
 _FLUSH_BYTES = 256 << 20
 _HEAD_START_CYCLES = 24_000_000  # about 12 ms
 _BURST = 10
+_GPU_COPY_BYTES, _CPU_COPY_BYTES = 1 << 30, 1 << 26
 
 
 def device_ms(steps: Mapping[K, Step], device: torch.device, repeats: int) -> dict[K, float]:
@@ -27,6 +29,14 @@ def device_ms(steps: Mapping[K, Step], device: torch.device, repeats: int) -> di
             step = steps[key]
             samples[key].append(_gpu_ms(step, flush) if flush.is_cuda else _wall_ms(step))
     return {key: median(taken[1:]) for key, taken in samples.items()}
+
+
+@cache
+def copy_bandwidth(device: torch.device) -> float:
+    """The bytes per second that a large copy reads and writes."""
+    size = _GPU_COPY_BYTES if device.type == "cuda" else _CPU_COPY_BYTES
+    source, target = torch.ones(2, size // 4, device=device)
+    return 2e3 * size / device_ms({0: partial(target.copy_, source)}, device, _BURST)[0]
 
 
 def _gpu_ms(step: Step, flush: torch.Tensor) -> float:

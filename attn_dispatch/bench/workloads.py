@@ -7,12 +7,15 @@ from typing import Any, Literal
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attn_dispatch import configs
+from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.nn.alibi import default_alibi_slopes
 from attn_dispatch.selection.conditions import Record
 
 _CPU_BATCH, _CPU_KV_HEADS, _CPU_GROUP, _CPU_SEQLEN = 2, 2, 2, 1024
+_FEW_QUERIES = 16
 
 
 class Workload(Record):
@@ -42,6 +45,12 @@ class Workload(Record):
     sinks: bool = False
     softcap: PositiveFloat | None = None
     dropout: float = Field(default=0.0, ge=0, lt=1)
+    cached: tuple[PositiveInt, ...] = ()
+    """The valid keys of each sequence, under queries that are all valid."""
+    page_size: PositiveInt | None = None
+    """Keys and values lie in pages, shuffled."""
+    fp8: Literal["kv", "qkv"] | None = None
+    """The tensors that are in e4m3."""
 
     @property
     def rows(self) -> tuple[int, int]:
@@ -53,12 +62,32 @@ class Workload(Record):
     def group(self) -> int:
         return self.heads // (self.kv_heads or self.heads)
 
+    @property
+    def is_decoding(self) -> bool:
+        return not self.train and self.rows[0] <= _FEW_QUERIES
+
     def flops(self) -> float:
         """Of the matrix products over visible pairs; the backward pass counts 2.5 times more."""
-        sizes = [(n, n) for n in self.packed or self.lengths] or [self.rows] * self.batch
-        pairs = sum(self._visible_pairs(*size) for size in sizes)
-        forward = 2 * pairs * self.heads * (self.head_dim + (self.head_dim_v or self.head_dim))
-        return forward * (3.5 if self.train else 1)
+        pairs = sum(self._visible_pairs(*size) for size in self._sizes())
+        return 2 * pairs * self.heads * self._width() * (3.5 if self.train else 1)
+
+    def cache_bytes(self) -> int:
+        """Of the keys and values that some query sees."""
+        keys = sum(
+            keys if self.window is None else min(keys, self.window + rows)
+            for rows, keys in self._sizes()
+        )
+        size = 1 if self.fp8 else getattr(torch, self.dtype).itemsize
+        return keys * self.heads // self.group * self._width() * size
+
+    def _width(self) -> int:
+        return self.head_dim + (self.head_dim_v or self.head_dim)
+
+    def _sizes(self) -> list[tuple[int, int]]:
+        """The queries and keys of each sequence."""
+        if self.cached:
+            return [(self.seqlen, keys) for keys in self.cached]
+        return [(n, n) for n in self.packed or self.lengths] or [self.rows] * self.batch
 
     def _visible_pairs(self, rows: int, keys: int) -> int:
         if self.prefix_docs:
@@ -82,9 +111,10 @@ class Workload(Record):
             "kv_heads": kv_heads,
             "lengths": tuple(max(n // divisor, 1) for n in self.lengths[:_CPU_BATCH]),
             "packed": tuple(max(n // divisor, 1) for n in self.packed),
+            "cached": tuple(max(n // divisor, 1) for n in self.cached[:_CPU_BATCH]),
         }
         for name in ("seqlen", "seqlen_kv", "window"):
-            if size := getattr(self, name):
+            if (size := getattr(self, name)) and (name != "seqlen" or size > _FEW_QUERIES):
                 changes[name] = max(size // divisor, 1)
         return self.model_copy(update=changes)
 
@@ -122,7 +152,21 @@ class Workload(Record):
             arguments["alibi_slopes"] = default_alibi_slopes(self.heads, torch.float32, device)
         if self.sinks:
             arguments["sinks"] = normal(self.heads)
+        if self.cached or self.page_size:
+            lengths = torch.tensor(self.cached or [keys] * self.batch, dtype=torch.int32)
+            arguments["seqlens_kv"] = lengths.to(device)
+        if self.page_size:
+            arguments |= _in_pages(arguments, self.page_size, generator)
+        for name in self.fp8 or "":
+            arguments[name], arguments[f"{name}_descale"] = quantize_fp8(arguments[name])
         return arguments
+
+
+def _in_pages(arguments: dict[str, Any], size: int, generator: torch.Generator) -> dict[str, Any]:
+    k, v = (pad(arguments[x], (0, 0, 0, 0, 0, -arguments[x].size(1) % size)) for x in "kv")
+    table = torch.randperm(k.size(0) * k.size(1) // size, generator=generator, device=k.device)
+    pools = [x.view(-1, size, *x.shape[2:])[table.argsort()] for x in (k, v)]
+    return {"k": pools[0], "v": pools[1], "page_table": table.view(k.size(0), -1).int()}
 
 
 def prefix_docs_visible(i: Tensor, j: Tensor, size: int) -> Tensor:

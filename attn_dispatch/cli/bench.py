@@ -25,6 +25,7 @@ _COLUMNS = {
     "tflops": ("TFLOP/s", ".3g"),
     "peak_mib": ("peak MiB", ".0f"),
     "vs_best_peer": ("vs best peer", ".2f"),
+    "vs_copy": ("vs copy", ".2f"),
 }
 
 
@@ -61,6 +62,8 @@ def bench(
     softcap: common.Softcap = None,
     dropout: common.Dropout = 0.0,
     inference: common.Inference = False,
+    page_size: Annotated[int | None, call_option("Keys and values in pages of this size.")] = None,
+    fp8: Annotated[str | None, call_option("kv or qkv: those tensors in e4m3.")] = None,
 ) -> None:
     """Time the dispatcher, each backend and the peer libraries, checking every answer first."""
     platform = Platform.current()
@@ -78,6 +81,8 @@ def bench(
                 raise ValueError("--padded and --prefix-docs need as many keys as queries")
             if prefix_docs > seqlen:
                 raise ValueError(f"--prefix-docs is {prefix_docs}; expected at most {seqlen}")
+            if (page_size or fp8) and (padded or prefix_docs or bias or not inference):
+                raise ValueError("--page-size and --fp8 need --inference, and no padding or mask")
             if padded:
                 shape["lengths"] = [seqlen - seqlen * n // (2 * batch) for n in range(batch)]
             chosen.append(Workload(name="custom", train=not inference, **shape))
@@ -157,11 +162,12 @@ def _table(workload: Workload, results: list[Result]) -> Table:
     rows, keys = workload.rows
     sizes = f"b={workload.batch} sq={rows} skv={keys} h={workload.heads} d={workload.head_dim}"
     table = common.new_table(f"{workload.name} ({workload.dtype} {sizes})", "contender")
-    for heading, _ in _COLUMNS.values():
+    columns = {name: x for name, x in _COLUMNS.items() if name != "vs_copy" or workload.is_decoding}
+    for heading, _ in columns.values():
         table.add_column(heading, justify="right")
     table.add_column("notes", overflow="fold")
     for result in results:
-        values = [(getattr(result, name), spec) for name, (_, spec) in _COLUMNS.items()]
+        values = [(getattr(result, name), spec) for name, (_, spec) in columns.items()]
         status = "" if result.status == "ok" else f"{result.status}: ".replace("wrong", "WRONG")
         table.add_row(
             result.contender,

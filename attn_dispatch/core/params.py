@@ -28,6 +28,8 @@ class AttentionParams:
 
     qkv_dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype = None  # type: ignore[assignment]
+    descale_per_head: bool = False
+    """q or k is in FP8, with a descale for each of several KV heads."""
     qkv_format: str = "bshd"
     batch_size: int = 1
     num_heads: int = 16

@@ -20,7 +20,7 @@ def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor
         return _Attention.apply(
             call, backend, backward_backend, call.q, call.k, call.v, call.bias, call.sinks
         )
-    result = passes.forward(backend, call)
+    result = passes.forward(backend, call, needs_lse=call.params.return_lse)
     return result.out, result.lse, result.max_logit
 
 

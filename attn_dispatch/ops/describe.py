@@ -54,10 +54,13 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         tensors.check_per_head("alibi_slopes", slopes, [(heads,), (batch_size, heads)], device)
     if sinks is not None:
         tensors.check_per_head("sinks", sinks, [(heads,)], device, trainable=True)
+    q_descale = tensors.as_descale("q_descale", request.q_descale, q, heads_kv)
+    k_descale = tensors.as_descale("k_descale", request.k_descale, k, heads_kv)
 
     params = _params(
         qkv_dtype=q.dtype,
         kv_dtype=k.dtype,
+        descale_per_head=_is_per_head(q_descale) or _is_per_head(k_descale),
         qkv_format=qkv_format,
         batch_size=batch_size,
         num_heads=heads,
@@ -104,8 +107,8 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         keys.starts,
         keys.used,
         pages,
-        tensors.as_descale("q_descale", request.q_descale, q, heads_kv),
-        tensors.as_descale("k_descale", request.k_descale, k, heads_kv),
+        q_descale,
+        k_descale,
         tensors.as_descale("v_descale", request.v_descale, v, heads_kv),
     )
 
@@ -128,6 +131,10 @@ def _lengths(of: Request) -> tuple[Given, Given]:
         Given("q", of.seqlens_q, of.cu_seqlens_q, of.cu_seqlens_q_padded, of.max_seqlen_q),
         Given("kv", of.seqlens_kv, of.cu_seqlens_kv, of.cu_seqlens_kv_padded, of.max_seqlen_kv),
     )
+
+
+def _is_per_head(descale: Tensor | None) -> bool:
+    return descale is not None and descale.numel() > 1
 
 
 def _can_sync(q: Tensor) -> bool:

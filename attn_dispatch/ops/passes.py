@@ -12,14 +12,14 @@ from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.ops import row_bias, sinks
 
 
-def forward(name: str, call: Call) -> Forward:
+def forward(name: str, call: Call, needs_lse: bool = True) -> Forward:
     backend = _EMPTY if _has_no_scores(call) else registry.load(name)
     with _on_device(call.q):
         padded = _pad_heads(call, backend)
         result = backend.forward(padded)
         if padded.v is not call.v:
             result = result._replace(out=_resize(result.out, call.v.size(3)))
-        return result if call.sinks is None else sinks.absorb(call, result, call.sinks)
+        return result if call.sinks is None else sinks.absorb(call, result, call.sinks, needs_lse)
 
 
 def backward(

@@ -18,8 +18,8 @@ from attn_dispatch.core.call import Call
 _MANY_HEADS = 16
 
 
-def absorb(call: Call, result: Forward, sinks: Tensor) -> Forward:
-    if result.has_sinks and not dead_rows.may_exist(call):
+def absorb(call: Call, result: Forward, sinks: Tensor, needs_lse: bool) -> Forward:
+    if result.has_sinks and not (needs_lse and dead_rows.may_exist(call)):
         return result
     sinks = sinks.to(result.lse.dtype)[:, None]
     if result.has_sinks:

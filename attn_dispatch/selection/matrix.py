@@ -58,6 +58,8 @@ class Capabilities(Record):
     install: str
     nan_safe_padding: bool
     """Whether NaN in padded rows stays out of the results."""
+    rounds_to_fp8: bool = False
+    """Whether, with FP8 queries, the weights and the output are rounded to FP8 too."""
     devices: dict[str, Support]
     """By `Platform.device`, or "any"."""
 

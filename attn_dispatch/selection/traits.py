@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     half_key_tile: bool
     """The key length is 64 more than a multiple of 128."""
     varying_seqlens: bool
+    descale_per_head: bool
 
     is_training: bool
     deterministic: bool
@@ -104,6 +105,7 @@ def traits_of(params: AttentionParams) -> Traits:
         flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
         half_key_tile=params.max_seqlen_kv % 128 == 64,
         varying_seqlens=params.varying_seqlens and not repeatable,
+        descale_per_head=params.descale_per_head,
         is_training=is_training,
         deterministic=deterministic,
         lse_grad=params.return_lse and is_training,

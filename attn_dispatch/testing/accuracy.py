@@ -54,10 +54,17 @@ class Reference:
             + 1e-5
             for name, exact in self.exact.items()
         }
+        self.dtype = arguments["q"].dtype
 
-    def compare(self, results: Mapping[str, Tensor]) -> list[Deviation]:
+    def compare(
+        self, results: Mapping[str, Tensor], rounds_to_fp8: bool = False
+    ) -> list[Deviation]:
+        """FP8 queries are held to bf16's eps, unless the kernel rounds to FP8 along the way."""
+        allowed = dict(self.allowed)
+        if rounds_to_fp8 and self.dtype.itemsize == 1:
+            allowed["out"] += torch.finfo(self.dtype).eps * _largest(self.exact["out"])
         return [
-            Deviation(name, _distance(results[name], exact), self.allowed[name])
+            Deviation(name, _distance(results[name], exact), allowed[name])
             for name, exact in self.exact.items()
         ]
 

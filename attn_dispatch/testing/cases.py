@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import torch
 
+from attn_dispatch.core.fp8 import E4M3
 from attn_dispatch.core.params import AttentionParams
 
 STORAGES = ("contiguous", "sliced", "heads_outermost", "columns_outermost", "unaligned")
 BATCH_SIZE = 4
 HEADS = {"mha": (2, 2), "gqa": (6, 2), "mqa": (3, 1)}
 """Of q, and of k and v."""
+FORMS = ("few_queries", "fp8_cache", "descale_per_head")
+"""What a call may have though no backend declares it as a feature."""
 
 
 class Case(NamedTuple):
@@ -25,6 +28,7 @@ class Case(NamedTuple):
     head_dims: tuple[int, int]
     storage: str
     features: tuple[str, ...] = ("is_training",)
+    """The matrix's features, and any of `FORMS`."""
     bias_shape: str = "none"
     seed: int = 0
 
@@ -35,8 +39,15 @@ class Case(NamedTuple):
             return False
         if ("bias" in features) == (self.bias_shape == "none"):
             return False
+        if "few_queries" in features and self.lengths != "more_keys":
+            return False
+        if "fp8_cache" in features and self.qkv_dtype.startswith("float8"):
+            return False
+        has_fp8 = self.kv_dtype.itemsize == 1
+        if "descale_per_head" in features and (not has_fp8 or self.heads == "mqa"):
+            return False
         if "is_training" in features:
-            if self.qkv_dtype.startswith("float8"):
+            if has_fp8 or "few_queries" in features:
                 return False
         elif features & {"bias_grad", "sinks_grad", "lse_grad"}:
             return False
@@ -59,6 +70,8 @@ class Case(NamedTuple):
         mask_kinds = [kind for kind in ("padding", "arbitrary") if has(f"{kind}_mask")]
         return AttentionParams(
             qkv_dtype=getattr(torch, self.qkv_dtype),
+            kv_dtype=self.kv_dtype,
+            descale_per_head=has("descale_per_head"),
             qkv_format=self.qkv_format,
             batch_size=BATCH_SIZE,
             num_heads=HEADS[self.heads][0],
@@ -88,6 +101,10 @@ class Case(NamedTuple):
             return_lse=has("lse_grad") or self.returns_plain_lse,
             return_max_logit=has("max_logit"),
         )
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return E4M3 if "fp8_cache" in self.features else getattr(torch, self.qkv_dtype)
 
     @property
     def bias_dtype(self) -> torch.dtype:

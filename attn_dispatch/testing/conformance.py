@@ -15,7 +15,8 @@ from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.traits import CHOICES, facts_of, traits_of
 from attn_dispatch.testing import dropout
 from attn_dispatch.testing.accuracy import Deviation, Reference, evaluate
-from attn_dispatch.testing.cases import STORAGES, Case
+from attn_dispatch.testing.calls import latest_backends
+from attn_dispatch.testing.cases import FORMS, STORAGES, Case
 from attn_dispatch.testing.inputs import Inputs, make_inputs
 
 Axes = dict[str, tuple[Any, ...]]
@@ -43,6 +44,7 @@ _FEATURE_GROUPS = (
     (("alibi",), ("alibi", "alibi_per_sequence")),
     (("sinks",), ("sinks", "sinks_grad")),
     *(((name,),) for name in ("softcap", "dropout", "max_logit", "deterministic", "paged")),
+    *(((name,),) for name in FORMS),
 )
 _CANDIDATES, _MAX_TRIES = 1000, 20_000
 _LARGE_FINITE = 3e4
@@ -81,14 +83,14 @@ def random_cases(backend: str, platform: Platform, seed: int = 0) -> Iterator[Ca
     axes["head_dims"] = _head_dims(support)
     axes["bias_shape"] = axes["bias_shape"] or ("none",)
     if all(axes.values()):
-        candidates = _candidates(axes, support.features.__contains__, seed)
+        candidates = _candidates(axes, (*support.features, *FORMS).__contains__, seed)
         yield from (case for case in candidates if not objections(backend, case, platform))
 
 
 def refused_cases(backend: str, platform: Platform, seed: int = 0) -> list[Case]:
     """One case for each ground on which the matrix turns this backend down."""
     by_ground: dict[tuple[str, str], Case] = {}
-    for case in islice(_candidates(_AXES, lambda _: True, seed), _CANDIDATES):
+    for case in islice(_candidates(_AXES, "few_queries".__ne__, seed), _CANDIDATES):
         for reason in objections(backend, case, platform):
             by_ground.setdefault((reason.field, reason.note or str(reason.asked)), case)
     return list(dict.fromkeys(by_ground.values()))
@@ -120,7 +122,11 @@ def deviations(
     poison_free_memory(list(reference.exact.values()), inputs.arguments["q"].dtype)
     results = evaluate(attend, *inputs)
     _check_dtypes(results, inputs.arguments["q"].dtype)
-    return reference.compare(results) + of_dropout
+    return reference.compare(results, rounds_to_fp8(backend or latest_backends()[0])) + of_dropout
+
+
+def rounds_to_fp8(backend: str) -> bool:
+    return matrix.capabilities(backend).rounds_to_fp8
 
 
 def _check_dtypes(results: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
@@ -155,7 +161,7 @@ def _candidates(axes: Axes, is_allowed: Callable[[str], bool], seed: int) -> Ite
     for number in range(_MAX_TRIES):
         chance = rng.choice([0, 0.2, 0.4, 0.6])
         entries = [rng.choice(group) for group in groups if group and rng.random() < chance]
-        trains = is_allowed("is_training") and rng.random() < 0.8
+        trains = is_allowed("is_training") and rng.random() < 0.65
         features = ("is_training",) * trains + tuple(chain(*entries))
         values = {field: rng.choice(choices) for field, choices in axes.items()}
         if "bias" not in features:

@@ -10,7 +10,9 @@ from torch import Tensor
 from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.testing.cases import BATCH_SIZE, HEADS, Case
 
-_PAGE_SIZES = (1, 16, 48)
+_WHOLE_SEQUENCES = 0
+_PAGE_SIZES = (1, 16, 48, 256, _WHOLE_SEQUENCES)
+_FEW_QUERIES = 12
 
 
 class Inputs(NamedTuple):
@@ -55,19 +57,26 @@ class _Maker:
         self.form, self.random = random.Random(case.seed), random.Random(f"{case.seed} {draw}")
         self.generator = torch.Generator().manual_seed(self.random.getrandbits(32))
         self.heads, self.heads_kv = HEADS[case.heads]
-        self.page_size = self.form.choice(_PAGE_SIZES) if self.has("paged") else 1
+        page_size = self.form.choice(_PAGE_SIZES) if self.has("paged") else 1
+        # Rounding the keys up to whole pages must not leave the queries with fewer.
+        is_too_large = page_size > longest // 4 and case.lengths != "more_keys"
+        self.page_size = 1 if is_too_large else page_size or 1
         long = self.random.choice([longest, self._between(longest // 2, longest)])
         short = self._between(longest // 8, longest // 2 - 1)
         if not draw:  # half a tile of keys is a trait of its own, which a case does not ask for
             long, short = (
                 size + self.page_size * (self._in_pages(size) % 128 == 64) for size in (long, short)
             )
+        if self.has("few_queries"):
+            short = min(short, self._between(1 if draw else 3, _FEW_QUERIES))
         self.queries = self._side(short if case.lengths == "more_keys" else long, is_paged=False)
         self.keys = self.queries
         if not case.shares_lengths:
             self.keys = self._side(
                 short if case.lengths == "more_queries" else long, self.has("paged")
             )
+        if page_size == _WHOLE_SEQUENCES:
+            self.page_size = self.keys.longest
         self.scores = batch, self.heads, self.queries.longest, self.keys.longest
 
     def inputs(self) -> Inputs:
@@ -84,14 +93,18 @@ class _Maker:
             arguments["attention_mask"] = self._arbitrary_mask()
 
         live_q, live_kv = self._live(self.queries, padding_q), self._live(self.keys, padding_kv)
-        arguments["q"] = self._rows(live_q, self.heads, dim_qk)
+        arguments["q"] = self._rows(live_q, self.heads, dim_qk, self.dtype)
         if self.has("paged"):
             arguments |= self._pages(live_kv)
         else:
-            arguments["k"] = self._rows(live_kv, self.heads_kv, dim_qk)
-            arguments["v"] = self._rows(live_kv, self.heads_kv, dim_v)
-        if self.dtype.itemsize == 1:
-            arguments |= {f"{name}_descale": self._normal(self.heads_kv).abs() for name in "qkv"}
+            arguments["k"] = self._rows(live_kv, self.heads_kv, dim_qk, case.kv_dtype)
+            arguments["v"] = self._rows(live_kv, self.heads_kv, dim_v, case.kv_dtype)
+        for name in "qkv":
+            if arguments[name].element_size() == 1:
+                per_head = self.has("descale_per_head") or (
+                    name == "v" and self.form.random() < 0.5
+                )
+                arguments[f"{name}_descale"] = self._normal(*[self.heads_kv] * per_head).abs()
         if not self.has("is_training"):
             return Inputs(arguments)
         grad_lse = None
@@ -99,7 +112,8 @@ class _Maker:
             grad_lse = self._normal(live_q.size(0), self.heads, live_q.size(1))
             grad_lse = grad_lse[0] if case.qkv_format == "thd" else grad_lse
         frozen = tuple(name for name in ("bias", "sinks") if not self.has(f"{name}_grad"))
-        return Inputs(arguments, self._rows(live_q, self.heads, dim_v), grad_lse, frozen)
+        grad_out = self._rows(live_q, self.heads, dim_v, self.dtype)
+        return Inputs(arguments, grad_out, grad_lse, frozen)
 
     def _side(self, longest: int, is_paged: bool) -> _Side:
         if is_paged:
@@ -139,6 +153,8 @@ class _Maker:
         case, widest = self.case, max(min(self.scores[2:]) - 2, 0)
         bottom_right = case.diagonal == "bottom_right"
         left, right = self.random.randint(0, widest), self._between(1, widest)
+        if self.has("few_queries") and bottom_right:
+            left = self.random.randint(0, max(self.keys.longest - 2, 0))
         if case.mask.startswith("causal"):
             return {
                 "attn_mask_type": "causal_bottom_right" if bottom_right else "causal",
@@ -204,19 +220,22 @@ class _Maker:
         table = torch.randperm(live.numel() // self.page_size, generator=self.generator)
         unused = ~live.view(-1, self.page_size, 1, 1)[table.argsort().to(self.device)]
         k, v = (
-            self._normal(*unused.shape[:2], self.heads_kv, dim).masked_fill(unused, self.filler)
+            self._filled(unused, self.heads_kv, dim, self.case.kv_dtype)
             for dim in self.case.head_dims
         )
         return {
-            "k": k.to(self.dtype),
-            "v": v.to(self.dtype),
+            "k": k,
+            "v": v,
             "page_table": table.view(self.batch_size, -1).to(self.device, torch.int32),
         }
 
-    def _rows(self, live: Tensor, heads: int, dim: int) -> Tensor:
-        values = self._normal(*live.shape, heads, dim)
-        values = values.masked_fill(~live[:, :, None, None], self.filler)
-        tensor = from_rows(values, self.case.qkv_format).contiguous().to(self.dtype)
+    def _filled(self, unused: Tensor, heads: int, dim: int, dtype: torch.dtype) -> Tensor:
+        values = self._normal(*unused.shape[:2], heads, dim).masked_fill(unused, self.filler)
+        return values.clamp(max=min(torch.finfo(dtype).max, 1e30)).to(dtype)
+
+    def _rows(self, live: Tensor, heads: int, dim: int, dtype: torch.dtype) -> Tensor:
+        values = self._filled(~live[:, :, None, None], heads, dim, dtype)
+        tensor = from_rows(values, self.case.qkv_format).contiguous()
         if self.case.storage == "heads_outermost":
             rows = to_rows(tensor, self.case.qkv_format).movedim(2, 0).contiguous()
             return from_rows(rows.movedim(0, 2), self.case.qkv_format)

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends import dead_rows, pages
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
-from attn_dispatch.backends.cudnn import graphs
+from attn_dispatch.backends.cudnn import fp8, graphs
 from attn_dispatch.backends.vendor import aligned, equal_or_mla_head_dims
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
@@ -18,17 +18,21 @@ _SMALLEST_PACKED_BATCH = 8
 
 
 def forward(call: Call) -> Forward:
-    q, k, v = (_readable(call, tensor) for tensor in (call.q, call.k, call.v))
+    if call.page_table is not None:
+        call = pages.in_power_of_two_pages(call, call.page_table)
+    q, k, v = (_readable(call, name, getattr(call, name)) for name in "qkv")
     out = empty_rows(q, v.size(3))
     lse = call.empty_lse()
     operand = _lse_operand(call, lse, copy=False)
     tensors = {"q": q, "k": k, "v": v, "out": out, "lse": operand, **_modifiers(call)}
-    if call.sinks is not None:
+    is_fp8 = q.element_size() == 1
+    if call.sinks is not None and not is_fp8:
         with_sinks = tensors | {"sinks": _contiguous(call.sinks, torch.float32).view(1, -1, 1, 1)}
         tensors = tensors if graphs.objection(_problem(call, with_sinks)) else with_sinks
     _run(call, tensors)
     if call.params.is_packed:
         lse.copy_(operand[..., 0].transpose(1, 2))
+    out = fp8.restore(call, out) if is_fp8 else out
     return dead_rows.clear_forward(call, out, lse)._replace(has_sinks="sinks" in tensors)
 
 
@@ -86,7 +90,13 @@ def refusal(params: AttentionParams) -> str | None:
 
 
 def _modifiers(call: Call) -> dict[str, Tensor]:
-    tensors = {}
+    tensors = fp8.scales(call) if call.q.element_size() == 1 else {}
+    if call.page_table is not None:
+        spare = _batch_size(call.params) - call.params.batch_size
+        table = (
+            torch.constant_pad_nd(call.page_table, (0, 0, 0, spare)) if spare else call.page_table
+        )
+        tensors["page_table"] = _contiguous(table[:, None, :, None], torch.int32)
     if call.bias is not None:
         dtype = call.q.dtype if call.bias.dtype == call.q.dtype else torch.float32
         tensors["bias"] = _contiguous(call.bias, dtype)
@@ -105,9 +115,15 @@ def _contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
-def _readable(call: Call, tensor: Tensor) -> Tensor:
+def _packed_operands(call: Call) -> frozenset[str]:
+    if not call.params.is_packed:
+        return frozenset()
+    return graphs.PER_ROW if call.page_table is None else graphs.PER_ROW - graphs.KEY_SIDE
+
+
+def _readable(call: Call, name: str, tensor: Tensor) -> Tensor:
     """Ragged offsets count whole tokens, so a packed tensor needs its tokens outermost."""
-    if call.params.is_packed and tensor.stride(1) < tensor.size(2) * tensor.stride(2):
+    if name in _packed_operands(call) and tensor.stride(1) < tensor.size(2) * tensor.stride(2):
         return _compact(tensor)
     return aligned(tensor)
 
@@ -138,39 +154,46 @@ def _run(call: Call, tensors: dict[str, Tensor]) -> None:
 
 def _problem(call: Call, tensors: dict[str, Tensor]) -> graphs.Problem:
     params, is_backward = call.params, "dout" in tensors
-    rows_q, rows_kv = call.q.size(1), call.k.size(1)
+    rows_q, rows_kv = call.q.size(1), call.key_rows[1]
     # Without lengths cuDNN refuses a band over fewer keys than queries. And its backward pass
     # leaves these tiles partly unmasked, which gives NaN when all scores are very low.
     needs_lengths = rows_q > rows_kv and params.band.is_bounded
     needs_lengths |= is_backward and (rows_q == 1 or rows_kv % _KEY_TILE == _KEY_TILE // 2)
     bounds = _token_bound(rows_q), _token_bound(rows_kv)
+    packed = _packed_operands(call)
     return graphs.Problem(
         device=torch.cuda.current_device(),
-        operands=tuple(_operand(params, name, tensor) for name, tensor in tensors.items()),
+        operands=tuple(_operand(params, name, x, name in packed) for name, x in tensors.items()),
         scale=call.scale,
         dropout=params.attention_dropout,
         band=params.band,
         has_lengths=params.is_ragged or (needs_lengths and not params.has_alibi),
-        is_packed=params.is_packed,
+        packed=packed,
         token_bounds=bounds if params.is_packed and is_backward else None,
         deterministic=is_backward and bool(params.deterministic),
     )
 
 
-def _operand(params: AttentionParams, name: str, tensor: Tensor) -> graphs.Operand:
+def _operand(params: AttentionParams, name: str, tensor: Tensor, is_packed: bool) -> graphs.Operand:
     if name not in graphs.PER_ROW:
         return graphs.Operand(name, tuple(tensor.shape), tensor.stride(), tensor.dtype)
     batch, rows, heads, dim = tensor.shape
     batch_stride, row_stride, head_stride, _ = tensor.stride()
-    if params.is_packed:
+    if is_packed:
         # Offsets and lengths carry the real sizes. Rounding these lets packings share a plan.
         longest = params.max_seqlen_kv if name in graphs.KEY_SIDE else params.max_seqlen_q
-        batch = max(_power_of_two(params.batch_size), _SMALLEST_PACKED_BATCH)
+        batch = _batch_size(params)
         rows = max(_power_of_two(min(longest, rows)), _KEY_TILE)
         batch_stride = rows * row_stride
     return graphs.Operand(
         name, (batch, heads, rows, dim), (batch_stride, head_stride, row_stride, 1), tensor.dtype
     )
+
+
+def _batch_size(params: AttentionParams) -> int:
+    if not params.is_packed:
+        return params.batch_size
+    return max(_power_of_two(params.batch_size), _SMALLEST_PACKED_BATCH)
 
 
 def _power_of_two(size: int) -> int:
@@ -198,7 +221,7 @@ def _sequence_tensors(call: Call, problem: graphs.Problem) -> dict[str, Tensor]:
         strides = {
             name: strides[2]
             for name, _, strides, _ in problem.operands
-            if name in graphs.PER_ROW and (name in graphs.KEY_SIDE) == (side == "kv")
+            if name in problem.packed and (name in graphs.KEY_SIDE) == (side == "kv")
         }
         offsets = {stride: starts * stride for stride in set(strides.values())}
         tensors |= {f"{name}_offsets": offsets[stride] for name, stride in strides.items()}

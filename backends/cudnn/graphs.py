@@ -15,11 +15,14 @@ PLAN_CACHE_SIZE = 256
 KEY_SIDE = frozenset(("k", "v", "dk", "dv"))
 
 PER_ROW = KEY_SIDE | {"q", "out", "lse", "dout", "dq"}
+FP8_SCALES = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
 
 _DATA_TYPES = {
     torch.float16: cudnn.data_type.HALF,
     torch.bfloat16: cudnn.data_type.BFLOAT16,
     torch.float32: cudnn.data_type.FLOAT,
+    torch.float8_e4m3fn: cudnn.data_type.FP8_E4M3,
+    torch.int32: cudnn.data_type.INT32,
     torch.int64: cudnn.data_type.INT64,
 }
 
@@ -38,13 +41,15 @@ class Problem(NamedTuple):
     operands: tuple[Operand, ...]
     """q, k, v, out and lse; for the backward pass also dout, dq, dk and dv.
 
-    Then whichever the call has of bias, dbias, slopes, sinks, seed and offset.
+    Then whichever the call has of bias, dbias, slopes, sinks, seed, offset and page_table.
+    In FP8 also `FP8_SCALES`, amax_s and amax_o.
     """
     scale: float
     dropout: float
     band: Band
     has_lengths: bool
-    is_packed: bool
+    packed: frozenset[str]
+    """The operands that come with offsets."""
     token_bounds: tuple[int, int] | None
     """For a packed backward pass, bounds on the number of query and key tokens."""
     deterministic: bool
@@ -106,6 +111,8 @@ def _supported_graph(problem: Problem) -> tuple[Any, dict[str, int]]:
     builder = _Builder(problem)
     if "dout" in builder.operands:
         builder.add_backward()
+    elif "scale_o" in builder.operands:
+        builder.add_fp8_forward()
     else:
         builder.add_forward()
     graph = builder.graph
@@ -134,6 +141,13 @@ class _Builder:
         out, lse = self.graph.sdpa(q=q, k=k, v=v, generate_stats=True, **self._options())
         self._output("out", out)
         self._output("lse", lse)
+
+    def add_fp8_forward(self) -> None:
+        inputs = {name: self._input(name) for name in ("q", "k", "v", *FP8_SCALES)}
+        options = {name.removeprefix("diagonal_band_"): x for name, x in self._options().items()}
+        results = self.graph.sdpa_fp8(**inputs, generate_stats=True, **options)
+        for name, result in zip(("out", "lse", "amax_s", "amax_o"), results, strict=True):
+            self._output(name, result)
 
     def add_backward(self) -> None:
         q, k, v, out, dout, lse = map(self._input, ("q", "k", "v", "out", "dout", "lse"))
@@ -171,6 +185,11 @@ class _Builder:
         for name, option in (("bias", "bias"), ("dbias", "dBias"), ("sinks", "sink_token")):
             if name in self.operands:
                 options[option] = self._input(name)
+        if "page_table" in self.operands:
+            table = self._input("page_table")
+            longest = self.operands["page_table"].shape[2] * self.operands["k"].shape[2]
+            options["paged_attention_k_table"] = options["paged_attention_v_table"] = table
+            options["paged_attention_max_seq_len_kv"] = longest
         if self.problem.dropout:
             options["dropout"] = self.problem.dropout, self._input("seed"), self._input("offset")
         if self.problem.has_lengths:
@@ -193,7 +212,7 @@ class _Builder:
     def _bind(self, name: str, tensor: Any) -> Any:
         tensor.set_data_type(_DATA_TYPES[self.operands[name].dtype])
         tensor.set_uid(self._new_uid(name))
-        if self.problem.is_packed and name in PER_ROW:
+        if name in self.problem.packed:
             offsets = self._vector(f"{name}_offsets", self.batch_size + 1, cudnn.data_type.INT64)
             tensor.set_ragged_offset(offsets)
         return tensor

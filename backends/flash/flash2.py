@@ -11,17 +11,31 @@ from flash_attn.flash_attn_interface import (
 )
 from torch import Tensor
 
+from attn_dispatch.backends import pages
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.flash import varlen
-from attn_dispatch.backends.vendor import equal_head_dims
+from attn_dispatch.backends.vendor import aligned, equal_head_dims
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
 
+_PAGE_MULTIPLE = 256
+
 
 def forward(call: Call) -> Forward:
-    q, k, v = varlen.operands(call, call.q.detach(), call.k.detach(), call.v.detach())
+    table, cache = call.page_table, {}
+    if table is not None and table.size(1) > 1 and call.k.size(1) % _PAGE_MULTIPLE == 0:
+        qkv = [*varlen.operands(call, call.q), aligned(call.k), aligned(call.v)]
+        offsets = varlen.offsets_in_cache(call, table.new_zeros(len(table) + 1, dtype=torch.int32))
+        table = pages.in_pool(table, call.k)
+        cache["block_table"] = table.repeat_interleave(offsets.per_sequence, 0)
+    else:
+        qkv, offsets = varlen.forward_operands(call)
+    if offsets.used_keys is not None:
+        cache["seqused_k"] = offsets.used_keys
+    q, k, v = (tensor.detach() for tensor in qkv)
     kernel = _flash_attn_varlen_forward if call.params.is_ragged else _flash_attn_forward
-    out, lse, _, rng_state = kernel(q=q, k=k, v=v, return_softmax=False, **_options(call))
+    options = _options(call, offsets) | cache
+    out, lse, _, rng_state = kernel(q=q, k=k, v=v, return_softmax=False, **options)
     return varlen.forward_result(call, out, lse, rng_state)
 
 
@@ -41,13 +55,13 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
         dv=dv,
         deterministic=bool(call.params.deterministic),
         rng_state=saved.rng_state,
-        **_options(call),
+        **_options(call, varlen.offsets_of(call)),
     )
     return varlen.backward_result(call, dq, dk, dv)
 
 
-def _options(call: Call) -> dict[str, Any]:
-    params, offsets, slopes = call.params, varlen.offsets_of(call), call.alibi_slopes
+def _options(call: Call, offsets: varlen.Offsets) -> dict[str, Any]:
+    params, slopes = call.params, call.alibi_slopes
     left, right, _ = params.band
     if slopes is not None:
         slopes = slopes.float().expand(params.batch_size, -1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends import dead_rows, pages
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.flash.shared_name import import_flash4
 from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
@@ -15,19 +15,19 @@ from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN
 
 _COMPILER_FLAGS = ("-d", "-h", "--h")
+_PAGED_HEAD_MULTIPLE = 16
 _interface = import_flash4()
 
 
 def forward(call: Call) -> Forward:
-    q, k, v = aligned_qkv(call)
-    out, lse = empty_rows(q, v.size(3)), call.empty_lse()
     # Detached, as FA4 compiles another kernel for inputs that require a gradient.
-    tensors = _unbatched(call, q=q.detach(), k=k.detach(), v=v.detach(), out=out, lse=lse)
+    q = aligned(call.q).detach()
+    out, lse = empty_rows(q, call.v.size(3)), call.empty_lse()
     sinks = None if call.sinks is None else call.sinks.detach().float()
     _call(
         _interface._flash_attn_fwd,
-        **tensors,
-        **_options(call),
+        **_unbatched(call, q=q, out=out, lse=lse),
+        **_options(call) | _keys(call),
         learnable_sink=sinks,
         return_lse=True,
     )
@@ -66,6 +66,18 @@ def _call(kernel: Callable[..., object], **arguments: Any) -> None:
         kernel(**arguments)
     finally:
         sys.argv = argv
+
+
+def _keys(call: Call) -> dict[str, Tensor | None]:
+    table = call.page_table
+    if table is not None and (table.size(1) == 1 or call.k.size(3) % _PAGED_HEAD_MULTIPLE):
+        # Offsets keep the fastest loads, which FA4 has for pages of one size only.
+        k, v, starts = pages.as_slots(call, table)
+        return {"k": aligned(k)[0].detach(), "v": aligned(v)[0].detach(), "cu_seqlens_k": starts}
+    k, v = aligned(call.k).detach(), aligned(call.v).detach()
+    if table is None:
+        return _unbatched(call, k=k, v=v)
+    return {"k": k, "v": v, "page_table": pages.in_pool(table, k)}
 
 
 def _unbatched(call: Call, **tensors: Tensor | None) -> dict[str, Tensor | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,42 +14,59 @@ from attn_dispatch.core.layout import empty_rows
 _forward_op = torch._scaled_dot_product_flash_attention_for_cpu
 _backward_op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
-Span = tuple[slice, slice]
+
+class _Span(NamedTuple):
+    batch: slice
+    rows: slice
+
+
+class _Block(NamedTuple):
+    """What one run of the kernel covers. Its causal mask is top left."""
+
+    queries: _Span
+    keys: _Span
+    is_causal: bool
+    adds_keys: bool = False
+    """The block before it had the same queries."""
 
 
 def forward(call: Call) -> Forward:
-    if not call.params.is_ragged:
-        out, lse = _forward(call, call.q, call.k, call.v)
+    if _is_one_block(call):
+        out, lse = _forward(call, call.params.band.is_bounded, call.q, call.k, call.v)
         return Forward(out, lse.transpose(1, 2).contiguous())
     out, lse = empty_rows(call.q).zero_(), call.empty_lse().fill_(-torch.inf)
     lse_rows = lse.transpose(1, 2)
-    for queries, keys in _live_spans(call):
-        out[queries], lse_rows[queries] = _forward(
-            call, call.q[queries], call.k[keys], call.v[keys]
-        )
+    for queries, keys, is_causal, adds_keys in _blocks(call):
+        k, v = _read(call, call.k, keys), _read(call, call.v, keys)
+        part, part_lse = _forward(call, is_causal, call.q[queries], k, v)
+        if adds_keys:
+            share = (part_lse - lse_rows[queries]).sigmoid()[..., None]
+            part = out[queries].to(lse.dtype).lerp(part.to(lse.dtype), share)
+            part_lse = part_lse.logaddexp(lse_rows[queries])
+        out[queries], lse_rows[queries] = part, part_lse
     return Forward(out, lse)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     q, k, v, out, lse = call.q, call.k, call.v, saved.out, saved.lse.transpose(1, 2)
-    if not call.params.is_ragged:
-        return Gradients(*_backward(call, grad_out, q, k, v, out, lse))
+    if _is_one_block(call):
+        grads = _backward(call, call.params.band.is_bounded, grad_out, q, k, v, out, lse)
+        return Gradients(*(grad.to(q.dtype) for grad in grads))
     dq, dk, dv = (empty_rows(tensor).zero_() for tensor in (q, k, v))
-    for queries, keys in _live_spans(call):
-        dq[queries], dk[keys], dv[keys] = _backward(
-            call, grad_out[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
-        )
+    for queries, keys, is_causal, _ in _blocks(call):
+        tensors = grad_out[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
+        part, dk[keys], dv[keys] = _backward(call, is_causal, *tensors)
+        dq[queries] += part
     return Gradients(dq, dk, dv)
 
 
-def _forward(call: Call, *qkv: Tensor) -> tuple[Tensor, Tensor]:
-    causal = call.params.band.is_bounded
+def _forward(call: Call, is_causal: bool, *qkv: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v = map(_heads_first, qkv)
-    out, lse = _forward_op(q, k, v, is_causal=causal, scale=call.scale)
+    out, lse = _forward_op(q, k, v, is_causal=is_causal, scale=call.scale)
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
-def _backward(call: Call, *tensors: Tensor) -> list[Tensor]:
+def _backward(call: Call, is_causal: bool, *tensors: Tensor) -> list[Tensor]:
     *matrices, lse = tensors
     dtype = matrices[0].dtype
     # Without matrix units for it, the half-precision kernel is ten times slower than fp32's.
@@ -58,10 +76,10 @@ def _backward(call: Call, *tensors: Tensor) -> list[Tensor]:
         *map(_heads_first, matrices),
         logsumexp=lse.transpose(1, 2),
         dropout_p=0.0,
-        is_causal=call.params.band.is_bounded,
+        is_causal=is_causal,
         scale=call.scale,
     )
-    return [grad.transpose(1, 2).to(dtype) for grad in grads]
+    return [grad.transpose(1, 2) for grad in grads]
 
 
 @cache
@@ -76,16 +94,46 @@ def _heads_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2)
 
 
-def _live_spans(call: Call) -> Iterator[tuple[Span, Span]]:
-    """Empty sequences are left out: the kernel crashes on one."""
+def _read(call: Call, tensor: Tensor, keys: _Span) -> Tensor:
+    """A sequence of several pages is copied."""
+    if call.page_table is None:
+        return tensor[keys]
+    pages = call.page_table[keys.batch.start, : -(-keys.rows.stop // tensor.size(1))]
+    rows = tensor[int(pages[0])] if len(pages) == 1 else tensor[pages].flatten(0, 1)
+    return rows[None, keys.rows]
+
+
+def _is_one_block(call: Call) -> bool:
+    return not (call.params.is_ragged or call.params.band.bottom_right)
+
+
+def _blocks(call: Call) -> Iterator[_Block]:
+    """Empty ones are left out: the kernel crashes on one."""
+    band = call.params.band
     for queries, keys in zip(_spans(call, call.queries), _spans(call, call.keys), strict=True):
-        if queries[1].stop > queries[1].start and keys[1].stop > keys[1].start:
-            yield queries, keys
+        square = min(span.rows.stop - span.rows.start for span in (queries, keys))
+        if not square:
+            continue
+        if not band.bottom_right:
+            yield _Block(queries, keys, band.is_bounded)
+            continue
+        # The last queries and keys make a causal square, and all of them see the keys before it.
+        queries, (earlier, last) = _cut(queries, square)[1], _cut(keys, square)
+        yield _Block(queries, last, is_causal=True)
+        if earlier.rows.stop > earlier.rows.start:
+            yield _Block(queries, earlier, is_causal=False, adds_keys=True)
 
 
-def _spans(call: Call, sequences: Sequences) -> list[Span]:
+def _cut(span: _Span, last: int) -> tuple[_Span, _Span]:
+    start, middle, stop = span.rows.start, span.rows.stop - last, span.rows.stop
+    return _Span(span.batch, slice(start, middle)), _Span(span.batch, slice(middle, stop))
+
+
+def _spans(call: Call, sequences: Sequences) -> list[_Span]:
+    if not call.params.is_ragged:
+        return [_Span(slice(None), slice(0, sequences.max_length))]
     lengths = sequences.lengths(call.params.batch_size, call.q.device).tolist()
     if sequences.starts is None:
-        return [(slice(index, index + 1), slice(0, length)) for index, length in enumerate(lengths)]
-    starts = sequences.starts[:-1].tolist()
-    return [(slice(0, 1), slice(at, at + size)) for at, size in zip(starts, lengths, strict=True)]
+        return [_Span(slice(at, at + 1), slice(0, length)) for at, length in enumerate(lengths)]
+    starts = zip(sequences.starts[:-1].tolist(), lengths, strict=True)
+    return [_Span(slice(0, 1), slice(start, start + length)) for start, length in starts]

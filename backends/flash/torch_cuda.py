@@ -15,8 +15,10 @@ _backward_op = torch.ops.aten._flash_attention_backward.default
 
 
 def forward(call: Call) -> Forward:
-    qkv = varlen.operands(call, call.q, call.k, call.v)
-    out, lse, rng_state, *_ = _forward_op(*qkv, return_debug_mask=False, **_options(call))
+    qkv, offsets = varlen.forward_operands(call)
+    out, lse, rng_state, *_ = _forward_op(
+        *qkv, return_debug_mask=False, seqused_k=offsets.used_keys, **_options(call, offsets)
+    )
     return varlen.forward_result(call, out, lse, rng_state)
 
 
@@ -26,13 +28,13 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
         logsumexp=varlen.lse_operand(call, saved.lse),
         rng_state=None if saved.rng_state is None else saved.rng_state.view(torch.uint64),
         unused=None,
-        **_options(call),
+        **_options(call, varlen.offsets_of(call)),
     )
     return varlen.backward_result(call, *grads)
 
 
-def _options(call: Call) -> dict[str, Any]:
-    (left, right, _), offsets = call.params.band, varlen.offsets_of(call)
+def _options(call: Call, offsets: varlen.Offsets) -> dict[str, Any]:
+    left, right, _ = call.params.band
     return {
         "cum_seq_q": offsets.queries,
         "cum_seq_k": offsets.keys,

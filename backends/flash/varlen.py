@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends import dead_rows, pages
 from attn_dispatch.backends.contract import Forward, Gradients
 from attn_dispatch.backends.vendor import aligned
 from attn_dispatch.core.call import Call, Sequences
@@ -20,19 +20,43 @@ class Offsets(NamedTuple):
     max_k: int
     per_sequence: int
     """How many varlen sequences stand for each real one."""
+    used_keys: Tensor | None = None
+    """With these lengths, `keys` only says where each sequence starts."""
+
+
+def forward_operands(call: Call) -> tuple[list[Tensor], Offsets]:
+    q, k, v = call.q, call.k, call.v
+    if call.page_table is None:
+        return operands(call, q, k, v), offsets_of(call)
+    k, v, starts = pages.as_slots(call, call.page_table)
+    return operands(call, q, k, v), offsets_in_cache(call, starts)
+
+
+def offsets_in_cache(call: Call, starts: Tensor) -> Offsets:
+    """Keys may lie anywhere. Each gap between queries is a sequence of its own, with no keys."""
+    used = call.keys.lengths(call.params.batch_size, starts.device)
+    if call.starts_q is not None and call.used_q is None:
+        return Offsets(call.starts_q, starts, *_longest(call), 1, used)
+    queries = _around_gaps(call.queries, call.q, gap_first=True)
+    used = torch.constant_pad_nd(used[:, None], (0, 2)).flatten()
+    return Offsets(queries, starts.repeat_interleave(3)[:-2], *_longest(call), 3, used)
 
 
 def offsets_of(call: Call) -> Offsets:
+    if call.used_q is None and call.used_kv is None:
+        return Offsets(call.starts_q, call.starts_kv, *_longest(call), 1)
+    queries = _around_gaps(call.queries, call.q, gap_first=True)
+    return Offsets(queries, _around_gaps(call.keys, call.k, gap_first=False), *_longest(call), 3)
+
+
+def _longest(call: Call) -> tuple[int, int]:
     max_q, max_k = call.queries.max_length, call.keys.max_length
     if call.params.is_ragged:
         # With one query the kernel assumes that every sequence has exactly one. And it takes
         # max_k for "no limit" on a window's side, which is too few if there are more queries.
         max_q = max(max_q, 2)
         max_k = max(max_k, max_q) if call.params.band.is_bounded else max_k
-    if call.used_q is None and call.used_kv is None:
-        return Offsets(call.starts_q, call.starts_kv, max_q, max_k, 1)
-    queries = _around_gaps(call.queries, call.q, gap_first=True)
-    return Offsets(queries, _around_gaps(call.keys, call.k, gap_first=False), max_q, max_k, 3)
+    return max_q, max_k
 
 
 def operands(call: Call, *tensors: Tensor) -> list[Tensor]:

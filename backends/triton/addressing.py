@@ -24,6 +24,7 @@ class View(NamedTuple):
     """None, or contiguous [b, pages per sequence]. The batch axis then holds pages."""
     pool_size: Any
     page_size: Any
+    """A constant, as every row is divided by it. None if each sequence has a single page."""
 
 
 # In place of None, which Triton 3.6 cannot compare with a tuple that holds one.
@@ -31,7 +32,9 @@ NO_VIEW = View(None, 0, 0, 0, 0, None, None, None, None)
 
 
 def view_of(tensor: Tensor, padding: Tensor | None = None, table: Tensor | None = None) -> View:
-    pages = (None, None, None) if table is None else (table, *tensor.shape[:2])
+    pages: tuple[Any, ...] = None, None, None
+    if table is not None:
+        pages = table, tensor.size(0), tl.constexpr(tensor.size(1)) if table.size(1) > 1 else None
     return View._make((tensor, *tensor.stride(), padding, *pages))
 
 
@@ -89,6 +92,11 @@ def live_rows(view: View, sequence: Sequence, first: tl.tensor, ROWS: tl.constex
 
 
 @triton.jit
+def _in_pool(view: View, pages: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(pages, 0), view.pool_size - 1).to(tl.int64)
+
+
+@triton.jit
 def row_pointers(
     view: View,
     sequence: Sequence,
@@ -98,15 +106,19 @@ def row_pointers(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     corner = head.to(tl.int64) * view.head_stride
-    if view.page_table is None:
-        corner += sequence.batch * view.batch_stride + (sequence.start + first) * view.row_stride
+    if view.page_size is None:
+        batch = sequence.batch
+        if view.page_table is not None:
+            batch = _in_pool(view, tl.load(view.page_table + sequence.number))
+        corner += batch * view.batch_stride + (sequence.start + first) * view.row_stride
         rows = tl.arange(0, ROWS).to(tl.int64) * view.row_stride
     else:
-        positions, size = first + tl.arange(0, ROWS), view.page_size
-        table = view.page_table + sequence.number * (sequence.longest // size)
-        pages = tl.load(table + positions // size, mask=positions < sequence.length, other=0)
-        pages = tl.minimum(tl.maximum(pages, 0), view.pool_size - 1).to(tl.int64)
-        rows = pages * view.batch_stride + (positions % size).to(tl.int64) * view.row_stride
+        positions = (first + tl.arange(0, ROWS)).to(tl.uint32)
+        table = view.page_table + sequence.number * (sequence.longest // view.page_size)
+        exists = positions < sequence.length
+        pages = _in_pool(view, tl.load(table + positions // view.page_size, mask=exists, other=0))
+        rows = pages * view.batch_stride
+        rows += (positions % view.page_size).to(tl.int64) * view.row_stride
     columns = tl.arange(0, COLUMNS).to(tl.int64) * view.column_stride
     return view.data + corner + (rows[:, None] + columns[None, :])
 

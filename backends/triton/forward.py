@@ -14,18 +14,12 @@ from attn_dispatch.backends.triton.addressing import (
 )
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
+from attn_dispatch.backends.triton.fp8 import Descales, as_operand, value_descale, widen_values
 from attn_dispatch.backends.triton.masking import find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
 from attn_dispatch.backends.triton.schedule import assign_tile
-from attn_dispatch.backends.triton.scoring import (
-    Scoring,
-    exponents,
-    finite,
-    power,
-    tile_scores,
-    tile_weights,
-    to_logit,
-)
+from attn_dispatch.backends.triton.scoring import Scoring, tile_scores
+from attn_dispatch.backends.triton.softmax import absorb, add_tile, conclude
 from attn_dispatch.backends.triton.summary import Summary
 from attn_dispatch.backends.triton.walk import plan_walk, step_count, step_row
 
@@ -33,7 +27,7 @@ from attn_dispatch.backends.triton.walk import plan_walk, step_count, step_row
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def forward_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
-    lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, summary: Summary,
+    lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales, summary: Summary,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -48,6 +42,7 @@ def forward_kernel(
     walk = plan_walk(reach, hidden, summary, q_view, queries, head, first, OWN, OTHER)
 
     q = load_rows(q_view, queries, head, first, OWN, DIM_QK, True)
+    q, factor = as_operand(q, k_view.data, descales, head // GROUP, True)
     q_words = load_words(dropout, queries, head, heads, first, OWN, False)
     peak = tl.full([OWN], float("-inf"), tl.float32)
     total = tl.zeros([OWN], tl.float32)
@@ -56,41 +51,27 @@ def forward_kernel(
         for step in range(step_count(walk, EDGE)):
             key = step_row(walk, summary, step, OTHER, EDGE)
             place = Place(queries.number, head, first, key)
-            k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE)
-            v = load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE)
+            k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE).to(q.dtype)
+            v = widen_values(load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE), q)
             k_words = load_words(dropout, keys, head // GROUP, heads // GROUP, key, OTHER, True)
             biases = tile_of(bias, reach, place, OWN, OTHER, EDGE)
             flags = tile_of(hidden, reach, place, OWN, OTHER, True) if EDGE else 0
 
-            scores, _ = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
+            scores, _ = tile_scores(q, k, biases, scoring, reach, place, PRECISION, factor)
             if EDGE:
                 scores = hide(scores, reach, place, flags, k_view, keys)
-            new_peak = tl.maximum(peak, exponents(tl.max(scores, 1), scoring))
-            shift = finite(new_peak) if EDGE or scoring.has_bias is not None else new_peak
-            weights = tile_weights(scores, scoring, shift[:, None])
-            decay = power(peak - shift, scoring)
-            total = total * decay + tl.sum(weights, 1)
+            weights, decay, peak, total = add_tile(scores, peak, total, scoring, EDGE)
             kept = drop(weights, dropout, q_words, k_words).to(v.dtype)
             out = tl.dot(kept, v, out * decay[:, None], input_precision=PRECISION)
-            peak = new_peak
 
     live = live_rows(q_view, queries, first, OWN)
-    peak = tl.where(live, to_logit(peak, scoring), float("-inf"))
-    total = tl.where(live & (total != 0), total, 1.0)
-    row_lse, share = peak + tl.log(total), 1 / total
+    peak, row_lse, share = conclude(peak, total, live, scoring)
     if max_logit is not None:
         tl.atomic_max(max_logit + head, tl.max(peak), sem="relaxed")
     if sinks is not None:
-        row_lse, share = _absorb(tl.load(sinks + head), row_lse, share)
-    store_rows(out_view, queries, head, first, out * rescale(share, dropout)[:, None], DIM_V)
+        row_lse, share = absorb(tl.load(sinks + head).to(tl.float32), row_lse, share)
+    share = rescale(share, dropout) * value_descale(descales, head // GROUP)
+    store_rows(out_view, queries, head, first, out * share[:, None], DIM_V)
     rows = first + tl.arange(0, OWN)
     lse += statistics_offset(queries, head, heads)
     tl.store(lse + rows, row_lse, mask=rows < queries.writable)
-
-
-@triton.jit
-def _absorb(sink: tl.tensor, lse: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    top = tl.maximum(lse, sink)
-    of_keys = tl.exp(lse - finite(top))
-    total = tl.maximum(of_keys + tl.exp(sink - finite(top)), 1.0)
-    return top + tl.log(total), share * of_keys / total

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.addressing import Sequence, View, live_rows
-from attn_dispatch.backends.triton.pairs import Pairs, Place, load_pairs
+from attn_dispatch.backends.triton.pairs import Pairs, Place, load_pairs, own_rows
 
 
 class Reach(NamedTuple):
@@ -67,7 +67,7 @@ def hide(
     """The scores of an edge tile, with -inf for each pair that is not visible."""
     OWN: tl.constexpr = scores.shape[0]
     OTHER: tl.constexpr = scores.shape[1]
-    own = place.first + tl.arange(0, OWN)
+    own = own_rows(place, OWN)
     lowest = own + reach.low - place.other_first
     highest = tl.minimum(own + reach.high, reach.other_length - 1) - place.other_first
     other = tl.arange(0, OTHER)[None, :]

@@ -28,12 +28,20 @@ _NO_PAIRS = Pairs(*[None] * len(Pairs._fields))
 
 
 class Place(NamedTuple):
-    """Of a tile among all the scores."""
+    """Of a tile among all the scores.
+
+    In a tile that holds several heads, `head` is [OWN, 1] and `first` is each row's position.
+    """
 
     sequence: tl.tensor
     head: tl.tensor
     first: tl.tensor
     other_first: tl.tensor
+
+
+@triton.jit
+def own_rows(place: Place, OWN: tl.constexpr) -> tl.tensor:
+    return place.first if len(place.first.shape) == 1 else place.first + tl.arange(0, OWN)
 
 
 def pairs_of(tensor: Tensor | None) -> Pairs:
@@ -52,6 +60,8 @@ def _along(
     """The offset of the first row, the offsets of all from there, and which are in bounds."""
     if stride is None:
         corner, offsets, inside = 0, tl.zeros([1], tl.int64), tl.full([1], 1, tl.int1)
+    elif len(first.shape) == 1:
+        corner, offsets, inside = 0, first.to(tl.int64) * stride, first < length
     else:
         corner, offsets = first.to(tl.int64) * stride, tl.arange(0, ROWS).to(tl.int64) * stride
         inside = first + tl.arange(0, ROWS) < (length if size is None else size)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.masking import Reach
-from attn_dispatch.backends.triton.pairs import Place
+from attn_dispatch.backends.triton.pairs import Place, own_rows
 from attn_dispatch.core.call import Call
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -71,10 +71,11 @@ def tile_scores(
     reach: Reach,
     place: Place,
     PRECISION: tl.constexpr,
+    descale: tl.tensor = 1.0,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, none hidden yet, and the derivative of their softcap."""
-    scores, unit = tl.dot(own, tl.trans(other), input_precision=PRECISION), _unit(scoring)
-    dcap = 1.0
+    scores = tl.dot(own, tl.trans(other), input_precision=PRECISION) * descale
+    unit, dcap = _unit(scoring), 1.0
     if scoring.softcap is not None:
         scores = _tanh(scores * (scoring.scale / scoring.softcap), own.dtype == tl.float32)
         dcap = 1 - scores * scores
@@ -82,7 +83,7 @@ def tile_scores(
         scores, unit = scores * unit + bias.to(tl.float32), 1.0
     if scoring.slopes is not None:
         slope = tl.load(scoring.slopes + place.sequence * scoring.slopes_stride + place.head)
-        diagonal = place.first + tl.arange(0, own.shape[0]) + reach.diagonal - place.other_first
+        diagonal = own_rows(place, own.shape[0]) + reach.diagonal - place.other_first
         others = tl.arange(0, other.shape[0]).to(tl.float32)
         distance = tl.abs(diagonal.to(tl.float32)[:, None] - others[None, :])
         scores = tl.fma(distance, slope * (-1 / unit), scores)

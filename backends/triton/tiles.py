@@ -5,9 +5,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from attn_dispatch import configs
+from attn_dispatch.backends.triton.addressing import tile_width
 from attn_dispatch.core.call import Call
 
 EXTRAS = (
@@ -22,6 +24,7 @@ EXTRAS = (
     "unaligned",
 )
 """What makes a kernel need more registers or shared memory."""
+_INTERPRETER_CORES = 8
 
 
 class Tile(NamedTuple):
@@ -63,8 +66,8 @@ def _is_unaligned(pairs: Tensor | None) -> bool:
 
 
 @cache
-def table() -> list[dict[str, Any]]:
-    return tomllib.loads((configs.ROOT / "triton_tiles.toml").read_text("utf-8"))["tiles"]
+def table(name: str = "tiles") -> list[dict[str, Any]]:
+    return tomllib.loads((configs.ROOT / "triton_tiles.toml").read_text("utf-8"))[name]
 
 
 @cache
@@ -84,6 +87,29 @@ def _look_up(sm: int, fp32: bool, dim_qk: int, dim_v: int, extras: tuple[bool, .
 
 def tiles_in(row: dict[str, Any]) -> Tiles:
     return Tiles(*(Tile(*row.get(kernel, row["dq"])) for kernel in Tiles._fields))
+
+
+def decode_tile_of(call: Call) -> tuple[Tile, int]:
+    """And how many programs keep the GPU's memory busy."""
+    q, k = call.q, call.k
+    rows = call.queries.max_length * q.size(2) // k.size(2)
+    width = tile_width(q.size(3)) + tile_width(call.v.size(3))
+    has_pairs = call.bias is not None or call.hidden is not None
+    sizes = q.element_size(), k.element_size()
+    tile, per_core = _look_up_decode(architecture(q.device), rows, width, *sizes, has_pairs)
+    return tile, per_core * cores(q.device)
+
+
+def _look_up_decode(sm, rows, width, q_size, k_size, has_pairs):
+    own = min(max(triton.next_power_of_2(rows), 16), 64)
+    return Tile(own, 64 if sm else 32, 4, 3), 3
+
+
+@cache
+def cores(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETER_CORES
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @cache
