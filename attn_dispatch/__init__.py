@@ -6,7 +6,9 @@ from attn_dispatch.core.mask import check_set_window_size
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.nn import (
+    CacheFullError,
     DotProductAttention,
+    InferenceParams,
     MultiheadAttention,
     RotaryPositionEmbedding,
     TransformerLayer,
@@ -22,8 +24,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AttentionParams",
+    "CacheFullError",
     "Decision",
     "DotProductAttention",
+    "InferenceParams",
     "MultiheadAttention",
     "NoBackendError",
     "Platform",

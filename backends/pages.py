@@ -11,7 +11,7 @@ _LARGEST_PAGE = 256
 
 
 def as_slots(call: Call, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """k and v as [1, rows, heads, dim], and int32 [b + 1]: where each sequence starts, in any order.
+    """k and v as [1, rows, heads, dim], and int32 [b + 1]: each sequence's start, in any order.
 
     Sequences of one page stay where they are. Others are copied, as wide as the table is.
     """

@@ -3,9 +3,12 @@
 import pytest
 import torch
 from torch import nn
-from transformers import GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from attn_dispatch import RotaryPositionEmbedding, TransformerLayer, thd_arguments
+from examples.generation import __main__ as example
+from examples.generation.batching import Job, generate
+from examples.generation.model import GPT2, layer_from
 
 NO_DROPOUT = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
 CONCATENATED = {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
@@ -21,26 +24,53 @@ def renamed(source, prefixes):
     }
 
 
+@pytest.fixture(scope="module")
+def gpt2():
+    return GPT2LMHeadModel.from_pretrained("openai-community/gpt2", attn_implementation="eager")
+
+
 @torch.no_grad()
-def test_the_published_gpt2():
-    gpt2 = GPT2LMHeadModel.from_pretrained("openai-community/gpt2", attn_implementation="eager")
-    prefixes = {
-        "ln_1.": "self_attention.layernorm_qkv.layer_norm_",
-        "attn.c_attn.": "self_attention.layernorm_qkv.",
-        "attn.c_proj.": "self_attention.proj.",
-        "ln_2.": "layernorm_mlp.layer_norm_",
-        "mlp.c_fc.": "layernorm_mlp.fc1_",
-        "mlp.c_proj.": "layernorm_mlp.fc2_",
-    }
+def test_the_published_gpt2(gpt2):
     body, tokens = gpt2.transformer, torch.randint(50257, (2, 48))
     x = (body.wte(tokens) + body.wpe.weight[:48]).transpose(0, 1)
     for block in body.h:
-        layer = TransformerLayer(768, 3072, 12, device="meta", **CONCATENATED).eval()
-        state = {key: value.t() for key, value in renamed(block, prefixes).items()}
-        layer.load_state_dict(state, assign=True)
-        x = layer(x)
+        x = layer_from(block, gpt2.config)(x)
     logits = gpt2.lm_head(body.ln_f(x)).transpose(0, 1)
     torch.testing.assert_close(logits, gpt2(tokens).logits, atol=1e-3, rtol=1e-5)
+
+
+def check_greedy_tokens(published, prompts):
+    jobs = [(prompt, 4 + 5 * number) for number, prompt in enumerate(prompts)]
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    expected = []
+    for prompt, count in jobs:
+        ids = torch.tensor([prompt], device=published.device)
+        tokens = published.generate(ids, attention_mask=ids >= 0, max_new_tokens=count, **options)
+        expected.append(tokens[0, len(prompt) :].tolist())
+    model = GPT2(published)
+    for paging in ({}, {"is_paged": True, "page_size": 4}):
+        ours = [Job(*job) for job in jobs]
+        assert len(list(generate(model, model.new_cache(3, **paging), ours, 8))) == len(jobs)
+        assert [job.answer for job in ours] == expected
+    return model
+
+
+def test_greedy_gpt2_gives_the_tokens_of_transformers(gpt2):
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    check_greedy_tokens(gpt2, [tokenizer.encode(prompt) for prompt in example.PROMPTS[:5]])
+
+
+@pytest.mark.gpu
+def test_greedy_tokens_of_a_random_gpt2_in_a_cuda_graph():
+    config = GPT2Config(n_layer=2, n_embd=128, n_head=2, initializer_range=0.3)
+    prompts = [torch.randint(999, (length,)).tolist() for length in (3, 600, 1, 17, 40)]
+    model = check_greedy_tokens(GPT2LMHeadModel(config).cuda().eval(), prompts)
+    assert model.layers[0].last_decision.backend == "triton"
+
+
+def test_the_generation_example(capsys):
+    example.main(["The capital of France is", "One, two, three,"], new_tokens=2, fp8=True)
+    assert "-> ' four,'" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("attn_input_format", ["bshd", "thd"])

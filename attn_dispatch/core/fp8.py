@@ -16,7 +16,7 @@ def quantize_fp8(
     """The tensor in e4m3, and the fp32 descale that gives its values back.
 
     The largest finite magnitude lands on the largest FP8 value. With `num_gqa_groups`, the number
-    of KV heads, each group of heads has a descale of its own; `qkv_format` says where the heads are.
+    of KV heads, each group of heads has its own descale; `qkv_format` says where the heads are.
     """
     check_tensor("tensor", tensor)
     check_frozen("tensor", tensor)

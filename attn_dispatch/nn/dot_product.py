@@ -15,6 +15,8 @@ from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_padding_mask
 from attn_dispatch.functional import attend
 from attn_dispatch.nn.alibi import default_alibi_slopes
+from attn_dispatch.nn.cached_attention import attend_with_cache
+from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
 from attn_dispatch.ops.compiling import is_selectively_checkpointed, is_traced, outside_graphs
 from attn_dispatch.selection.decision import Decision
@@ -121,11 +123,13 @@ class DotProductAttention(TEModule):
         core_attention_bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         *,
+        inference_params: InferenceParams | None = None,
         softcap: float | None = None,
         **te_arguments: Any,
     ) -> Any:
         """The output, [s, b, h * d_v] for sbhd, [t, h * d_v] for thd and else [b, s, h * d_v]."""
         refuse_unsupported(type(self).__name__, te_arguments)
+        cache = cache_of(inference_params)
         q, k, v = query_layer, key_layer, value_layer
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         self._check_heads(qkv_format, q, k, v)
@@ -134,7 +138,8 @@ class DotProductAttention(TEModule):
             bottom_right_diagonal = self.bottom_right_diagonal
         window_size = self.window_size if window_size is None else window_size
         tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
-        if self.attention_type == "self" and q.size(tokens) == k.size(tokens):
+        is_square = q.size(tokens) == k.size(tokens) and cache is None
+        if self.attention_type == "self" and is_square:
             attention_mask = _pad_queries_too(attention_mask, mask_type)
         softcap = te_softcap(self.softcap if softcap is None else softcap)
         if core_attention_bias_type == "pre_scale_bias" and softcap is not None:
@@ -169,8 +174,10 @@ class DotProductAttention(TEModule):
             return_max_logit=self.return_max_logit,
             backend=self.backend,
         )
+        if cache is not None:
+            result = attend_with_cache(request, cache, self.layer_number, self._scopes)
         # A policy would not watch this recompute, which would then take another path.
-        if (
+        elif (
             checkpoint_core_attention
             and torch.is_grad_enabled()
             and not is_selectively_checkpointed()

@@ -12,6 +12,7 @@ from attn_dispatch.core.errors import as_integer, as_probability, check_choice
 from attn_dispatch.core.mask import MASK_TYPES
 from attn_dispatch.core.precision import as_autocast
 from attn_dispatch.nn.drop_path import drop_path
+from attn_dispatch.nn.inference import InferenceParams
 from attn_dispatch.nn.mlp import ACTIVATIONS, LayerNormMLP
 from attn_dispatch.nn.multihead import STATE_FORMATS, Angles, MultiheadAttention
 from attn_dispatch.nn.norms import Norm, as_normalization
@@ -182,6 +183,7 @@ class TransformerLayer(TEModule):
         enc_dec_bottom_right_diagonal: bool | None = None,
         *,
         rotary_pos_emb: Angles | None = None,
+        inference_params: InferenceParams | None = None,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_kv: Tensor | None = None,
         cu_seqlens_q_padded: Tensor | None = None,
@@ -199,11 +201,12 @@ class TransformerLayer(TEModule):
         refuse_unsupported(type(self).__name__, te_arguments)
         self.self_attention.check_states("hidden_states", hidden_states)
         self._check_encoder_side(encoder_output, enc_dec_attn_mask)
-        if self.layer_type == "encoder":
+        if self.layer_type == "encoder" and inference_params is None:
             _check_same("cu_seqlens_{}", cu_seqlens_q, cu_seqlens_kv)
             _check_same("cu_seqlens_{}_padded", cu_seqlens_q_padded, cu_seqlens_kv_padded)
         shared = {
             "rotary_pos_emb": rotary_pos_emb,
+            "inference_params": inference_params,
             "cu_seqlens_q": cu_seqlens_q,
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
             "max_seqlen_q": max_seqlen_q,
@@ -213,6 +216,11 @@ class TransformerLayer(TEModule):
             "softcap": softcap,
             "checkpoint_core_attention": checkpoint_core_attention,
         }
+        of_keys = {
+            "cu_seqlens_kv": cu_seqlens_kv,
+            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+            "max_seqlen_kv": max_seqlen_kv,
+        }
         attend_to_self = partial(
             self.self_attention,
             attention_mask=attention_mask,
@@ -220,6 +228,7 @@ class TransformerLayer(TEModule):
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             **shared,
+            **(of_keys if inference_params is not None and self.layer_type == "encoder" else {}),
         )
         of_encoder = {
             "encoder_output": encoder_output,
@@ -227,9 +236,7 @@ class TransformerLayer(TEModule):
             "attn_mask_type": enc_dec_attn_mask_type,
             "window_size": enc_dec_window_size,
             "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
-            "cu_seqlens_kv": cu_seqlens_kv,
-            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
-            "max_seqlen_kv": max_seqlen_kv,
+            **of_keys,
             **shared,
         }
         offsets = cu_seqlens_q, cu_seqlens_q_padded

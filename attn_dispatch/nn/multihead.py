@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.errors import as_integer, check_choice
+from attn_dispatch.core.mask import OPEN, check_set_window_size
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.nn.dot_product import DotProductAttention
+from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
 from attn_dispatch.nn.rope import Tokens, rotate, turns_of
-from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported
+from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
+from attn_dispatch.ops.compiling import is_traced
 
 STATE_FORMATS = ("sbhd", "bshd", "thd")
 Angles = Tensor | tuple[Tensor, Tensor]
@@ -156,6 +159,7 @@ class MultiheadAttention(TEModule):
         bottom_right_diagonal: bool | None = None,
         *,
         rotary_pos_emb: Angles | None = None,
+        inference_params: InferenceParams | None = None,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_kv: Tensor | None = None,
         cu_seqlens_q_padded: Tensor | None = None,
@@ -171,7 +175,13 @@ class MultiheadAttention(TEModule):
     ) -> Any:
         """The output; or a tuple of it, then the bias and the normalized input if asked for."""
         refuse_unsupported(type(self).__name__, te_arguments)
-        q, k, v, normalized = self._project(hidden_states, encoder_output)
+        cache = cache_of(inference_params)
+        q, k, v, normalized = self._project(hidden_states, encoder_output, cache is not None)
+        if self.attention_type == "cross" and cache is not None:
+            self._check_is_positionless(attn_mask_type, window_size, core_attention_bias_type)
+            if self.qkv_format == "thd" and cu_seqlens_q is None and cu_seqlens_kv is not None:
+                cu_seqlens_q = cache.buffers_on(q.device).new_offsets(len(cu_seqlens_kv) - 1)
+                max_seqlen_q = cache.most_new if max_seqlen_q is None else max_seqlen_q
         if self.attention_type == "cross" and cu_seqlens_q is not None and cu_seqlens_kv is None:
             cu_seqlens_kv = self._whole_sequences(k)
 
@@ -182,6 +192,11 @@ class MultiheadAttention(TEModule):
             keys = Tokens(
                 "_kv", self.qkv_format, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv
             )
+            if inference_params is not None:
+                queries = _in_cache(inference_params, q, self.qkv_format)
+                keys = keys if self.attention_type == "cross" else queries
+            else:
+                keys = keys.or_those_of(queries)
             q, k = self._rotate(q, k, rotary_pos_emb, queries, keys)
         if not self.qk_norm_before_rope:
             q, k = self._normalize(q, k)
@@ -205,6 +220,7 @@ class MultiheadAttention(TEModule):
             core_attention_bias=core_attention_bias,
             alibi_slopes=alibi_slopes,
             softcap=softcap,
+            inference_params=inference_params if self.attention_type == "self" else None,
         )
         if self.return_bias:
             out, bias = self.proj(context, add_bias=False), self.proj.bias
@@ -226,7 +242,9 @@ class MultiheadAttention(TEModule):
         if not states.is_floating_point():
             raise TypeError(f"{name} has dtype {states.dtype}; expected a floating-point dtype")
 
-    def _project(self, states: Tensor, encoder_output: Tensor | None) -> tuple[Tensor, ...]:
+    def _project(
+        self, states: Tensor, encoder_output: Tensor | None, is_step: bool
+    ) -> tuple[Tensor, ...]:
         """q, k, v and the normalized states."""
         self.check_states("hidden_states", states)
         if (encoder_output is None) == (self.attention_type == "cross"):
@@ -234,11 +252,22 @@ class MultiheadAttention(TEModule):
                 f"encoder_output is {'missing' if encoder_output is None else 'given'} with "
                 f"attention_type={self.attention_type!r}; expected one exactly for 'cross'"
             )
-        parts, normalized = getattr(self, self._first)(states)
+        parts, normalized = getattr(self, self._first)(states, is_step)
         if encoder_output is not None:
             self.check_states("encoder_output", encoder_output)
             parts = [*parts, *self.key_value(encoder_output)[0]]
         return *parts, normalized
+
+    def _check_is_positionless(
+        self, mask_type: str | None, window: Sequence[int] | None, bias_type: str
+    ) -> None:
+        """Cross-attention keeps no cache, so it would take a step's first query for position 0."""
+        mask_type = te_mask_type(self.attn_mask_type if mask_type is None else mask_type)
+        window = check_set_window_size(mask_type, self.window_size if window is None else window)
+        if window != (OPEN, OPEN) or bias_type == "alibi":
+            raise ValueError(
+                "with inference_params, cross-attention takes no causal mask, window or ALiBi"
+            )
 
     def _whole_sequences(self, k: Tensor) -> Tensor:
         """The encoder's offsets. Left out, they would be taken to be the decoder's."""
@@ -257,12 +286,16 @@ class MultiheadAttention(TEModule):
     ) -> tuple[Tensor, Tensor]:
         is_pair = isinstance(angles, (tuple, list)) and len(angles) == 2
         of_q, of_k = angles if is_pair else (angles, angles)
-        keys = keys.or_those_of(queries)
         turns_q = turns_k = turns_of("rotary_pos_emb", of_q, q, queries)
         if is_pair or self.attention_type == "cross" or not keys.lie_as(queries):
             turns_k = turns_of("rotary_pos_emb", of_k, k, keys)
         interleaved = self.rotary_pos_interleaved
         return rotate(q, turns_q, interleaved), rotate(k, turns_k, interleaved)
+
+
+def _in_cache(params: InferenceParams, q: Tensor, qkv_format: str) -> Tokens:
+    longest = None if is_traced() else max(params.sequences.values(), default=0)
+    return Tokens("_q", qkv_format, max_seqlen=longest, positions=params.positions(q, qkv_format))
 
 
 def _head_dim(hidden_size: int, heads: int, kv_channels: int | None) -> int:

@@ -48,8 +48,11 @@ class HeadProjection(AfterNorm):
         for weight, bias in self._matrices():
             self.initializer(weight, bias)
 
-    def forward(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each part as [..., heads, head size], a view of a product; and the normalized input."""
+    def forward(self, x: Tensor, is_step: bool = False) -> tuple[list[Tensor], Tensor]:
+        """Each part as [..., heads, head size], a view of a product; and the normalized input.
+
+        In a decoding step the queries are far smaller than the weight, and may be a copy.
+        """
         x, matrices = self.normalize(x), self._matrices()
         if len(matrices) == len(self.heads):
             return [self._project(x, weight, bias) for weight, bias in matrices], x
@@ -57,6 +60,10 @@ class HeadProjection(AfterNorm):
         if self.groups == self.heads[0]:
             mixed = self._project(x, weight, bias).unflatten(-2, (self.groups, -1))
             return list(mixed.unbind(-2)), x
+        if self.groups > 1 and is_step:
+            mixed = self._project(x, weight, bias).unflatten(-2, (self.groups, -1))
+            parts = mixed.split([count // self.groups for count in self.heads], -2)
+            return [part.flatten(-3, -2) for part in parts], x
         if self.groups > 1:
             # No stride steps through interleaved groups of queries, so sort the weight's rows.
             weight, bias = self._by_part(weight), None if bias is None else self._by_part(bias)

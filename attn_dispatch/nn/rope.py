@@ -1,7 +1,7 @@
 """Rotary position embeddings: the table of angles, and turning heads by it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +93,8 @@ class Tokens(NamedTuple):
     cu_seqlens_padded: Tensor | None = None
     max_seqlen: int | None = None
     start_positions: Tensor | None = None
+    positions: Tensor | None = None
+    """Of every token, along the format's leading axes. `max_seqlen` then bounds them."""
 
     def or_those_of(self, queries: "Tokens") -> "Tokens":
         """As in attention, the queries' arguments stand for keys that have no offsets."""
@@ -141,7 +143,9 @@ def turns_of(name: str, angles: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor,
     """The cosines and sines for x, shaped to broadcast over it."""
     _check_angles(name, angles, x)
     table, qkv_format, first = angles[:, 0, 0], tokens.qkv_format, tokens.start_positions
-    if qkv_format == "thd":
+    if tokens.positions is not None:
+        chosen = _rows(name, table, tokens.positions, tokens.max_seqlen).unsqueeze(-2)
+    elif qkv_format == "thd":
         chosen = _rows(name, table, *_packed_positions(x, tokens))[:, None]
     else:
         length = x.size(qkv_format.index("s"))
@@ -176,7 +180,8 @@ def _packed_positions(x: Tensor, tokens: Tokens) -> tuple[Tensor, int | None]:
     offsets = check_offsets(tokens.side, tokens.cu_seqlens, padded, x.device)
     sequence, positions = locate_tokens(x.size(0), offsets, padded)
     if first is None:
-        return positions, tokens.max_seqlen
+        is_known = isinstance(tokens.max_seqlen, int) and not is_traced()
+        return positions, min(cast(int, tokens.max_seqlen), x.size(0)) if is_known else None
     _check_starts(first, offsets.size(0) - 1, x.device)
     return positions + torch.cat((first, first.new_zeros(1)))[sequence], None
 
@@ -186,8 +191,8 @@ def _rows(name: str, table: Tensor, positions: Tensor, bound: int | None) -> Ten
     if not is_traced() and positions.numel():
         if positions.is_cpu:
             _check_reach(name, table, int(positions.max()) + 1)
-        elif isinstance(bound, int):
-            _check_reach(name, table, min(bound, positions.size(0)))
+        elif bound is not None:
+            _check_reach(name, table, bound)
     return nn.functional.embedding(positions, table)
 
 

@@ -113,12 +113,13 @@ def row_pointers(
         corner += batch * view.batch_stride + (sequence.start + first) * view.row_stride
         rows = tl.arange(0, ROWS).to(tl.int64) * view.row_stride
     else:
-        positions = (first + tl.arange(0, ROWS)).to(tl.uint32)
+        positions = first + tl.arange(0, ROWS)
         table = view.page_table + sequence.number * (sequence.longest // view.page_size)
         exists = positions < sequence.length
-        pages = _in_pool(view, tl.load(table + positions // view.page_size, mask=exists, other=0))
-        rows = pages * view.batch_stride
-        rows += (positions % view.page_size).to(tl.int64) * view.row_stride
+        # Unsigned, a division by a power of two is one shift.
+        positions, size = positions.to(tl.uint32), tl.cast(view.page_size, tl.uint32)
+        pages = _in_pool(view, tl.load(table + positions // size, mask=exists, other=0))
+        rows = pages * view.batch_stride + (positions % size).to(tl.int64) * view.row_stride
     columns = tl.arange(0, COLUMNS).to(tl.int64) * view.column_stride
     return view.data + corner + (rows[:, None] + columns[None, :])
 
@@ -149,6 +150,22 @@ def load_rows(
     else:
         rows = tl.load(pointers)
     return rows
+
+
+@triton.jit
+def load_keys_and_values(
+    k: View, v: View, keys: Sequence, head: tl.tensor, first: tl.tensor,
+    ROWS: tl.constexpr, DIM_K: tl.constexpr, DIM_V: tl.constexpr, EDGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Both go by k's padding and pages, so that the compiler looks those up once."""
+    beside = View(
+        v.data, v.batch_stride, v.row_stride, v.head_stride, v.column_stride,
+        k.padding, k.page_table, k.pool_size, k.page_size,
+    )  # fmt: skip
+    return (
+        load_rows(k, keys, head, first, ROWS, DIM_K, EDGE),
+        load_rows(beside, keys, head, first, ROWS, DIM_V, EDGE),
+    )
 
 
 @triton.jit

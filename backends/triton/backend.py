@@ -7,24 +7,22 @@ import triton
 from torch import Tensor
 
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
-from attn_dispatch.backends.triton import splits
-from attn_dispatch.backends.triton.addressing import NO_VIEW, View, view_of
+from attn_dispatch.backends.triton.addressing import NO_VIEW
 from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
-from attn_dispatch.backends.triton.decode import decode_kernel
+from attn_dispatch.backends.triton.decode import decode, is_decoding
 from attn_dispatch.backends.triton.forward import forward_kernel
-from attn_dispatch.backends.triton.fp8 import descales_of, in_pairs
+from attn_dispatch.backends.triton.fp8 import descales_of
 from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
-from attn_dispatch.backends.triton.tiles import Tile, Tiles, decode_tile_of, tiles_of
+from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN, Band
 
 _NO_BAND = Band(OPEN, OPEN, False)
-_MAX_DECODED_TOKENS = 127
 
 if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
     # Triton builds a driver stub with the host's C compiler. Without one, this import should fail.
@@ -38,7 +36,7 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     results = arguments.query_view(out), lse, _readable(call.sinks)
     if tiles is None and is_decoding(call):
-        _decode(arguments, *results)
+        decode(arguments, *results)
     else:
         tile = (tiles or tiles_of(call)).forward
         _launch(forward_kernel, arguments, tile, *results, max_logit, descales_of(call))
@@ -83,38 +81,6 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     tile = tiles_of(arguments.call).dq
     _launch(dq_kernel, arguments, tile, out, dout, NO_VIEW, saved.lse, None, deltas, None, False)
     return deltas
-
-
-def is_decoding(call: Call) -> bool:
-    """The same in either grad mode and at any greater key length, so that the kernel is too."""
-    params, tokens = call.params, call.queries.max_length
-    is_step = tokens == 1 or (tokens <= _MAX_DECODED_TOKENS and tokens < call.keys.max_length)
-    return is_step and not (params.attention_dropout or params.return_max_logit)
-
-
-def _decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -> None:
-    call, tokens = arguments.call, arguments.call.queries.max_length
-    (tile, programs), heads_kv = decode_tile_of(call), call.k.size(2)
-    lanes = heads_kv * triton.cdiv(tokens * call.q.size(2) // heads_kv, tile.own)
-    plan = splits.plan(call, programs // lanes, tile)
-    q, k, v = arguments.qkv
-    if call.v.element_size() == 1 and call.q.element_size() < 4 and call.v.size(3) > 16:
-        v = view_of(in_pairs(call.v), v.padding, v.page_table)
-    decode_kernel[(plan.bound * lanes,)](
-        q,
-        k,
-        v,
-        out,
-        lse,
-        sinks,
-        descales_of(call),
-        plan.parts,
-        tokens,
-        plan.wanted,
-        plan.fewest,
-        **arguments.for_kernel(tile, owns_keys=False),
-    )
-    splits.merge(call, plan.parts, out, lse)
 
 
 def _readable(sinks: Tensor | None) -> Tensor | None:

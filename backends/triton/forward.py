@@ -7,6 +7,7 @@ from attn_dispatch.backends.triton.addressing import (
     View,
     find_sequence,
     live_rows,
+    load_keys_and_values,
     load_rows,
     statistics_offset,
     store_rows,
@@ -51,8 +52,10 @@ def forward_kernel(
         for step in range(step_count(walk, EDGE)):
             key = step_row(walk, summary, step, OTHER, EDGE)
             place = Place(queries.number, head, first, key)
-            k = load_rows(k_view, keys, head // GROUP, key, OTHER, DIM_QK, EDGE).to(q.dtype)
-            v = widen_values(load_rows(v_view, keys, head // GROUP, key, OTHER, DIM_V, EDGE), q)
+            k, v = load_keys_and_values(
+                k_view, v_view, keys, head // GROUP, key, OTHER, DIM_QK, DIM_V, EDGE
+            )
+            k, v = k.to(q.dtype), widen_values(v, q)
             k_words = load_words(dropout, keys, head // GROUP, heads // GROUP, key, OTHER, True)
             biases = tile_of(bias, reach, place, OWN, OTHER, EDGE)
             flags = tile_of(hidden, reach, place, OWN, OTHER, True) if EDGE else 0

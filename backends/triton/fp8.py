@@ -13,6 +13,7 @@ from attn_dispatch.core.call import Call
 _HALF_PEAK = tl.constexpr(2.0**14)
 _EXPONENT_BITS = tl.constexpr(0x7F800000)
 _ELEMENTS_PER_PROGRAM = 8192
+_NARROWEST_TILE = 16
 _EVEN_BYTES, _ODD_BYTES = (
     tl.constexpr(
         "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $1, 0, 0x3120; "
@@ -82,14 +83,15 @@ def widen_values(v: tl.tensor, q: tl.tensor) -> tl.tensor:
     return v.to(tl.float16) if q.dtype.is_fp8() else v.to(q.dtype)
 
 
-def in_pairs(v: Tensor) -> Tensor:
+def in_pairs(v: Tensor, query_dtype: torch.dtype) -> Tensor:
     """FP8 values as int16, two columns to an element, where their layout allows that.
 
     The tensor cores take values transposed, and a GPU transposes bytes only one at a time.
     """
     *outer, last = v.stride()
-    is_even = not (outer[0] | outer[1] | outer[2] | v.size(3) | v.storage_offset()) % 2
-    return v.view(torch.int16) if v.element_size() == 1 and last == 1 and is_even else v
+    is_even = not (outer[0] | outer[1] | outer[2] | v.size(3) | int(v.storage_offset())) % 2
+    fits = last == 1 and is_even and v.size(3) > _NARROWEST_TILE and query_dtype != torch.float32
+    return v.view(torch.int16) if fits else v
 
 
 @triton.jit
@@ -118,8 +120,8 @@ def dequantize(rows: Tensor, descale: Tensor | None) -> Tensor:
 
 @triton.jit
 def _dequantize_kernel(
-    source: tl.tensor, out: tl.tensor, factors: tl.tensor, stride: int,
-    size: int, group_size: int, groups: int, BLOCK: tl.constexpr,
+    source: tl.tensor, out: tl.tensor, factors: tl.tensor, stride: tl.tensor,
+    size: tl.tensor, group_size: tl.tensor, groups: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     factor = _descale(factors, stride, 0 if group_size is None else at // group_size % groups)

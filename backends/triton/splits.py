@@ -1,7 +1,11 @@
-"""Cutting each sequence's keys into pieces that fill the GPU, and merging the pieces' results.
+"""Sharing a decode step's work evenly among the programs that fill the GPU, and merging results.
 
-The lengths live on the device and may be far from equal, so every program works out the plan from
-them. The launch depends only on bounds, and a CUDA graph stays balanced as the lengths change.
+An item is one tile of one sequence's queries. It takes a unit of work to start, and one for each
+step over its keys. The units of all items lie end to end, and each program takes an equal share. So
+it may finish an item that others began, do some whole, and begin one more.
+
+The lengths live on the device, where every program works out its share. The launch depends only on
+bounds, so a CUDA graph stays balanced as the lengths change.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from attn_dispatch.backends.triton.addressing import (
     View,
@@ -16,113 +22,148 @@ from attn_dispatch.backends.triton.addressing import (
     statistics_offset,
     tile_width,
 )
+from attn_dispatch.backends.triton.groups import row_offsets, token_and_head
 from attn_dispatch.backends.triton.scoring import finite
-from attn_dispatch.backends.triton.tiles import Tile
+from attn_dispatch.backends.triton.tiles import Tile, architecture
 from attn_dispatch.core.call import Call
 
-MAX_SEQUENCES = tl.constexpr(512)
+MAX_ITEMS = tl.constexpr(1024)
 """More fill any GPU as they are."""
-_PIECES_PER_STEP = tl.constexpr(32)
-_MERGE_PROGRAMS = 2048
-# A shorter piece would not pay for writing its result and reading it back.
+# A smaller share would not pay for writing its result and reading it back.
 _MIN_KEYS, _MIN_KEYS_PER_ROW = 256, 8
-
-
-class Parts(NamedTuple):
-    """Where the pieces of a sequence that is cut leave their results."""
-
-    out: Any
-    """fp32 [pieces, tokens, heads, d_v]."""
-    lse: Any
-    ranges: Any
-    """int32 [b, 2]: each sequence's first piece, and the one after its last."""
+_FEW_KEYS = 2048
+"""Among sequences this short, none can keep the others waiting for long."""
+_FULL_WAVES = 0.85
+_MERGE_ROWS = 1024
 
 
 class Plan(NamedTuple):
-    wanted: int
-    """About how many pieces to cut all the keys into. 0 leaves every sequence whole."""
-    fewest: int
-    """Steps in a piece."""
-    bound: int
-    """On the pieces of all sequences together. Each has at least one."""
-    parts: Parts
+    tiles: int
+    """For each sequence."""
+    shares: int
+    """For each KV head. With 0, each item has a program of its own."""
+    smallest_share: int
+    part_rows: int
 
 
-class Piece(NamedTuple):
-    sequence: tl.tensor
-    first: tl.tensor
-    """The number of the sequence's first piece, among those of all sequences."""
-    count: tl.tensor
+class Parts(NamedTuple):
+    """The results of items that are cut. Share s has slot 2s, and for one it begins 2s + 1."""
+
+    out: Any
+    """fp32 [slots, KV heads, part rows, d_v]."""
+    lse: Any
+    cuts: Any
+    """int32 [shares, 2]: the item that each begins, and the share that finishes it."""
 
 
-def plan(call: Call, wanted: int, tile: Tile) -> Plan:
-    sequences, tokens = call.params.batch_size, call.queries.max_length
-    fewest = triton.cdiv(max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own), tile.other)
-    most_steps = triton.cdiv(call.params.keys_per_query + tokens - 1, tile.other)
-    if wanted < 2 or most_steps < 2 * fewest or sequences > MAX_SEQUENCES.value:
-        wanted = 0
-    bound = sequences + max(wanted - 1, 0)
-    rows = bound * tokens * call.q.size(2) if wanted else 0
-    parts = Parts(
+def plan_for(call: Call, tile: Tile, programs: int) -> Plan:
+    params, tokens = call.params, call.queries.max_length
+    rows = tokens * params.num_heads // params.num_gqa_groups
+    tiles, shares = -(-rows // tile.own), programs // params.num_gqa_groups
+    items, keys = params.batch_size * tiles, params.keys_per_query
+    fewest_keys = max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own)
+    if shares < 2 or keys < 2 * fewest_keys or items > MAX_ITEMS.value:
+        shares = 0
+    elif keys <= _FEW_KEYS or not params.is_ragged:
+        shares *= items < _FULL_WAVES * shares * -(-items // shares)
+    return Plan(tiles, shares, -(-fewest_keys // tile.other), min(rows, tile.own))
+
+
+def empty_parts(call: Call, plan: Plan) -> Parts:
+    rows = 2 * plan.shares * call.k.size(2) * plan.part_rows
+    return Parts(
         call.q.new_empty(rows * call.v.size(3), dtype=torch.float32),
         call.q.new_empty(rows, dtype=torch.float32),
-        call.q.new_empty(2 * sequences, dtype=torch.int32),
+        call.q.new_empty(2 * plan.shares, dtype=torch.int32),
     )
-    return Plan(wanted, fewest, bound, parts)
 
 
 @triton.jit
-def find_piece(
-    number: tl.tensor, steps: tl.tensor, exists: tl.tensor, wanted: tl.tensor, fewest: tl.tensor
-) -> Piece:
-    """From each sequence's `steps`. A number beyond the last piece gives no valid sequence."""
-    steps = tl.where(exists, steps, 0)
-    size = tl.maximum(tl.cdiv(tl.sum(steps), wanted), fewest)
-    counts = tl.where(exists, tl.maximum(steps // size, 1), 0)
-    ends = tl.cumsum(counts)
-    before = ends <= number
-    count = tl.sum(tl.where(~before & (ends - counts <= number), counts, 0))
-    return Piece(tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, counts, 0)), count)
+def find_share(
+    share: tl.tensor, units: tl.tensor, shares: tl.tensor, smallest: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Its range of items, where the first of them starts relative to it, and its size."""
+    size = tl.maximum(tl.cdiv(tl.sum(units), shares), smallest)
+    ends = tl.cumsum(units) - share * size
+    done, reached = (units > 0) & (ends <= 0), (units > 0) & (ends - units < size)
+    start = tl.sum(tl.where(done, units, 0)) - share * size
+    return tl.sum(done.to(tl.int32)), tl.sum(reached.to(tl.int32)), start, size
 
 
-def merge(call: Call, parts: Parts, out: View, lse: torch.Tensor) -> None:
-    """With nothing to merge it only compiles, so that no later and longer step has to."""
-    sequences, tokens, heads = call.params.batch_size, call.queries.max_length, call.q.size(2)
-    programs = min(tokens * heads, -(-_MERGE_PROGRAMS // sequences)) if parts.lse.numel() else 0
-    _merge_kernel[sequences, programs](
-        parts, out, lse, call.starts_q, call.used_q, call.q.size(1), tokens, heads, call.v.size(3)
+@triton.jit
+def store_part(
+    parts: Parts,
+    lane: tl.tensor,
+    part_rows: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """`lane` counts slots times KV heads."""
+    rows, columns = tl.arange(0, out.shape[0]), tl.arange(0, out.shape[1])[None, :]
+    at, inside = lane * part_rows + rows, rows < part_rows
+    tl.store(parts.out + at[:, None] * DIM + columns, out, mask=inside[:, None] & (columns < DIM))
+    tl.store(parts.lse + at, lse, mask=inside)
+
+
+def overlaps_launches(call: Call) -> bool:
+    """Whether the merge can be launched while the decode kernel still runs."""
+    return architecture(call.q.device) >= 90
+
+
+def merge(call: Call, plan: Plan, tile: Tile, parts: Parts, out: View, lse: Tensor) -> None:
+    """With no shares it only compiles, so that no later and longer step has to."""
+    heads, heads_kv, overlaps = call.q.size(2), call.k.size(2), overlaps_launches(call)
+    _merge_kernel[plan.part_rows, heads_kv, plan.shares](
+        *(parts, out, lse, call.starts_q, call.used_q, call.q.size(1), call.queries.max_length),
+        sequences=call.params.batch_size,
+        GROUP=heads // heads_kv,
+        DIM=call.v.size(3),
+        OWN=tile.own,
+        AT_ONCE=_MERGE_ROWS // tile.own,
+        OVERLAPS=overlaps,
+        num_warps=max(64 // tile.own, 1),
+        launch_pdl=overlaps,
     )
 
 
-@triton.jit(do_not_specialize=("rows_q", "tokens", "heads"))
+@triton.jit(do_not_specialize=("rows_q", "tokens", "sequences"))
 def _merge_kernel(
     parts: Parts, out_view: View, lse: tl.tensor, starts_q: tl.tensor, used_q: tl.tensor,
-    rows_q: int, tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr,
+    rows_q: int, tokens: int, sequences: int,
+    GROUP: tl.constexpr, DIM: tl.constexpr, OWN: tl.constexpr, AT_ONCE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.program_id(0)
-    begin, end = tl.load(parts.ranges + 2 * index), tl.load(parts.ranges + 2 * index + 1)
-    queries = find_sequence(starts_q, used_q, index, tl.num_programs(0), rows_q, rows_q)
-    rows = tl.where(end - begin > 1, tl.minimum(queries.writable, tokens) * heads, 0)
-    columns = tl.arange(0, tile_width(DIM)).to(tl.int64)
+    """One row of the item that one share begins."""
+    row, head_kv, first = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if OVERLAPS:
+        gdc_wait()
+    item, last = tl.load(parts.cuts + 2 * first), tl.load(parts.cuts + 2 * first + 1)
+    if last == first:
+        return
 
-    for row in range(tl.program_id(1), rows, tl.num_programs(1)):
-        peak, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
-        out = tl.zeros([tile_width(DIM)], tl.float32)
-        for first in range(begin, end, _PIECES_PER_STEP):
-            pieces = first + tl.arange(0, _PIECES_PER_STEP)
-            at = pieces.to(tl.int64) * tokens * heads + row
-            inside = (pieces < end)[:, None] & (columns < DIM)[None, :]
-            outs = tl.load(parts.out + at[:, None] * DIM + columns[None, :], mask=inside, other=0.0)
-            lses = tl.load(parts.lse + at, mask=pieces < end, other=float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(lses))
-            shares, decay = tl.exp(lses - finite(new_peak)), tl.exp(peak - finite(new_peak))
-            out = out * decay + tl.sum(outs * shares[:, None], 0)
-            peak, total = new_peak, total * decay + tl.sum(shares)
+    columns = tl.arange(0, tile_width(DIM))
+    peak, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
+    out = tl.zeros([tile_width(DIM)], tl.float32)
+    for some in range(first, last + 1, AT_ONCE):
+        shares = some + tl.arange(0, AT_ONCE)
+        slots = 2 * shares + (shares == first).to(tl.int32)
+        at = (slots * tl.num_programs(1) + head_kv) * tl.num_programs(0) + row
+        inside = (shares <= last)[:, None] & (columns < DIM)[None, :]
+        outs = tl.load(parts.out + at[:, None] * DIM + columns[None, :], mask=inside, other=0.0)
+        lses = tl.load(parts.lse + at, mask=shares <= last, other=float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(lses))
+        weights, decay = tl.exp(lses - finite(new_peak)), tl.exp(peak - finite(new_peak))
+        out = out * decay + tl.sum(outs * weights[:, None], 0)
+        peak, total = new_peak, total * decay + tl.sum(weights)
 
-        token, head = row // heads, (row % heads).to(tl.int64)
-        corner = queries.batch * out_view.batch_stride + head * out_view.head_stride
-        corner += (queries.start + token) * out_view.row_stride
+    tiles = tl.cdiv(tokens * GROUP, OWN)
+    queries = find_sequence(starts_q, used_q, item // tiles, sequences, rows_q, rows_q)
+    token, head = token_and_head(item % tiles * OWN + row, head_kv, GROUP)
+    if token < queries.writable:
         total = tl.where(total == 0, 1.0, total)
-        out = (out / total).to(out_view.data.dtype.element_ty)
-        tl.store(out_view.data + corner + columns * out_view.column_stride, out, mask=columns < DIM)
-        tl.store(lse + statistics_offset(queries, head, heads) + token, peak + tl.log(total))
+        target = out_view.data + row_offsets(out_view, queries, token, head)
+        values = (out / total).to(out_view.data.dtype.element_ty)
+        tl.store(target + columns.to(tl.int64) * out_view.column_stride, values, mask=columns < DIM)
+        lse += statistics_offset(queries, head, GROUP * tl.num_programs(1))
+        tl.store(lse + token, peak + tl.log(total))

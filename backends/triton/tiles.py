@@ -1,11 +1,11 @@
 """Tile sizes, looked up in `configs/triton_tiles.toml`. Nothing is tuned at run time."""
 
+import math
 import tomllib
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from attn_dispatch import configs
@@ -25,6 +25,7 @@ EXTRAS = (
 )
 """What makes a kernel need more registers or shared memory."""
 _INTERPRETER_CORES = 8
+_SHORTEST_STEP, _MAX_BUFFERS = 16, 2
 
 
 class Tile(NamedTuple):
@@ -49,7 +50,7 @@ def tiles_of(call: Call) -> Tiles:
         call.params.softcap is not None,
         call.alibi_slopes is not None,
         call.params.attention_dropout > 0,
-        call.page_table is not None,
+        _has_many_pages(call),
         call.padding_kv is not None,
         call.hidden is not None,
         call.bias is not None,
@@ -92,17 +93,40 @@ def tiles_in(row: dict[str, Any]) -> Tiles:
 def decode_tile_of(call: Call) -> tuple[Tile, int]:
     """And how many programs keep the GPU's memory busy."""
     q, k = call.q, call.k
-    rows = call.queries.max_length * q.size(2) // k.size(2)
-    width = tile_width(q.size(3)) + tile_width(call.v.size(3))
-    has_pairs = call.bias is not None or call.hidden is not None
-    sizes = q.element_size(), k.element_size()
-    tile, per_core = _look_up_decode(architecture(q.device), rows, width, *sizes, has_pairs)
+    tile, per_core = _look_up_decode(
+        architecture(q.device),
+        rows=call.queries.max_length * q.size(2) // k.size(2),
+        width=tile_width(q.size(3)) + tile_width(call.v.size(3)),
+        element_size=k.element_size() if q.element_size() < 4 else 4,
+        is_plain=q.element_size() < 4 and call.bias is None and call.hidden is None,
+        is_indirect=_has_many_pages(call),
+    )
     return tile, per_core * cores(q.device)
 
 
-def _look_up_decode(sm, rows, width, q_size, k_size, has_pairs):
-    own = min(max(triton.next_power_of_2(rows), 16), 64)
-    return Tile(own, 64 if sm else 32, 4, 3), 3
+@lru_cache(maxsize=1024)
+def _look_up_decode(
+    sm: int, *, rows: int, width: int, element_size: int, is_plain: bool, is_indirect: bool
+) -> tuple[Tile, int]:
+    fitting = [
+        row
+        for row in table("decode")
+        if sm in row.get("sm", [sm])
+        and width * max(element_size, 2) <= row.get("key_bytes", math.inf)
+        and (is_plain or not row.get("plain"))
+    ]
+    fitting = [row for row in fitting if row.get("sm") == fitting[0].get("sm")]
+    row = next((row for row in fitting if rows <= row["rows"]), fitting[-1])
+    keys_in_flight = row["kib_in_flight"] * 1024 // (width * element_size)
+    other = max(min(1 << keys_in_flight.bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
+    buffers = min(keys_in_flight // other, _MAX_BUFFERS)
+    # Looking pages up takes half of a pipeline's stages.
+    stages = 1 + buffers * (1 + is_indirect)
+    return Tile(row["rows"], other, row["warps"], stages), row["programs"]
+
+
+def _has_many_pages(call: Call) -> bool:
+    return call.page_table is not None and call.page_table.size(1) > 1
 
 
 @cache

@@ -1,0 +1,171 @@
+"""A module's call with a KV cache: store the new keys and values, then attend over all of them."""
+
+from itertools import accumulate
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attn_dispatch.core.errors import as_integer
+from attn_dispatch.core.params import FP8_DTYPES
+from attn_dispatch.core.precision import autocast_dtype, cast_operand
+from attn_dispatch.core.request import Request, amended, trained_in
+from attn_dispatch.core.tensors import as_rows, check_integer, check_tensor
+from attn_dispatch.functional import attend
+from attn_dispatch.nn.kv_cache import KVCache
+from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.selection.scope import ScopeMemory
+
+_NO_GRADIENTS = "a KV cache passes no gradients: generate under torch.no_grad()"
+
+
+def attend_with_cache(
+    request: Request, cache: KVCache, layer_number: int, caller: ScopeMemory
+) -> Any:
+    with torch.no_grad():
+        result = attend(_over_cache(request, cache, layer_number, caller), caller)
+    if not trained_in(request).anything:
+        return result
+    if is_traced():
+        raise RuntimeError(_NO_GRADIENTS)
+    out, *rest = result if isinstance(result, tuple) else (result,)
+    out = _NoGradients.apply(out, *request[:5])
+    return (out, *rest) if rest else out
+
+
+def _over_cache(request: Request, cache: KVCache, layer: int, writer: object) -> Request:
+    q, k, v = _operands(request, cache)
+    _check_lengths(request, cache)
+    mask = request.attention_mask
+    if isinstance(mask, (tuple, list)) and len(mask) == 2:
+        mask = mask[0], _over_all_keys("attention_mask[1]", mask[1], cache)
+    else:
+        mask = _over_all_keys("attention_mask", mask, cache)
+    bias = _over_all_keys("core_attention_bias", request.bias, cache)
+
+    keys, values = cache.write(layer, writer, k, v)
+    buffers, page_size = cache.buffers_on(q.device), cache.pool.page_size
+    is_packed, is_causal = request.qkv_format == "thd", "causal" in request.attn_mask_type
+    sequences, longest = _packed_sizes(request, cache) if is_packed else (k.size(0), None)
+    return amended(
+        request,
+        q=q,
+        k=keys.pages(page_size),
+        v=values.pages(page_size),
+        k_descale=keys.descale,
+        v_descale=values.descale,
+        page_table=buffers.table[:sequences],
+        seqlens_q=None if is_packed else buffers.new_lengths(sequences),
+        cu_seqlens_q=buffers.new_offsets(sequences) if is_packed else None,
+        max_seqlen_q=longest,
+        seqlens_kv=buffers.total_lengths(sequences),
+        cu_seqlens_kv=None,
+        cu_seqlens_q_padded=None,
+        cu_seqlens_kv_padded=None,
+        max_seqlen_kv=None,
+        # Whichever corner a whole sequence is aligned to, its last tokens are at the bottom right.
+        attn_mask_type="causal_bottom_right" if is_causal else request.attn_mask_type,
+        bottom_right_diagonal=True,
+        attention_mask=mask,
+        bias=bias,
+    )
+
+
+def _packed_sizes(request: Request, cache: KVCache) -> tuple[int, int]:
+    """The number of sequences, and a bound on the new tokens of each."""
+    tokens, most = request.q.size(0), cache.pool.max_sequences
+    longest = cache.most_new if request.max_seqlen_q is None else request.max_seqlen_q
+    if request.cu_seqlens_q is not None:
+        return request.cu_seqlens_q.size(0) - 1, longest
+    if _has_batch_axis(request):
+        return len(cache.step.new), longest
+    if is_traced():
+        return most, longest
+    # A CUDA graph may be replayed with more sequences than this step has.
+    return max(len(cache.step.new), min(most, tokens) if request.q.is_cuda else 0), longest
+
+
+def _operands(request: Request, cache: KVCache) -> tuple[Tensor, Tensor, Tensor]:
+    """q in its format, and k and v as the cache takes them."""
+    q, k, v = request.q, request.k, request.v
+    check_tensor("key_layer", k, q.device)
+    check_tensor("value_layer", v, q.device)
+    if (dtype := autocast_dtype(q.device)) is not None:
+        q, k, v = cast_operand(q, dtype), cast_operand(k, dtype), cast_operand(v, dtype)
+    queries, keys, values = as_rows(q, k, v, request.qkv_format, paged=False)
+    if queries.size(1) != keys.size(1):
+        raise ValueError(
+            f"query_layer has {queries.size(1)} tokens and key_layer has {keys.size(1)}; "
+            "with inference_params expected only the step's new tokens in both"
+        )
+    sizes = keys.size(2), keys.size(3), values.size(3)
+    if sizes != cache.heads:
+        raise ValueError(
+            f"the layer's (num_heads_kv, head_dim_k, head_dim_v) are {sizes}; "
+            f"inference_params was made for {tuple(cache.heads)}"
+        )
+    if k.dtype in FP8_DTYPES or cache.dtype not in (k.dtype, *FP8_DTYPES):
+        raise TypeError(
+            f"the keys have dtype {k.dtype} and inference_params has {cache.dtype}; expected keys "
+            "of 16 bits or more, and a cache in their dtype (under autocast, autocast's) or in FP8"
+        )
+    return (q, k, v) if request.qkv_format == "thd" else (q, keys, values)
+
+
+def _check_lengths(request: Request, cache: KVCache) -> None:
+    """`pre_step` gives the lengths. As in TransformerEngine, a call may repeat them."""
+    for side in ("q", "kv"):
+        offsets = getattr(request, f"cu_seqlens_{side}")
+        padded = getattr(request, f"cu_seqlens_{side}_padded")
+        if padded is not None and padded is not offsets:
+            raise ValueError(f"cu_seqlens_{side}_padded is given; a KV cache takes no gaps")
+        if offsets is not None:
+            _check_offsets(f"cu_seqlens_{side}", offsets, request.q.device, cache)
+    if request.max_seqlen_q is not None and not is_traced():
+        as_integer("max_seqlen_q", request.max_seqlen_q, cache.most_new)
+
+
+def _check_offsets(name: str, offsets: Tensor, device: torch.device, cache: KVCache) -> None:
+    check_integer(name, offsets, device)
+    if is_traced():
+        return
+    step = cache.step
+    spare = offsets.numel() - 1 - len(step.new)
+    is_right = offsets.dim() == 1 and 0 <= spare <= cache.pool.max_sequences - len(step.new)
+    options = [step.new] if name.endswith("q") else [step.new, step.total]
+    sums = [[0, *accumulate([*lengths.tolist(), *[0] * spare])] for lengths in options]
+    if not is_right or (offsets.is_cpu and offsets.tolist() not in sums):
+        raise ValueError(f"{name} is {offsets.tolist()}; expected {sums[0]}, as pre_step named")
+
+
+def _over_all_keys(name: str, pairs: Any, cache: KVCache) -> Any:
+    """The last axis of a mask or a bias counts each sequence's positions from 0."""
+    if not isinstance(pairs, Tensor) or not pairs.dim():
+        return pairs
+    capacity = cache.pool.pages_for(cache.pool.max_length) * cache.pool.page_size
+    if pairs.size(-1) == 1:
+        return pairs.expand(*pairs.shape[:-1], capacity)
+    if not is_traced() and pairs.size(-1) < (longest := int(cache.step.total.max(initial=0))):
+        raise ValueError(
+            f"{name} has shape {list(pairs.shape)}; with inference_params expected its last axis "
+            f"to cover the cached keys too, {longest} in all"
+        )
+    return F.pad(pairs, (0, capacity - pairs.size(-1)))
+
+
+def _has_batch_axis(request: Request) -> bool:
+    has_slopes_each = isinstance(request.alibi_slopes, Tensor) and request.alibi_slopes.dim() == 2
+    return has_slopes_each or request.bias is not None or request.attention_mask is not None
+
+
+class _NoGradients(torch.autograd.Function):
+    """Lets a step run in grad mode, but not train with the keys' gradients missing."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *_inputs: Tensor | None) -> Tensor:
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _grad: Tensor) -> NoReturn:
+        raise RuntimeError(_NO_GRADIENTS)

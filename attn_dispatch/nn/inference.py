@@ -1,0 +1,167 @@
+"""`InferenceParams`: the KV cache of a model's layers, and the step that they are at."""
+
+from collections.abc import Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.errors import as_flag, as_integer, check_choice
+from attn_dispatch.core.layout import FORMATS
+from attn_dispatch.core.params import DTYPES, FP8_DTYPES
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.nn.kv_cache import Heads, KVCache
+from attn_dispatch.nn.page_pool import PagePool
+
+PAGE_SIZES = tuple(2**power for power in range(9))
+_SLOT_MULTIPLE = 16
+Descale = float | Tensor | Mapping[int, float | Tensor]
+
+
+class InferenceParams:
+    """A KV cache for the attention modules, contiguous or paged; see docs/inference.md.
+
+    Call `pre_step` once per step, then pass this as `inference_params` to every layer. With an FP8
+    `dtype`, keys and values are divided by `k_descale` and `v_descale` and rounded as they are
+    stored. Each is a number, a tensor [num_heads_kv], or a mapping from layer numbers to those.
+    """
+
+    def __init__(
+        self,
+        max_batch_size: int,
+        max_sequence_length: int,
+        num_heads_kv: int,
+        head_dim_k: int,
+        dtype: torch.dtype,
+        head_dim_v: int | None = None,
+        is_paged: bool = False,
+        total_num_pages: int | None = None,
+        page_size: int | None = None,
+        max_ctx_len: int | None = None,
+        qkv_format: str = "bshd",
+        *,
+        k_descale: Descale | None = None,
+        v_descale: Descale | None = None,
+    ) -> None:
+        self.max_batch_size = sequences = as_integer("max_batch_size", max_batch_size, 1)
+        self.max_sequence_length = length = as_integer(
+            "max_sequence_length", max_sequence_length, 1
+        )
+        self.num_heads_kv = as_integer("num_heads_kv", num_heads_kv, 1)
+        self.head_dim_k = as_integer("head_dim_k", head_dim_k, 1)
+        self.head_dim_v = as_integer(
+            "head_dim_v", head_dim_k if head_dim_v is None else head_dim_v, 1
+        )
+        check_choice("dtype", dtype, DTYPES)
+        check_choice("qkv_format", qkv_format, FORMATS)
+        self.dtype, self.qkv_format, self.max_ctx_len = dtype, qkv_format, max_ctx_len
+        self.is_paged = bool(as_flag("is_paged", is_paged))
+        descales = {
+            "k_descale": self._as_descales("k_descale", k_descale),
+            "v_descale": self._as_descales("v_descale", v_descale),
+        }
+
+        self.page_size = self.total_num_pages = None
+        if self.is_paged:
+            check_choice("page_size", page_size, PAGE_SIZES)
+            self.page_size = size = as_integer("page_size", page_size, 1)
+            pages = sequences * -(-length // size) if total_num_pages is None else total_num_pages
+            self.total_num_pages = pages = as_integer("total_num_pages", pages, 1)
+        else:
+            # One page each, so that sequences change their order without being moved.
+            size, pages = -(-length // _SLOT_MULTIPLE) * _SLOT_MULTIPLE, sequences
+        heads = Heads(self.num_heads_kv, self.head_dim_k, self.head_dim_v)
+        descales_of = partial(_descales_of, descales) if dtype in FP8_DTYPES else _no_descales
+        self._cache = KVCache(PagePool(pages, size, sequences, length), heads, dtype, descales_of)
+
+    @property
+    def sequences(self) -> dict[Hashable, int]:
+        """Each sequence's length, with this step's tokens, in the order of the batch."""
+        return dict(self._cache.pool.lengths)
+
+    @property
+    def num_free_pages(self) -> int:
+        """In a contiguous cache, the number of further sequences that can hold tokens."""
+        return len(self._cache.pool.free_pages)
+
+    def pre_step(self, step_dict: Mapping[Any, int]) -> None:
+        """Name the rows of the next batch, in order, as {sequence id: number of new tokens}.
+
+        A new id starts a sequence, and one that is left out is finished and freed. With 0 tokens a
+        sequence waits.
+
+        Raises:
+            CacheFullError: The step does not fit. Nothing has changed.
+        """
+        self._cache.advance(step_dict)
+
+    def reset(self) -> None:
+        """Finish all sequences. The memory is kept."""
+        self.pre_step({})
+
+    def allocate_memory(self, layer_number: int, device: torch.device | str | None = None) -> None:
+        """Do now what a layer's first call would. By default on the GPU, if there is one."""
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        layer = as_integer("layer_number", layer_number, 0)
+        self._cache.allocate(layer, torch.empty(0, device=device).device)
+
+    def positions(self, tokens: Tensor, qkv_format: str | None = None) -> Tensor:
+        """Where this step's tokens stand in their sequences, for embeddings. Padding gets 0.
+
+        `tokens` starts with the axes [b, s], or [s, b] for sbhd and [t] for thd. The result has
+        just those. It may be a view that the next `pre_step` overwrites.
+        """
+        check_tensor("tokens", tokens)
+        qkv_format = self.qkv_format if qkv_format is None else qkv_format
+        check_choice("qkv_format", qkv_format, FORMATS)
+        axes = qkv_format.replace("h", "").replace("d", "")
+        if tokens.dim() < len(axes):
+            raise ValueError(f"tokens has shape {list(tokens.shape)}; expected axes {axes} first")
+        sizes = [tokens.size(axes.index(axis)) for axis in "bst" if axis in axes]
+        positions = self._cache.positions(tokens.device, *sizes)
+        return positions.T if axes == "sb" else positions
+
+    def _as_descales(self, name: str, given: Descale | None) -> Tensor | dict[int, Tensor]:
+        if given is not None and self.dtype not in FP8_DTYPES:
+            raise ValueError(f"{name} is given for a cache in {self.dtype}; expected an FP8 one")
+        if isinstance(given, Mapping):
+            return {layer: self._as_descale(f"{name}[{layer}]", x) for layer, x in given.items()}
+        return self._as_descale(name, 1.0 if given is None else given)
+
+    def _as_descale(self, name: str, given: Any) -> Tensor:
+        if isinstance(given, bool) or not isinstance(given, (int, float, Tensor)):
+            raise TypeError(f"{name} is a {type(given).__name__}; expected a number or a tensor")
+        descale = torch.as_tensor(given, device="cpu").detach().to(torch.float32, copy=True)
+        is_positive = bool((descale.isfinite() & (descale > 0)).all())
+        if descale.shape not in ((), (1,), (self.num_heads_kv,)) or not is_positive:
+            raise ValueError(
+                f"{name} is {given}; expected a positive number, or {self.num_heads_kv} of them"
+            )
+        return descale.reshape(-1)
+
+    def __repr__(self) -> str:
+        names = "max_batch_size", "max_sequence_length", "dtype", "page_size", "total_num_pages"
+        fields = (f"{name}={getattr(self, name)}" for name in names if getattr(self, name))
+        return f"InferenceParams({', '.join(fields)}, {len(self.sequences)} sequences)"
+
+
+def cache_of(inference_params: Any) -> KVCache | None:
+    if inference_params is None:
+        return None
+    if not isinstance(inference_params, InferenceParams):
+        raise ValueError(f"inference_params is {inference_params!r}; expected InferenceParams")
+    return inference_params._cache
+
+
+def _descales_of(given: dict[str, Tensor | dict[int, Tensor]], layer: int) -> tuple[Tensor, Tensor]:
+    for name, descales in given.items():
+        if isinstance(descales, dict) and layer not in descales:
+            raise ValueError(f"{name} has no entry for layer_number={layer}")
+    keys, values = (x[layer] if isinstance(x, dict) else x for x in given.values())
+    return keys, values
+
+
+def _no_descales(_layer: int) -> tuple[None, None]:
+    return None, None

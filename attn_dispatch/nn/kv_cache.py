@@ -1,0 +1,154 @@
+"""The memory behind `InferenceParams`: each layer's keys and values, and the step they are at."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.fp8 import round_to_fp8
+from attn_dispatch.nn.page_pool import PagePool
+from attn_dispatch.nn.step_buffers import POSITIONS, ROWS, StepBuffers, staged, static_zeros
+from attn_dispatch.ops.compiling import is_traced, outside_graphs
+
+
+class Heads(NamedTuple):
+    groups: int
+    dim_k: int
+    dim_v: int
+
+
+class Store(NamedTuple):
+    """One layer's keys, or its values."""
+
+    rows: Tensor
+    """[pages * page size + 1, h_kv, d]. Padding is written to the last row, which nothing reads."""
+    descale: Tensor | None
+
+    def write(self, at: Tensor, new: Tensor) -> None:
+        if self.descale is not None:
+            new = round_to_fp8(new, self.descale[:, None], self.rows.dtype)
+        self.rows[at] = new
+
+    def erase(self, at: Tensor) -> None:
+        (self.rows if self.descale is None else self.rows.view(torch.uint8)).index_fill_(0, at, 0)
+
+    def pages(self, page_size: int) -> Tensor:
+        return self.rows[:-1].unflatten(0, (-1, page_size))
+
+
+class KVCache:
+    """Compiled code reads no more of the host's state than `most_new`, and checks none of it."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        heads: Heads,
+        dtype: torch.dtype,
+        descales_of: Callable[[int], tuple[Tensor | None, Tensor | None]],
+    ) -> None:
+        self.pool, self.heads, self.dtype, self._descales_of = pool, heads, dtype, descales_of
+        self._layers: dict[int, tuple[Store, Store]] = {}
+        self._buffers: dict[torch.device, StepBuffers] = {}
+        self.advance({})
+
+    @outside_graphs
+    def advance(self, new_tokens: Mapping[Hashable, int]) -> None:
+        if any(map(_is_capturing, self._buffers)):
+            raise RuntimeError("pre_step cannot be captured: call it before each replay")
+        self.step, freed = self.pool.advance(new_tokens)
+        self.most_new = int(self.step.new.max(initial=0))
+        self._writers: dict[int, int] = {}
+        for device, buffers in self._buffers.items():
+            buffers.load(self.step)
+            if freed.size:
+                self._erase(staged(freed, device).to(device, non_blocking=True))
+
+    @outside_graphs
+    def allocate(self, layer: int, device: torch.device) -> None:
+        if layer in self._layers:
+            return
+        _refuse_to_capture(device)
+        descales, (heads, *dims) = self._descales_of(layer), self.heads
+        rows = self.buffers_on(device).spare_row + 1
+        keys, values = (
+            Store(
+                static_zeros(rows, heads, dim, dtype=self.dtype, device=device),
+                None if descale is None else descale.to(device),
+            )
+            for dim, descale in zip(dims, descales, strict=True)
+        )
+        self._layers[layer] = keys, values
+
+    def buffers_on(self, device: torch.device) -> StepBuffers:
+        if device not in self._buffers:
+            self._add_device(device)
+        return self._buffers[device]
+
+    def positions(self, device: torch.device, *sizes: int) -> Tensor:
+        """For a batch of [sequences, tokens], or of packed [tokens]."""
+        return self._places(POSITIONS, device, *sizes)
+
+    def write(self, layer: int, writer: object, k: Tensor, v: Tensor) -> tuple[Store, Store]:
+        """k and v are [sequences, tokens, h, d] or [tokens, h, d]. A repeat changes nothing."""
+        rows = self._places(ROWS, k.device, *k.shape[:-2])
+        if layer not in self._layers:
+            self.allocate(layer, k.device)
+        keys, values = self._layers[layer]
+        if keys.rows.device != k.device:
+            raise ValueError(f"layer {layer} is on {k.device}; its cache is on {keys.rows.device}")
+        if not is_traced() and self._writers.setdefault(layer, id(writer)) != id(writer):
+            raise ValueError(
+                f"two modules use the cache of layer_number={layer} in one step; "
+                "expected each layer to have its own layer_number"
+            )
+        keys.write(rows, k)
+        values.write(rows, v)
+        return keys, values
+
+    def _places(self, which: int, device: torch.device, *sizes: int) -> Tensor:
+        if not is_traced():
+            self._check_holds_step(*sizes)
+        buffers = self.buffers_on(device)
+        if len(sizes) == 1:
+            return buffers.of_packed(which, *sizes)
+        return buffers.of_padded(which, *sizes)
+
+    def _check_holds_step(self, *sizes: int) -> None:
+        count, tokens, most = len(self.step.new), len(self.step.rows), self.pool.max_sequences
+        if not count and all(sizes):
+            raise ValueError("the KV cache has no step: call pre_step({sequence id: new tokens})")
+        if len(sizes) == 1:
+            if sizes[0] < tokens:
+                raise ValueError(f"the batch has {sizes[0]} tokens; pre_step named {tokens}")
+        elif not count <= sizes[0] <= most:
+            raise ValueError(
+                f"the batch has {sizes[0]} sequences; expected the {count} that pre_step named, "
+                f"or with padding up to max_batch_size={most}"
+            )
+        elif sizes[1] < self.most_new:
+            raise ValueError(
+                f"the batch has {sizes[1]} tokens per sequence; pre_step named {self.most_new}"
+            )
+
+    @outside_graphs
+    def _add_device(self, device: torch.device) -> None:
+        _refuse_to_capture(device)
+        self._buffers[device] = StepBuffers(self.pool, self.step, device)
+
+    def _erase(self, rows: Tensor) -> None:
+        """Vendor kernels read past a sequence's end and multiply by 0, which would keep a NaN."""
+        for keys, values in self._layers.values():
+            if keys.rows.device == rows.device:
+                keys.erase(rows)
+                values.erase(rows)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _refuse_to_capture(device: torch.device) -> None:
+    """Each replay would fill the new memory with zeros again."""
+    if _is_capturing(device):
+        raise RuntimeError("the KV cache is not allocated: run the step once before capturing it")

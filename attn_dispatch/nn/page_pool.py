@@ -1,0 +1,114 @@
+"""Which pages of a KV cache belong to which sequence. All of this is on the host."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attn_dispatch.core.errors import as_integer
+
+Integers = np.ndarray[Any, np.dtype[np.int64]]
+_READ_AHEAD = 256
+"""A kernel may look up the pages of a whole tile, past its sequence's end."""
+
+
+class CacheFullError(ValueError, RuntimeError):
+    """A step needs more sequences, tokens or pages than the cache has. Nothing has changed."""
+
+
+class Step(NamedTuple):
+    """In the order of the batch. A row is a token's place in the pool: page * size + offset."""
+
+    new: Integers
+    total: Integers
+    table: Any
+    """int32 [b, some pages]. After a sequence's last page it repeats the first: no one else's."""
+    rows: Integers
+    """Of the new tokens, one sequence after another."""
+    positions: Integers
+
+
+class PagePool:
+    def __init__(self, pages: int, page_size: int, max_sequences: int, max_length: int) -> None:
+        self.pages, self.page_size = pages, page_size
+        self.max_sequences, self.max_length = max_sequences, max_length
+        self.lengths: dict[Hashable, int] = {}
+        self.free_pages = list(reversed(range(pages)))
+        self._slots: dict[Hashable, int] = {}
+        """Each sequence's line of `_table`."""
+        self._free_slots = list(range(max_sequences))
+        self._table = np.zeros((max_sequences, self.pages_for(max_length)), np.int32)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def advance(self, new_tokens: Mapping[Hashable, int]) -> tuple[Step, Integers]:
+        """The next step, and the rows that finished sequences had. It raises before any change."""
+        totals = self._totals(new_tokens)
+        finished = [name for name in self.lengths if name not in totals]
+        freed, _ = self._locate(finished, 0, _array(self.lengths[name] for name in finished))
+        for name in finished:
+            slot, held = self._slots.pop(name), self.pages_for(self.lengths[name])
+            self.free_pages += self._table[slot, :held][::-1].tolist()
+            self._free_slots.append(slot)
+        for name, total in totals.items():
+            self._grow(name, total)
+
+        lengths = _array(totals.values())
+        new = lengths - _array(self.lengths.get(name, 0) for name in totals)
+        self.lengths = totals
+        width = self.pages_for(int(lengths.max(initial=0)) + _READ_AHEAD)
+        table = self._table[self._slots_of(totals), :width]
+        return Step(new, lengths, table, *self._locate(totals, lengths - new, new)), freed
+
+    def _totals(self, new_tokens: Mapping[Hashable, int]) -> dict[Hashable, int]:
+        if not isinstance(new_tokens, Mapping):
+            raise TypeError(
+                f"step_dict is a {type(new_tokens).__name__}; expected {{sequence id: new tokens}}"
+            )
+        totals = {
+            name: self.lengths.get(name, 0) + as_integer(f"step_dict[{name!r}]", count, 0)
+            for name, count in new_tokens.items()
+        }
+        if len(totals) > self.max_sequences:
+            raise CacheFullError(
+                f"the KV cache is full: the step has {len(totals)} sequences; "
+                f"expected at most max_batch_size={self.max_sequences}"
+            )
+        for name, total in totals.items():
+            if total > self.max_length:
+                raise CacheFullError(
+                    f"the KV cache is full: sequence {name!r} would have {total} tokens; "
+                    f"expected at most max_sequence_length={self.max_length}"
+                )
+        if (needed := sum(map(self.pages_for, totals.values()))) > self.pages:
+            raise CacheFullError(
+                f"the KV cache is full: the step's sequences need {needed} pages of "
+                f"{self.page_size} tokens; expected at most total_num_pages={self.pages}"
+            )
+        return totals
+
+    def _grow(self, name: Hashable, total: int) -> None:
+        if name not in self._slots:
+            self._slots[name] = self._free_slots.pop()
+        held, needed = self.pages_for(self.lengths.get(name, 0)), self.pages_for(total)
+        if needed > held:
+            line = self._table[self._slots[name]]
+            line[held:needed] = [self.free_pages.pop() for _ in range(held, needed)]
+            if not held:
+                line[needed:] = line[0]
+
+    def _slots_of(self, names: Iterable[Hashable]) -> Integers:
+        return _array(self._slots[name] for name in names)
+
+    def _locate(
+        self, names: Iterable[Hashable], first: Integers | int, counts: Integers
+    ) -> tuple[Integers, Integers]:
+        """The rows and the positions of `counts` tokens of each sequence, from position `first`."""
+        positions = np.arange(counts.sum()) + np.repeat(first + counts - counts.cumsum(), counts)
+        pages = self._table[np.repeat(self._slots_of(names), counts), positions // self.page_size]
+        return pages.astype(np.int64) * self.page_size + positions % self.page_size, positions
+
+
+def _array(values: Iterable[int]) -> Integers:
+    return np.fromiter(values, np.int64)

@@ -1,0 +1,93 @@
+"""A decoding step on one device, in tensors that keep their addresses for CUDA graphs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attn_dispatch.nn.page_pool import PagePool, Step
+
+ROWS, POSITIONS = 0, 1
+
+
+def static_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Writable in and out of inference mode, and not copied by `mode="reduce-overhead"`."""
+    with torch.inference_mode(False):
+        tensor = torch.zeros(shape, dtype=dtype, device=device)
+    # As `torch._dynamo.mark_static_address`, which takes seconds to import.
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return tensor
+
+
+def staged(values: Any, device: torch.device) -> Tensor:
+    """An array that can be copied to the device while earlier steps still run there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+class StepBuffers:
+    """Batch rows and tokens beyond the step's are empty: at position 0, and in `spare_row`."""
+
+    def __init__(self, pool: PagePool, step: Step, device: torch.device) -> None:
+        self.spare_row = pool.pages * pool.page_size
+        self._sequences = sequences = pool.max_sequences
+        width = sequences // 4 * 4 + 4  # puts each line on a 16-byte boundary
+        self._lengths = static_zeros(3, width, dtype=torch.int32, device=device)
+        pages = pool.pages_for(pool.max_length)
+        self.table = static_zeros(sequences, pages, dtype=torch.int32, device=device)
+        self._places = static_zeros(
+            2, sequences + self.spare_row + 1, dtype=torch.int64, device=device
+        )
+        """Rows and positions: of each sequence's first new token, then of every new token."""
+        self._places[ROWS] = self.spare_row
+        self._tokens_in_use = 0
+        self.load(step)
+
+    def load(self, step: Step) -> None:
+        count, tokens, ends = len(step.new), len(step.rows), step.new.cumsum()
+        lengths = np.zeros(self._lengths.shape, np.int32)
+        lengths[0, :count], lengths[1, :count] = step.new, step.total
+        lengths[2, 1:] = lengths[0, :-1].cumsum()
+
+        places = np.zeros((2, self._sequences + max(tokens, self._tokens_in_use)), np.int64)
+        places[ROWS] = self.spare_row
+        of_tokens = places[:, self._sequences :]
+        of_tokens[:, :tokens] = step.rows, step.positions
+        (busy,) = step.new.nonzero()
+        places[:, busy] = of_tokens[:, (ends - step.new)[busy]]
+        self._tokens_in_use = tokens
+
+        for buffer, values in (
+            (self._lengths, lengths),
+            (self._places, places),
+            (self.table, step.table),
+        ):
+            corner = buffer[: values.shape[0], : values.shape[1]]
+            corner.copy_(staged(values, buffer.device), non_blocking=True)
+
+    def new_lengths(self, sequences: int) -> Tensor:
+        return self._lengths[0, :sequences]
+
+    def total_lengths(self, sequences: int) -> Tensor:
+        return self._lengths[1, :sequences]
+
+    def new_offsets(self, sequences: int) -> Tensor:
+        return self._lengths[2, : sequences + 1]
+
+    def of_packed(self, which: int, tokens: int) -> Tensor:
+        """[tokens]: their `ROWS` or `POSITIONS`."""
+        known = self._places[which, self._sequences :]
+        if tokens <= known.size(0):
+            return known[:tokens]
+        return F.pad(known, (0, tokens - known.size(0)), value=self.spare_row * (which == ROWS))
+
+    def of_padded(self, which: int, sequences: int, tokens: int) -> Tensor:
+        """[sequences, tokens]"""
+        if tokens == 1:
+            return self._places[which, :sequences, None]
+        within = torch.arange(tokens, device=self._places.device)
+        packed = self.new_offsets(sequences)[:-1, None] + within
+        packed = packed.where(within < self.new_lengths(sequences)[:, None], self.spare_row)
+        return self._places[which, self._sequences :][packed]

@@ -1,0 +1,1 @@
+"""Greedy generation with GPT-2, where prompts join a running batch."""

@@ -1,0 +1,75 @@
+"""A running batch: each step decodes a token for every sequence, and reads some prompt tokens."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from attn_dispatch import InferenceParams
+from examples.generation.model import GPT2
+
+
+@dataclass(eq=False)
+class Job:
+    """It serves as its own sequence id."""
+
+    prompt: Sequence[int]
+    new_tokens: int
+    answer: list[int] = field(default_factory=list)
+
+
+def generate(
+    model: GPT2, cache: InferenceParams, jobs: Sequence[Job], prompt_tokens_per_step: int = 256
+) -> Iterator[Job]:
+    """Each job as it finishes. The next one then takes its place."""
+    waiting, stepper = deque(jobs), Stepper(model, cache)
+    unread: dict[Job, Sequence[int]] = {}
+    while waiting or unread:
+        while waiting and len(unread) < cache.max_batch_size:
+            job = waiting.popleft()
+            unread[job] = job.prompt
+        step, room = {}, prompt_tokens_per_step
+        for job, tokens in unread.items():
+            step[job] = tokens if job.answer else tokens[:room]
+            room -= 0 if job.answer else len(step[job])
+
+        for job, successor in zip(step, stepper.run(step), strict=True):
+            unread[job] = unread[job][len(step[job]) :]
+            if not unread[job]:
+                job.answer.append(successor)
+                unread[job] = [successor]
+            if len(job.answer) == job.new_tokens:
+                del unread[job]  # left out of the next step, which frees its pages
+                yield job
+
+
+class Stepper:
+    """On a GPU, one CUDA graph serves every step of single tokens, whoever is in the batch."""
+
+    def __init__(self, model: GPT2, cache: InferenceParams) -> None:
+        self.model, self.cache, self.device = model, cache, model.tokens.weight.device
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.inputs = torch.zeros(cache.max_batch_size, dtype=torch.long, device=self.device)
+
+    @torch.no_grad()
+    def run(self, step: dict[Job, Sequence[int]]) -> list[int]:
+        """The successor of each job's last token."""
+        self.cache.pre_step({job: len(tokens) for job, tokens in step.items()})
+        tokens = torch.tensor([token for some in step.values() for token in some])
+        if self.device.type == "cuda" and all(len(some) == 1 for some in step.values()):
+            return self._replay(tokens).tolist()
+        last = torch.tensor([*accumulate(map(len, step.values()))], device=self.device) - 1
+        return self.model(tokens.to(self.device), self.cache, last).tolist()
+
+    def _replay(self, tokens: Tensor) -> Tensor:
+        self.inputs[: len(tokens)] = tokens
+        if self.graph is None:
+            self.model(self.inputs, self.cache, slice(None))  # compiles; a step may be repeated
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                self.successors = self.model(self.inputs, self.cache, slice(None))
+        self.graph.replay()
+        return self.successors[: len(tokens)]
