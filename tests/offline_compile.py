@@ -7,6 +7,8 @@ import json
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from unittest.mock import patch
 
 import torch
@@ -15,10 +17,18 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler
 
 from attn_dispatch import AttentionParams
-from attn_dispatch.backends.triton import backend, tiles
+from attn_dispatch.backends.triton import backend, splits, tiles
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.fp8 import E4M3
 
 HEADS, HEADS_KV = 8, 2
+DECODE_FORMS = (
+    (torch.bfloat16, ["alibi", "softcap"]),
+    (torch.bfloat16, ["paged"]),
+    (torch.bfloat16, ["paged", "fp8"]),
+    (torch.bfloat16, ["bias", "fp32_bias", "mask"]),
+    (torch.float32, ["bias"]),
+)
 
 
 class Driver:
@@ -43,7 +53,7 @@ def compile_instead_of_launching(sm, compiled):
 
     triton.runtime.driver.set_active(Driver(sm))
     triton.JITFunction.run = compile_only
-    tiles.architecture = lambda _device: sm
+    tiles.architecture = splits.architecture = lambda _device: sm
 
 
 @contextmanager
@@ -64,13 +74,14 @@ def without_machine_code():
         yield
 
 
-def make_call(dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256):
-    """A training call with each of `extras`, where a mask wins over padding."""
+def make_call(dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256, tokens=None):
+    """A call with each of `extras`, where a mask wins over padding. `tokens` are its queries."""
     params = AttentionParams(
         qkv_format="thd" if sequences == "packed" else "bshd",
         num_heads=HEADS,
         num_gqa_groups=HEADS_KV,
-        max_seqlen_q=rows,
+        max_seqlen_q=tokens or rows,
+        max_seqlen_kv=rows,
         softcap=30.0 if "softcap" in extras else None,
         attention_dropout=0.1 * ("dropout" in extras),
         core_attention_bias_requires_grad=True,
@@ -90,6 +101,10 @@ def make_call(dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256
         fields["hidden"] = torch.empty(1, 1, rows, rows, dtype=torch.bool)
     elif "padding" in extras:
         fields["padding_q"] = fields["padding_kv"] = torch.empty(1, rows, dtype=torch.bool)
+    q = q[:, :tokens]
+    if "fp8" in extras:
+        k, v = k.to(E4M3), v.to(E4M3)
+        fields["k_descale"] = fields["v_descale"] = torch.ones(HEADS_KV)
     if "paged" in extras:
         k, v = k.view(-1, 16, *sizes[1]), v.view(-1, 16, *sizes[2])
         fields["page_table"] = torch.zeros(1, rows // 16, dtype=torch.int32)
@@ -107,7 +122,9 @@ def largest_calls(sm):
         if sm != 89 and "sm" not in row and row["forward"][0] < 64:
             continue  # too few rows for the newer tensor cores, so the code is sm89's
         dtype = torch.float32 if row.get("fp32") else torch.bfloat16
-        extras = set(row.get("extras", tiles.EXTRAS)) - {"paged"}  # pages only shorten the pipeline
+        extras = set(row.get("extras", tiles.EXTRAS))
+        if len(extras) > 1:
+            extras -= {"paged"}  # pages only shorten the pipeline
         call = make_call(row["head_dims"], dtype, extras)
         if sm in row.get("sm", [sm]) and tiles.tiles_of(call) == tiles.tiles_in(row):
             yield row, call
@@ -116,12 +133,33 @@ def largest_calls(sm):
                 yield row, make_call(row["head_dims"], dtype, extras - {"mask", "padding"})
 
 
+def largest_forward_calls(sm):
+    """Decode steps that fill each of their tiles, and FP8 keys where the tiles are largest."""
+    for dim, tokens in product((128, 256, 512), (1, 8, 16, 32)):
+        for dtype, extras in DECODE_FORMS:
+            yield make_call((dim, dim), dtype, extras, tokens=tokens)
+    for dim, extras in product((128, 256, 512), (["fp8"], ["fp8", "paged"], ["fp8", "bias"])):
+        yield make_call((dim, dim), extras=extras)
+
+
+def runs(sm):
+    for row, call in largest_calls(sm):
+        yield row, partial(both_passes, call)
+    seen = set()
+    for call in largest_forward_calls(sm):
+        tile = tiles.decode_tile_of(call) if call.q.size(1) < call.key_rows[1] else None
+        form = tile, call.q.size(3), call.q.dtype, call.k.dtype, call.k.size(1), call.bias is None
+        if form not in seen:
+            seen.add(form)
+            yield {"form": str(form)}, partial(backend.forward, call)
+
+
 def needs(sm, compiled):
     found = []
     with without_machine_code():
-        for row, call in largest_calls(sm):
+        for row, run in runs(sm):
             compiled.clear()
-            both_passes(call)
+            run()
             found += [
                 {
                     "row": row,
@@ -140,14 +178,19 @@ def recompiled_for_new_lengths(compiled):
         compiled.clear()
         both_passes(make_call((24, 16), extras=extras, sequences=sequences))
         known = {kernel.hash for kernel in compiled}
-        for rows in (1, 7, 16, 1001):
+        for rows in (2, 7, 16, 1001):
             both_passes(make_call((24, 16), extras=extras, sequences=sequences, rows=rows))
         yield from (kernel.name for kernel in compiled if kernel.hash not in known)
+    compiled.clear()
+    for rows in (1, 2, 16, 1001, 70_000):
+        backend.forward(make_call((32, 16), rows=rows, tokens=1))
+    yield from (kernel.name for kernel in compiled if kernel not in compiled[:2])
 
 
-def assembled(compiled):
+def assembled(sm, compiled):
     compiled.clear()
     both_passes(make_call((32, 16), extras=tiles.EXTRAS))
+    backend.forward(make_call((32, 32), extras=["paged", "alibi", "fp8" * (sm > 80)], tokens=2))
     return [kernel.name for kernel in compiled if kernel.asm["cubin"]]
 
 
@@ -157,7 +200,7 @@ def main(sm, question):
     answers = {
         "needs": lambda: needs(sm, compiled),
         "recompiled": lambda: sorted(set(recompiled_for_new_lengths(compiled))),
-        "assembled": lambda: assembled(compiled),
+        "assembled": lambda: assembled(sm, compiled),
     }
     print(json.dumps(answers[question]()))
 

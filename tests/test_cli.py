@@ -119,7 +119,8 @@ def test_each_workload_means_the_same_to_us_and_to_sdpa(name, monkeypatch):
     workload = shipped_workloads()[name].scaled_down()
     ours, sdpa = run_workload(workload, ["dispatcher", "peer:sdpa"], torch.device("cpu"), 1, print)
     assert ours.status == "ok", ours.note
-    assert sdpa.status == ("unsupported" if workload.softcap or workload.sinks else "ok"), sdpa.note
+    is_beyond_sdpa = workload.softcap or workload.sinks or workload.page_size or workload.fp8
+    assert sdpa.status == ("unsupported" if is_beyond_sdpa else "ok"), sdpa.note
 
 
 def test_flops_count_visible_pairs():

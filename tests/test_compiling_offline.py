@@ -31,7 +31,7 @@ def compile_offline(sm, question):
 def test_every_tile_fits_the_gpu(sm):
     """sm80 gets the same code as sm89, and has more room."""
     found = compile_offline(sm, "needs")
-    assert {"forward_kernel", "dq_kernel", "dkdv_kernel", "dbias_kernel"} <= {
+    assert {"forward_kernel", "decode_kernel", "dq_kernel", "dkdv_kernel", "dbias_kernel"} <= {
         need["kernel"] for need in found
     }
     for need in found:
@@ -44,7 +44,7 @@ def test_every_tile_fits_the_gpu(sm):
 
 @pytest.mark.parametrize("sm", [80, 100])
 def test_all_features_together_assemble(sm):
-    assert compile_offline(sm, "assembled").count("dbias_kernel") == 1
+    assert {"dbias_kernel", "decode_kernel"} <= set(compile_offline(sm, "assembled"))
 
 
 def test_new_lengths_compile_no_attention_kernel():

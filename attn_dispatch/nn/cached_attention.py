@@ -100,7 +100,7 @@ def _operands(request: Request, cache: KVCache) -> tuple[Tensor, Tensor, Tensor]
             "with inference_params expected only the step's new tokens in both"
         )
     sizes = keys.size(2), keys.size(3), values.size(3)
-    if sizes != cache.heads:
+    if sizes != tuple(cache.heads):
         raise ValueError(
             f"the layer's (num_heads_kv, head_dim_k, head_dim_v) are {sizes}; "
             f"inference_params was made for {tuple(cache.heads)}"

@@ -14,7 +14,7 @@ from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
 from attn_dispatch.backends.triton.decode import decode, is_decoding
 from attn_dispatch.backends.triton.forward import forward_kernel
-from attn_dispatch.backends.triton.fp8 import descales_of
+from attn_dispatch.backends.triton.fp8 import descales_of, widened
 from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
@@ -30,12 +30,13 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
-    arguments = Arguments(call)
+    decodes = tiles is None and is_decoding(call)
+    arguments = Arguments(call if decodes else widened(call))
     call = arguments.call
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     results = arguments.query_view(out), lse, _readable(call.sinks)
-    if tiles is None and is_decoding(call):
+    if decodes:
         decode(arguments, *results)
     else:
         tile = (tiles or tiles_of(call)).forward

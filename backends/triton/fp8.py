@@ -83,6 +83,18 @@ def widen_values(v: tl.tensor, q: tl.tensor) -> tl.tensor:
     return v.to(tl.float16) if q.dtype.is_fp8() else v.to(q.dtype)
 
 
+def widened(call: Call) -> Call:
+    """For many queries: convert once what every tile of them would, exactly and without descales.
+
+    A pool of pages is left alone, as it may be far larger than the call's part of it.
+    """
+    if call.k.element_size() > 1 or call.page_table is not None:
+        return call
+    if call.q.element_size() == 1:
+        return call._replace(v=call.v.half())
+    return call._replace(k=call.k.to(call.q.dtype), v=call.v.to(call.q.dtype))
+
+
 def in_pairs(v: Tensor, query_dtype: torch.dtype) -> Tensor:
     """FP8 values as int16, two columns to an element, where their layout allows that.
 
