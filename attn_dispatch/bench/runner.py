@@ -16,6 +16,7 @@ from attn_dispatch.bench.timing import Step, copy_bandwidth, device_ms, host_us,
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.functional import attention
 from attn_dispatch.selection.decision import NoBackendError
+from attn_dispatch.selection.history import forget_shapes
 from attn_dispatch.testing.accuracy import DIFFERENTIABLE, evaluate
 from attn_dispatch.testing.calls import latest_backends
 
@@ -61,6 +62,7 @@ def run_workload(
     report_stage: Callable[[str], None],
 ) -> list[Result]:
     report_stage("oracle")
+    forget_shapes()  # each workload stands for a program of its own
     arguments = workload.arguments(device)
     checker = Checker(workload, arguments)
     results = {name: Result(name) for name in contenders}

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 
 _FREE_SHAPES = 8
+_FEW_QUERIES = 15
 _CALLS_TO_EARN_A_PLAN = 1000
 _MAX_COUNTED_SHAPES = 4096
 
@@ -21,9 +22,14 @@ def _shapes_of(*_layer: int) -> _Shapes:
     return _Shapes()
 
 
+def forget_shapes() -> None:
+    _shapes_of.cache_clear()
+
+
 def seqlens_vary(q: torch.Size, k: torch.Size) -> bool:
     """False for the first few sizes that a kind of layer sees, and for any that it sees often."""
-    shapes, sizes = _shapes_of(q[2], k[2], q[3]), (q[0], q[1], k[1])
+    # Decode steps count apart, or they would use up the free shapes of the prompts.
+    shapes, sizes = _shapes_of(q[2], k[2], q[3], q[1] <= _FEW_QUERIES), (q[0], q[1], k[1])
     if sizes in shapes.steady:
         return False
     if len(shapes.calls) >= _MAX_COUNTED_SHAPES:

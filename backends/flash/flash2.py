@@ -11,27 +11,17 @@ from flash_attn.flash_attn_interface import (
 )
 from torch import Tensor
 
-from attn_dispatch.backends import pages
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.flash import varlen
-from attn_dispatch.backends.vendor import aligned, equal_head_dims
+from attn_dispatch.backends.vendor import equal_head_dims
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
 
-_PAGE_MULTIPLE = 256
-
 
 def forward(call: Call) -> Forward:
-    table, cache = call.page_table, {}
-    if table is not None and table.size(1) > 1 and call.k.size(1) % _PAGE_MULTIPLE == 0:
-        qkv = [*varlen.operands(call, call.q), aligned(call.k), aligned(call.v)]
-        offsets = varlen.offsets_in_cache(call, table.new_zeros(len(table) + 1, dtype=torch.int32))
-        table = pages.in_pool(table, call.k)
-        cache["block_table"] = table.repeat_interleave(offsets.per_sequence, 0)
-    else:
-        qkv, offsets = varlen.forward_operands(call)
-    if offsets.used_keys is not None:
-        cache["seqused_k"] = offsets.used_keys
+    # Never with a block_table: for a query without keys, that kernel writes outside the LSE.
+    qkv, offsets = varlen.forward_operands(call)
+    cache = {} if offsets.used_keys is None else {"seqused_k": offsets.used_keys}
     q, k, v = (tensor.detach() for tensor in qkv)
     kernel = _flash_attn_varlen_forward if call.params.is_ragged else _flash_attn_forward
     options = _options(call, offsets) | cache

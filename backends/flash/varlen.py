@@ -29,10 +29,10 @@ def forward_operands(call: Call) -> tuple[list[Tensor], Offsets]:
     if call.page_table is None:
         return operands(call, q, k, v), offsets_of(call)
     k, v, starts = pages.as_slots(call, call.page_table)
-    return operands(call, q, k, v), offsets_in_cache(call, starts)
+    return operands(call, q, k, v), _offsets_in_cache(call, starts)
 
 
-def offsets_in_cache(call: Call, starts: Tensor) -> Offsets:
+def _offsets_in_cache(call: Call, starts: Tensor) -> Offsets:
     """Keys may lie anywhere. Each gap between queries is a sequence of its own, with no keys."""
     used = call.keys.lengths(call.params.batch_size, starts.device)
     if call.starts_q is not None and call.used_q is None:

@@ -38,6 +38,8 @@ from attn_dispatch.backends.triton.tiles import decode_tile_of
 from attn_dispatch.core.call import Call
 
 _MAX_TOKENS = 127
+_WARP_GROUP_ROWS = 64
+"""From here on the tensor cores read the values from shared memory, in either order."""
 _ALL_UNITS = tl.constexpr(2**30)
 
 
@@ -53,7 +55,7 @@ def decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -
     tile, programs = decode_tile_of(call)
     plan = splits.plan_for(call, tile, programs)
     parts = splits.empty_parts(call, plan)
-    if call.v.element_size() == 1:
+    if call.v.element_size() == 1 and tile.own < _WARP_GROUP_ROWS:
         v = view_of(in_pairs(call.v, call.q.dtype), v.padding, v.page_table)
     decode_kernel[((plan.shares or call.params.batch_size * plan.tiles) * call.k.size(2),)](
         *(q, k, v, out, lse, sinks, descales_of(call), parts, call.queries.max_length),

@@ -25,7 +25,7 @@ EXTRAS = (
 )
 """What makes a kernel need more registers or shared memory."""
 _INTERPRETER_CORES = 8
-_SHORTEST_STEP, _MAX_BUFFERS = 16, 2
+_SHORTEST_STEP, _BUFFERS = 16, 2
 
 
 class Tile(NamedTuple):
@@ -92,13 +92,13 @@ def tiles_in(row: dict[str, Any]) -> Tiles:
 
 def decode_tile_of(call: Call) -> tuple[Tile, int]:
     """And how many programs keep the GPU's memory busy."""
-    q, k = call.q, call.k
+    q, k, is_fp32 = call.q, call.k, call.q.dtype == torch.float32
     tile, per_core = _look_up_decode(
         architecture(q.device),
         rows=call.queries.max_length * q.size(2) // k.size(2),
-        width=tile_width(q.size(3)) + tile_width(call.v.size(3)),
-        element_size=k.element_size() if q.element_size() < 4 else 4,
-        is_plain=q.element_size() < 4 and call.bias is None and call.hidden is None,
+        widths=(tile_width(q.size(3)), tile_width(call.v.size(3))),
+        element_size=q.element_size() if is_fp32 else k.element_size(),
+        is_plain=not is_fp32 and call.bias is None and call.hidden is None,
         is_indirect=_has_many_pages(call),
     )
     return tile, per_core * cores(q.device)
@@ -106,23 +106,29 @@ def decode_tile_of(call: Call) -> tuple[Tile, int]:
 
 @lru_cache(maxsize=1024)
 def _look_up_decode(
-    sm: int, *, rows: int, width: int, element_size: int, is_plain: bool, is_indirect: bool
+    sm: int,
+    *,
+    rows: int,
+    widths: tuple[int, int],
+    element_size: int,
+    is_plain: bool,
+    is_indirect: bool,
 ) -> tuple[Tile, int]:
     fitting = [
         row
         for row in table("decode")
         if sm in row.get("sm", [sm])
-        and width * max(element_size, 2) <= row.get("key_bytes", math.inf)
+        and sum(widths) * max(element_size, 2) <= row.get("key_bytes", math.inf)
+        and min(widths) >= row.get("narrowest_head", 0)
         and (is_plain or not row.get("plain"))
     ]
     fitting = [row for row in fitting if row.get("sm") == fitting[0].get("sm")]
     row = next((row for row in fitting if rows <= row["rows"]), fitting[-1])
-    keys_in_flight = row["kib_in_flight"] * 1024 // (width * element_size)
-    other = max(min(1 << keys_in_flight.bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
-    buffers = min(keys_in_flight // other, _MAX_BUFFERS)
+    keys = row["kib_in_flight"] * 1024 // (sum(widths) * element_size)
+    step = max(min(1 << (keys // _BUFFERS).bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
     # Looking pages up takes half of a pipeline's stages.
-    stages = 1 + buffers * (1 + is_indirect)
-    return Tile(row["rows"], other, row["warps"], stages), row["programs"]
+    stages = 1 + min(keys // step, _BUFFERS) * (1 + is_indirect)
+    return Tile(row["rows"], step, row["warps"], stages), row["programs"]
 
 
 def _has_many_pages(call: Call) -> bool:
