@@ -260,3 +260,5 @@ def test_a_bias_and_a_mask_go_by_position(backend, device):
         torch.testing.assert_close(out, whole[:, start:stop])
     with pytest.raises(ValueError, match="cover the cached keys too, 12 in all"):
         step(left_padding[:, 8:], core_attention_bias=bias[:, :, 8:])
+    with pytest.raises(ValueError, match="cover the cached keys too"):
+        step(left_padding[:, 11:], core_attention_bias=bias[:, :, 8:])

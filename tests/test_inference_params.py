@@ -71,6 +71,7 @@ def test_no_row_belongs_to_two_sequences(page_size, steps):
         ({"a": 3, "c": 9}, CacheFullError, "need 6 pages"),
         ({"a": 1, "b": -1}, ValueError, r"step_dict\['b'\] is -1"),
         ({"a": 1.0}, TypeError, "expected an integer"),
+        ({torch.tensor(1): 1}, TypeError, "tensor for an id"),
         ([("a", 1)], TypeError, "step_dict is a list"),
     ],
 )
@@ -85,6 +86,46 @@ def test_a_step_that_is_refused_changes_nothing(step, error, words):
     assert (cache.sequences, cache.num_free_pages) == ({"a": 6, "b": 6}, 1)
     cache.pre_step({"a": 1, "b": 1})
     torch.testing.assert_close(layer(x[:, 6:], inference_params=cache), layer(x)[:, 6:])
+
+
+@cache_kinds
+@torch.no_grad()
+def test_rewinding_takes_back_draft_tokens_and_failed_steps(is_paged):
+    layer, x = small_layer(), torch.randn(2, 9, 32)
+    cache = small_cache(is_paged=is_paged, page_size=2, total_num_pages=10)
+    drafts = x.clone()
+    drafts[0, 3:], drafts[1, 7:] = 5, 5
+    cache.pre_step({"a": 9, "b": 9})
+    layer(drafts, inference_params=cache)
+    for bad in ({"a": 6, "b": 10}, {"c": 0}, {"a": -1}):
+        with pytest.raises(ValueError, match=r"cannot drop|at least 0"):
+            cache.rewind(bad)
+    cache.rewind({"a": 6, "b": 2})
+    assert (cache.sequences, cache.num_free_pages) == ({"a": 3, "b": 7}, 4 if is_paged else 1)
+    with pytest.raises(ValueError, match="call pre_step"):
+        layer(x, inference_params=cache)
+
+    step, rest = {"b": 2, "a": 2}, torch.stack((x[1, 7:], x[0, 3:5]))
+    cache.pre_step(step)
+    layer(rest * torch.nan, inference_params=cache)
+    cache.rewind(step)
+    cache.pre_step(step)
+    whole = layer(x)
+    expected = torch.stack((whole[1, 7:], whole[0, 3:5]))
+    torch.testing.assert_close(layer(rest, inference_params=cache), expected)
+
+
+@torch.no_grad()
+def test_a_copy_goes_on_by_itself():
+    layer, x, cache = small_layer(), torch.randn(1, 5, 32), small_cache()
+    cache.pre_step({"a": 4})
+    layer(x[:, :4], inference_params=cache)
+    with torch.inference_mode():
+        twin = copy.deepcopy(cache)
+    cache.reset()
+    twin.pre_step({"a": 1})
+    with torch.inference_mode():
+        torch.testing.assert_close(layer(x[:, 4:], inference_params=twin), layer(x)[:, 4:])
 
 
 def test_a_step_may_take_the_pages_that_it_frees():
@@ -312,6 +353,19 @@ def test_a_compiled_first_step_allocates_outside_the_graph(graphs):
     for step in ({"a": 5}, {"a": 1}):
         x = model.begin(step)
         assert_near([compiled(x, model.cache)], [model(x, model.twin)])
+
+
+@torch.no_grad()
+def test_misuse_is_refused_in_compiled_code(graphs):
+    model = Model("cpu", "bshd", False)
+    compiled, x = torch.compile(model.__call__, backend="eager"), model.begin({"a": 5})
+    compiled(x, model.cache)
+    model.cache.reset()
+    with pytest.raises(ValueError, match="call pre_step"):
+        compiled(x, model.cache)
+    model.layers[1].self_attention.core_attention.layer_number = 1
+    with pytest.raises(ValueError, match="its own layer_number"):
+        compiled(model.begin({"a": 5}), model.cache)
 
 
 def builds(stack):

@@ -5,6 +5,7 @@ import pickle
 import sys
 import warnings
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -162,6 +163,12 @@ def test_a_repeatable_forward_ignores_grad_mode_and_history(repeatable):
     assert without_grad is decide(**sizes, core_attention_bias_requires_grad=True)
 
 
+def test_decode_steps_do_not_make_a_prompt_count_as_varying():
+    for keys in range(2, 40):
+        history.seqlens_vary(torch.Size([1, 1, 13, 7]), torch.Size([1, keys, 13, 7]))
+    assert not history.seqlens_vary(*[torch.Size([1, 500, 13, 7])] * 2)
+
+
 def test_lengths_count_as_varying_only_after_several():
     def vary(length):
         return history.seqlens_vary(torch.Size([1, length, 11, 7]), torch.Size([1, length, 11, 7]))
@@ -231,3 +238,13 @@ def test_a_malformed_matrix_entry_is_named(change, words):
     supports = {field: [] for field in (*matrix.DECLARED, *matrix.SIZES)}
     with pytest.raises(ValidationError, match=words):
         matrix.Support(**{"libraries": {}, "features": [], "supports": supports, **change})
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090", "h100", "b200", "rtx5090"])
+@pytest.mark.parametrize("qkv_format", ["bshd", "thd"])
+def test_a_paged_cache_is_not_routed_to_a_copy(gpu, qkv_format):
+    for queries, keys, dim in product((1, 16, 200, 4096), (256, 32768), (72, 128)):
+        sizes = {"max_seqlen_q": queries, "max_seqlen_kv": keys, "head_dim_qk": dim}
+        params = AttentionParams(**sizes, qkv_format=qkv_format, is_paged=True, is_training=False)
+        backend = get_attention_backend(params, Platform.named(gpu)).backend
+        assert backend == "triton" or (backend, dim) == ("flash4", 128)

@@ -45,7 +45,8 @@ def with_own_keys(steps: int, device: torch.device, is_ours: bool) -> Decode:
         qkv = q, k[:, :length], v[:, :length]
         if is_ours:
             return attention(*qkv)
-        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), enable_gqa=True)
+        query, key, value = (x.transpose(1, 2) for x in qkv)
+        return scaled_dot_product_attention(query, key, value, enable_gqa=True)
 
     return decode
 

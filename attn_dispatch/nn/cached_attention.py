@@ -11,7 +11,7 @@ from attn_dispatch.core.errors import as_integer
 from attn_dispatch.core.params import FP8_DTYPES
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import Request, amended, trained_in
-from attn_dispatch.core.tensors import as_rows, check_integer, check_tensor
+from attn_dispatch.core.tensors import as_rows, check_integer, check_tensor, is_padding_mask
 from attn_dispatch.functional import attend
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.ops.compiling import is_traced
@@ -39,9 +39,9 @@ def _over_cache(request: Request, cache: KVCache, layer: int, writer: object) ->
     _check_lengths(request, cache)
     mask = request.attention_mask
     if isinstance(mask, (tuple, list)) and len(mask) == 2:
-        mask = mask[0], _over_all_keys("attention_mask[1]", mask[1], cache)
+        mask = mask[0], _over_all_keys("attention_mask[1]", mask[1], cache, "padding")
     else:
-        mask = _over_all_keys("attention_mask", mask, cache)
+        mask = _over_all_keys("attention_mask", mask, cache, request.attn_mask_type)
     bias = _over_all_keys("core_attention_bias", request.bias, cache)
 
     keys, values = cache.write(layer, writer, k, v)
@@ -139,13 +139,14 @@ def _check_offsets(name: str, offsets: Tensor, device: torch.device, cache: KVCa
         raise ValueError(f"{name} is {offsets.tolist()}; expected {sums[0]}, as pre_step named")
 
 
-def _over_all_keys(name: str, pairs: Any, cache: KVCache) -> Any:
+def _over_all_keys(name: str, pairs: Any, cache: KVCache, mask_type: str = "arbitrary") -> Any:
     """The last axis of a mask or a bias counts each sequence's positions from 0."""
     if not isinstance(pairs, Tensor) or not pairs.dim():
         return pairs
+    # A padding mask of width 1 is the new token's alone, and would show earlier padding.
+    if pairs.size(-1) == 1 and not is_padding_mask(pairs, mask_type):
+        return pairs
     capacity = cache.pool.pages_for(cache.pool.max_length) * cache.pool.page_size
-    if pairs.size(-1) == 1:
-        return pairs.expand(*pairs.shape[:-1], capacity)
     if not is_traced() and pairs.size(-1) < (longest := int(cache.step.total.max(initial=0))):
         raise ValueError(
             f"{name} has shape {list(pairs.shape)}; with inference_params expected its last axis "

@@ -13,6 +13,7 @@ from attn_dispatch.core.params import DTYPES, FP8_DTYPES
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.nn.kv_cache import Heads, KVCache
 from attn_dispatch.nn.page_pool import PagePool
+from attn_dispatch.nn.te_arguments import refuse_unsupported
 
 PAGE_SIZES = tuple(2**power for power in range(9))
 _SLOT_MULTIPLE = 16
@@ -43,7 +44,9 @@ class InferenceParams:
         *,
         k_descale: Descale | None = None,
         v_descale: Descale | None = None,
+        **te_arguments: Any,
     ) -> None:
+        refuse_unsupported(type(self).__name__, te_arguments)
         self.max_batch_size = sequences = as_integer("max_batch_size", max_batch_size, 1)
         self.max_sequence_length = length = as_integer(
             "max_sequence_length", max_sequence_length, 1
@@ -95,6 +98,13 @@ class InferenceParams:
             CacheFullError: The step does not fit. Nothing has changed.
         """
         self._cache.advance(step_dict)
+
+    def rewind(self, tokens: Mapping[Any, int]) -> None:
+        """Drop the last tokens of some sequences, as {sequence id: number}, and end the step.
+
+        That takes back rejected draft tokens, or with `pre_step`'s argument a step that failed.
+        """
+        self._cache.rewind(tokens)
 
     def reset(self) -> None:
         """Finish all sequences. The memory is kept."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.fp8 import round_to_fp8
-from attn_dispatch.nn.page_pool import PagePool
+from attn_dispatch.nn.page_pool import NO_STEP, Integers, PagePool, Step
 from attn_dispatch.nn.step_buffers import POSITIONS, ROWS, StepBuffers, staged, static_zeros
 from attn_dispatch.ops.compiling import is_traced, outside_graphs
 
@@ -38,7 +38,7 @@ class Store(NamedTuple):
 
 
 class KVCache:
-    """Compiled code reads no more of the host's state than `most_new`, and checks none of it."""
+    """Compiled code does not compare its batch with the step, which would recompile it."""
 
     def __init__(
         self,
@@ -54,15 +54,14 @@ class KVCache:
 
     @outside_graphs
     def advance(self, new_tokens: Mapping[Hashable, int]) -> None:
-        if any(map(_is_capturing, self._buffers)):
-            raise RuntimeError("pre_step cannot be captured: call it before each replay")
-        self.step, freed = self.pool.advance(new_tokens)
-        self.most_new = int(self.step.new.max(initial=0))
-        self._writers: dict[int, int] = {}
-        for device, buffers in self._buffers.items():
-            buffers.load(self.step)
-            if freed.size:
-                self._erase(staged(freed, device).to(device, non_blocking=True))
+        self._refuse_in_capture()
+        self._begin(*self.pool.advance(new_tokens))
+
+    @outside_graphs
+    def rewind(self, tokens: Mapping[Hashable, int]) -> None:
+        """It ends the step."""
+        self._refuse_in_capture()
+        self._begin(NO_STEP, self.pool.rewind(tokens))
 
     @outside_graphs
     def allocate(self, layer: int, device: torch.device) -> None:
@@ -97,7 +96,7 @@ class KVCache:
         keys, values = self._layers[layer]
         if keys.rows.device != k.device:
             raise ValueError(f"layer {layer} is on {k.device}; its cache is on {keys.rows.device}")
-        if not is_traced() and self._writers.setdefault(layer, id(writer)) != id(writer):
+        if self._writers.setdefault(layer, id(writer)) != id(writer):
             raise ValueError(
                 f"two modules use the cache of layer_number={layer} in one step; "
                 "expected each layer to have its own layer_number"
@@ -106,7 +105,23 @@ class KVCache:
         values.write(rows, v)
         return keys, values
 
+    def _refuse_in_capture(self) -> None:
+        if any(map(_is_capturing, self._buffers)):
+            raise RuntimeError("a change of step cannot be captured: make it before each replay")
+
+    @torch.inference_mode()  # a copy of the cache may have been made there
+    def _begin(self, step: Step, freed: Integers) -> None:
+        self.step, self._has_step = step, len(step.new) > 0
+        self.most_new = int(step.new.max(initial=0))
+        self._writers: dict[int, int] = {}
+        for device, buffers in self._buffers.items():
+            buffers.load(step)
+            if freed.size:
+                self._erase(staged(freed, device).to(device, non_blocking=True))
+
     def _places(self, which: int, device: torch.device, *sizes: int) -> Tensor:
+        if not self._has_step and all(size > 0 for size in sizes):
+            raise ValueError("the KV cache has no step: call pre_step({sequence id: new tokens})")
         if not is_traced():
             self._check_holds_step(*sizes)
         buffers = self.buffers_on(device)
@@ -116,8 +131,6 @@ class KVCache:
 
     def _check_holds_step(self, *sizes: int) -> None:
         count, tokens, most = len(self.step.new), len(self.step.rows), self.pool.max_sequences
-        if not count and all(sizes):
-            raise ValueError("the KV cache has no step: call pre_step({sequence id: new tokens})")
         if len(sizes) == 1:
             if sizes[0] < tokens:
                 raise ValueError(f"the batch has {sizes[0]} tokens; pre_step named {tokens}")

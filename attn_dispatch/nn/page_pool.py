@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from attn_dispatch.core.errors import as_integer
 
@@ -28,6 +29,10 @@ class Step(NamedTuple):
     positions: Integers
 
 
+_NOTHING = np.zeros(0, np.int64)
+NO_STEP = Step(_NOTHING, _NOTHING, np.zeros((0, 0), np.int32), _NOTHING, _NOTHING)
+
+
 class PagePool:
     def __init__(self, pages: int, page_size: int, max_sequences: int, max_length: int) -> None:
         self.pages, self.page_size = pages, page_size
@@ -46,11 +51,8 @@ class PagePool:
         """The next step, and the rows that finished sequences had. It raises before any change."""
         totals = self._totals(new_tokens)
         finished = [name for name in self.lengths if name not in totals]
-        freed, _ = self._locate(finished, 0, _array(self.lengths[name] for name in finished))
-        for name in finished:
-            slot, held = self._slots.pop(name), self.pages_for(self.lengths[name])
-            self.free_pages += self._table[slot, :held][::-1].tolist()
-            self._free_slots.append(slot)
+        freed = self.rewind({name: self.lengths[name] for name in finished})
+        self._free_slots += map(self._slots.pop, finished)
         for name, total in totals.items():
             self._grow(name, total)
 
@@ -61,15 +63,26 @@ class PagePool:
         table = self._table[self._slots_of(totals), :width]
         return Step(new, lengths, table, *self._locate(totals, lengths - new, new)), freed
 
+    def rewind(self, tokens: Mapping[Hashable, int]) -> Integers:
+        """Drop each named sequence's last tokens, and give their rows."""
+        counts = _as_counts("tokens", tokens)
+        for name, count in counts.items():
+            if name not in self.lengths or count > self.lengths[name]:
+                held = self.lengths.get(name, "no")
+                raise ValueError(f"cannot drop {count} tokens of {name!r}, which has {held} tokens")
+        kept = {name: self.lengths[name] - count for name, count in counts.items()}
+        freed, _ = self._locate(kept, _array(kept.values()), _array(counts.values()))
+        for name, length in kept.items():
+            line = self._table[self._slots[name]]
+            spare = slice(self.pages_for(length), self.pages_for(self.lengths[name]))
+            self.free_pages += line[spare][::-1].tolist()
+            line[spare] = line[0]
+        self.lengths |= kept
+        return freed
+
     def _totals(self, new_tokens: Mapping[Hashable, int]) -> dict[Hashable, int]:
-        if not isinstance(new_tokens, Mapping):
-            raise TypeError(
-                f"step_dict is a {type(new_tokens).__name__}; expected {{sequence id: new tokens}}"
-            )
-        totals = {
-            name: self.lengths.get(name, 0) + as_integer(f"step_dict[{name!r}]", count, 0)
-            for name, count in new_tokens.items()
-        }
+        counts = _as_counts("step_dict", new_tokens)
+        totals = {name: self.lengths.get(name, 0) + count for name, count in counts.items()}
         if len(totals) > self.max_sequences:
             raise CacheFullError(
                 f"the KV cache is full: the step has {len(totals)} sequences; "
@@ -102,12 +115,20 @@ class PagePool:
         return _array(self._slots[name] for name in names)
 
     def _locate(
-        self, names: Iterable[Hashable], first: Integers | int, counts: Integers
+        self, names: Iterable[Hashable], first: Integers, counts: Integers
     ) -> tuple[Integers, Integers]:
         """The rows and the positions of `counts` tokens of each sequence, from position `first`."""
         positions = np.arange(counts.sum()) + np.repeat(first + counts - counts.cumsum(), counts)
         pages = self._table[np.repeat(self._slots_of(names), counts), positions // self.page_size]
         return pages.astype(np.int64) * self.page_size + positions % self.page_size, positions
+
+
+def _as_counts(label: str, counts: Any) -> dict[Hashable, int]:
+    if not isinstance(counts, Mapping):
+        raise TypeError(f"{label} is a {type(counts).__name__}; expected {{sequence id: tokens}}")
+    if any(isinstance(name, Tensor) for name in counts):
+        raise TypeError(f"{label} has a tensor for an id, which equals no other; use .tolist()")
+    return {name: as_integer(f"{label}[{name!r}]", count, 0) for name, count in counts.items()}
 
 
 def _array(values: Iterable[int]) -> Integers:

@@ -28,6 +28,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "cp_stream": (None,),
     # Without a group, how it would communicate changes nothing.
     "cp_comm_type": (None, "p2p", "all_gather", "a2a", "a2a+p2p"),
+    "custom_cache_manager": (None,),
     "fp8_output": (False, None),
     "num_splits": (1, None),
 }

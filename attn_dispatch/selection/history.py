@@ -29,7 +29,8 @@ def forget_shapes() -> None:
 def seqlens_vary(q: torch.Size, k: torch.Size) -> bool:
     """False for the first few sizes that a kind of layer sees, and for any that it sees often."""
     # Decode steps count apart, or they would use up the free shapes of the prompts.
-    shapes, sizes = _shapes_of(q[2], k[2], q[3], q[1] <= _FEW_QUERIES), (q[0], q[1], k[1])
+    is_step = q[1] <= _FEW_QUERIES and q[1] < k[1]
+    shapes, sizes = _shapes_of(q[2], k[2], q[3], is_step), (q[0], q[1], k[1])
     if sizes in shapes.steady:
         return False
     if len(shapes.calls) >= _MAX_COUNTED_SHAPES:

@@ -36,6 +36,8 @@ class Traits(NamedTuple):
     keys_per_query: int
     flops: int
 
+    odd_head_dims: bool
+    """They are neither equal and a multiple of 16, nor 192 and 128."""
     half_key_tile: bool
     """The key length is 64 more than a multiple of 128."""
     varying_seqlens: bool
@@ -103,6 +105,7 @@ def traits_of(params: AttentionParams) -> Traits:
         seqlen_q=_round_down(params.max_seqlen_q),
         keys_per_query=_round_down(params.keys_per_query),
         flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
+        odd_head_dims=_has_odd_head_dims(params),
         half_key_tile=params.max_seqlen_kv % 128 == 64,
         varying_seqlens=params.varying_seqlens and not repeatable,
         descale_per_head=params.descale_per_head,
@@ -133,6 +136,11 @@ def facts_of(traits: Traits, platform: Platform) -> Facts:
 
 def _round_down(size: int) -> int:
     return 1 << size.bit_length() >> 1
+
+
+def _has_odd_head_dims(params: AttentionParams) -> bool:
+    dim_qk, dim_v = params.head_dim_qk, params.head_dim_v
+    return (dim_qk != dim_v or dim_qk % 16 != 0) and (dim_qk, dim_v) != (192, 128)
 
 
 def _sequences(params: AttentionParams) -> str:

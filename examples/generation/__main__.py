@@ -33,9 +33,9 @@ def main(
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(_CHECKPOINT)
     model = GPT2(GPT2LMHeadModel.from_pretrained(_CHECKPOINT)).to(device, dtype)
-    jobs = [Job(tokenizer.encode(prompt), new_tokens) for prompt in prompts or PROMPTS]
+    encoded = [tokenizer.encode(prompt) for prompt in prompts or PROMPTS]
     room = model.config.n_positions - new_tokens
-    if not all(0 < len(job.prompt) <= room for job in jobs):
+    if not all(0 < len(tokens) <= room for tokens in encoded):
         raise typer.BadParameter(f"expected each prompt to have 1 to {room} tokens")
     try:
         cache = model.new_cache(
@@ -47,7 +47,7 @@ def main(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
-    began = time.perf_counter()
+    jobs, began = [Job(tokens, new_tokens) for tokens in encoded], time.perf_counter()
     for job in generate(model, cache, jobs, chunk):
         print(repr(tokenizer.decode(job.prompt)), "->", repr(tokenizer.decode(job.answer)))
     print(f"{len(jobs) * new_tokens} tokens in {time.perf_counter() - began:.1f} s")

@@ -20,6 +20,10 @@ class Job:
     new_tokens: int
     answer: list[int] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if not self.prompt or self.new_tokens < 1:
+            raise ValueError("expected at least one token in the prompt, and at least one new one")
+
 
 def generate(
     model: GPT2, cache: InferenceParams, jobs: Sequence[Job], prompt_tokens_per_step: int = 256
