@@ -6,9 +6,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from attn_dispatch import __version__
+from attn_dispatch import Platform, __version__
 from attn_dispatch.backends import registry
 from attn_dispatch.bench.runner import run_workload
+from attn_dispatch.bench.timing import copy_bandwidth
 from attn_dispatch.bench.workloads import Workload, shipped_workloads
 from attn_dispatch.cli import app
 
@@ -53,6 +54,7 @@ def test_explain():
     }
     own_lengths = run("explain --gpu h100 --format thd --own-key-lengths --json")
     assert own_lengths["rejected"]["flash4"][0]["field"] == "diagonal"
+    assert run("explain --gpu h100 --fp8-cache --inference --json")["backend"] == "triton"
     assert "has no backward pass on Ampere" in run("explain --gpu sm86")
 
 
@@ -72,6 +74,8 @@ def test_explain_exits_1_without_a_backend():
         ("bench gpt5", "expected one of gpt2"),
         ("bench --only nobody", "--only is 'nobody'"),
         ("bench gpt2 --heads 3", "add --seqlen"),
+        ("bench --seqlen 1 --page-size 16", "need --inference"),
+        ("bench --seqlen 1 --inference --fp8 q", "'kv' or 'qkv'"),
         ("bench --seqlen 0", "--seqlen"),
         ("bench --seqlen 8 --kv-heads 5", "--kv-heads is 5"),
     ],
@@ -102,6 +106,14 @@ def test_bench_times_a_users_shape():
     assert (ours["note"], unfused["status"], sdpa["vs_best_peer"]) == ("flash_torch", "ok", 1)
     assert ours["vs_best_peer"] == pytest.approx(sdpa["total_ms"] / ours["total_ms"])
     assert "softcap is not supported" in run(f"{OWN_SHAPE} --softcap 5 --only flash", exit_code=1)
+
+
+def test_bench_gives_decoding_as_a_share_of_the_copy_bandwidth():
+    flags = "--seqlen 2 --seqlen-kv 100 --page-size 16 --fp8 kv --inference --repeats 1"
+    (result,) = run(f"bench {flags} --only dispatcher --json")["workloads"][0]["results"]
+    cache_bytes_per_second = 100 * 16 * 128 / result["total_ms"] * 1e3
+    device = torch.device(Platform.current().local_device)
+    assert result["vs_copy"] == pytest.approx(cache_bytes_per_second / copy_bandwidth(device))
 
 
 def test_bench_does_not_time_a_wrong_answer(monkeypatch):

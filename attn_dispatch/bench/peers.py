@@ -151,12 +151,13 @@ def fa2(workload: Workload, arguments: dict[str, Any]) -> Attend:
         raise UnsupportedError("no head_dim_v")
     offsets = arguments.get("cu_seqlens_q")
     longest = (max(workload.packed),) * 2 if workload.packed else workload.rows
+    is_causal = workload.causal and longest[0] > 1  # a mask would keep it from grouping heads
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return torch.ops.aten._flash_attention_forward(
-            *(q, k, v, offsets, offsets, *longest, workload.dropout, workload.causal, False),
+            *(q, k, v, offsets, offsets, *longest, workload.dropout, is_causal, False),
             window_size_left=workload.window,
-            window_size_right=0 if workload.causal else None,
+            window_size_right=0 if is_causal else None,
         )[0]
 
     return attend

@@ -7,6 +7,7 @@ import typer
 
 from attn_dispatch.cli import common
 from attn_dispatch.cli.common import call_option
+from attn_dispatch.core.fp8 import E4M3
 from attn_dispatch.core.mask import MASK_TYPES
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection.decision import Decision, NoBackendError
@@ -36,6 +37,7 @@ def explain(
         bool, call_option("Keys come with a lengths tensor of their own.", "--own-key-lengths")
     ] = False,
     paged: Annotated[bool, call_option("Keys and values in pages.", "--paged")] = False,
+    fp8_cache: Annotated[bool, call_option("Keys and values in e4m3.", "--fp8-cache")] = False,
     bias: Annotated[bool, call_option("With a trained bias.", "--bias")] = False,
     alibi: common.Alibi = False,
     sinks: common.Sinks = False,
@@ -54,6 +56,7 @@ def explain(
             "max_seqlen_kv": seqlen_kv,
             "num_gqa_groups": kv_heads,
             "head_dim_v": head_dim_v,
+            "kv_dtype": E4M3 if fp8_cache else None,
         }
         params = AttentionParams(
             qkv_dtype=common.parse_dtype(dtype),

@@ -121,17 +121,12 @@ class InferenceParams:
         """Where this step's tokens stand in their sequences, for embeddings. Padding gets 0.
 
         `tokens` starts with the axes [b, s], or [s, b] for sbhd and [t] for thd. The result has
-        just those. It may be a view that the next `pre_step` overwrites.
+        just those.
         """
         check_tensor("tokens", tokens)
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         check_choice("qkv_format", qkv_format, FORMATS)
-        axes = qkv_format.replace("h", "").replace("d", "")
-        if tokens.dim() < len(axes):
-            raise ValueError(f"tokens has shape {list(tokens.shape)}; expected axes {axes} first")
-        sizes = [tokens.size(axes.index(axis)) for axis in "bst" if axis in axes]
-        positions = self._cache.positions(tokens.device, *sizes)
-        return positions.T if axes == "sb" else positions
+        return self._cache.positions(tokens, qkv_format).clone()
 
     def _as_descales(self, name: str, given: Descale | None) -> Tensor | dict[int, Tensor]:
         if given is not None and self.dtype not in FP8_DTYPES:

@@ -84,9 +84,14 @@ class KVCache:
             self._add_device(device)
         return self._buffers[device]
 
-    def positions(self, device: torch.device, *sizes: int) -> Tensor:
-        """For a batch of [sequences, tokens], or of packed [tokens]."""
-        return self._places(POSITIONS, device, *sizes)
+    def positions(self, tokens: Tensor, qkv_format: str) -> Tensor:
+        """Along the batch and token axes, which lead in `tokens`. It may be a view of a buffer."""
+        axes = qkv_format.replace("h", "").replace("d", "")
+        if tokens.dim() < len(axes):
+            raise ValueError(f"tokens has shape {list(tokens.shape)}; expected axes {axes} first")
+        sizes = [tokens.size(axes.index(axis)) for axis in "bst" if axis in axes]
+        positions = self._places(POSITIONS, tokens.device, *sizes)
+        return positions.T if axes == "sb" else positions
 
     def write(self, layer: int, writer: object, k: Tensor, v: Tensor) -> tuple[Store, Store]:
         """k and v are [sequences, tokens, h, d] or [tokens, h, d]. A repeat changes nothing."""
@@ -120,6 +125,7 @@ class KVCache:
                 self._erase(staged(freed, device).to(device, non_blocking=True))
 
     def _places(self, which: int, device: torch.device, *sizes: int) -> Tensor:
+        """For a batch of [sequences, tokens], or of packed [tokens]."""
         if not self._has_step and all(size > 0 for size in sizes):
             raise ValueError("the KV cache has no step: call pre_step({sequence id: new tokens})")
         if not is_traced():

@@ -11,6 +11,7 @@ from attn_dispatch.core.mask import OPEN, check_set_window_size
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.nn.dot_product import DotProductAttention
 from attn_dispatch.nn.inference import InferenceParams, cache_of
+from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
@@ -192,8 +193,8 @@ class MultiheadAttention(TEModule):
             keys = Tokens(
                 "_kv", self.qkv_format, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv
             )
-            if inference_params is not None:
-                queries = _in_cache(inference_params, q, self.qkv_format)
+            if cache is not None:
+                queries = _in_cache(cache, q, self.qkv_format)
                 keys = keys if self.attention_type == "cross" else queries
             else:
                 keys = keys.or_those_of(queries)
@@ -293,9 +294,9 @@ class MultiheadAttention(TEModule):
         return rotate(q, turns_q, interleaved), rotate(k, turns_k, interleaved)
 
 
-def _in_cache(params: InferenceParams, q: Tensor, qkv_format: str) -> Tokens:
-    longest = None if is_traced() else max(params.sequences.values(), default=0)
-    return Tokens("_q", qkv_format, max_seqlen=longest, positions=params.positions(q, qkv_format))
+def _in_cache(cache: KVCache, q: Tensor, qkv_format: str) -> Tokens:
+    longest = None if is_traced() else int(cache.step.total.max(initial=0))
+    return Tokens("_q", qkv_format, max_seqlen=longest, positions=cache.positions(q, qkv_format))
 
 
 def _head_dim(hidden_size: int, heads: int, kv_channels: int | None) -> int:
