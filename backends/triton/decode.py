@@ -38,6 +38,8 @@ from attn_dispatch.backends.triton.tiles import decode_tile_of
 from attn_dispatch.core.call import Call
 
 _MAX_TOKENS = 127
+_MAX_MASKED_TOKENS = 63
+"""More fill a tile of the forward kernel, which skips what a mask hides."""
 _WARP_GROUP_ROWS = 64
 """From here on the tensor cores read the values from shared memory, in either order."""
 _ALL_UNITS = tl.constexpr(2**30)
@@ -46,7 +48,8 @@ _ALL_UNITS = tl.constexpr(2**30)
 def is_decoding(call: Call) -> bool:
     """The same in either grad mode and at any greater key length, so that the kernel is too."""
     params, tokens = call.params, call.queries.max_length
-    is_step = tokens == 1 or (tokens <= _MAX_TOKENS and tokens < call.keys.max_length)
+    most = _MAX_TOKENS if call.hidden is None else _MAX_MASKED_TOKENS
+    is_step = tokens == 1 or (tokens <= most and tokens < call.keys.max_length)
     return is_step and not (params.attention_dropout or params.return_max_logit)
 
 
