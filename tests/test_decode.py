@@ -51,6 +51,15 @@ def test_any_cut_of_any_band(plans, lengths, shares, window, bottom_right):
     assert plans[-1].shares == shares
 
 
+@pytest.mark.parametrize("sequences", [32, 33])
+def test_the_short_and_the_long_plan(plans, sequences):
+    arguments = qkv(sequences, 1, 70, 2, 1, 16, dtype=half(DEVICE), device=DEVICE)
+    assert_right(
+        "triton", {**arguments, "seqlens_kv": torch.randint(70, (sequences,), device=DEVICE)}, None
+    )
+    assert plans[0].shares
+
+
 def few_queries():
     cases = conformance.random_cases("triton", Platform.current(DEVICE), seed=5)
     wanted = (x for x in cases if "few_queries" in x.features)

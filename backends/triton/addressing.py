@@ -93,7 +93,13 @@ def live_rows(view: View, sequence: Sequence, first: tl.tensor, ROWS: tl.constex
 
 @triton.jit
 def _in_pool(view: View, pages: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(pages, 0), view.pool_size - 1).to(tl.int64)
+    return tl.minimum(pages.to(tl.uint32), tl.cast(view.pool_size - 1, tl.uint32)).to(tl.int64)
+
+
+@triton.jit
+def _unsigned(stride: tl.tensor) -> tl.tensor:
+    stride += tl.zeros([], tl.int32)  # a stride of 1 comes as a constant
+    return stride.to(tl.uint32).to(tl.int64) if stride.dtype == tl.int32 else stride
 
 
 @triton.jit
@@ -116,10 +122,11 @@ def row_pointers(
         positions = first + tl.arange(0, ROWS)
         table = view.page_table + sequence.number * (sequence.longest // view.page_size)
         exists = positions < sequence.length
-        # Unsigned, a division by a power of two is one shift.
+        # Unsigned, a division by a power of two is one shift, and a 64-bit product one instruction.
         positions, size = positions.to(tl.uint32), tl.cast(view.page_size, tl.uint32)
         pages = _in_pool(view, tl.load(table + positions // size, mask=exists, other=0))
-        rows = pages * view.batch_stride + (positions % size).to(tl.int64) * view.row_stride
+        rows = pages * _unsigned(view.batch_stride)
+        rows += (positions % size).to(tl.int64) * _unsigned(view.row_stride)
     columns = tl.arange(0, COLUMNS).to(tl.int64) * view.column_stride
     return view.data + corner + (rows[:, None] + columns[None, :])
 

@@ -42,6 +42,7 @@ _MAX_MASKED_TOKENS = 63
 """More fill a tile of the forward kernel, which skips what a mask hides."""
 _WARP_GROUP_ROWS = 64
 """From here on the tensor cores read the values from shared memory, in either order."""
+_FEW_ITEMS = tl.constexpr(32)
 _ALL_UNITS = tl.constexpr(2**30)
 
 
@@ -89,15 +90,18 @@ def decode_kernel(
     share, head_kv = tl.program_id(0) // (heads // GROUP), tl.program_id(0) % (heads // GROUP)
     tiles = tl.cdiv(tokens * GROUP, OWN)
     first_item, stop_item, start, size = share, share + 1, 0 * share, 0 * share + _ALL_UNITS
-    if shares > 0:
-        every = tl.arange(0, MAX_ITEMS)
-        indices = tl.minimum(every // tiles, sequences - 1)
-        all_queries = find_sequence(starts_q, used_q, indices, sequences, rows_q, longest_q)
-        all_keys = find_sequence(starts_kv, used_kv, indices, sequences, rows_kv, longest_kv)
-        reaches = find_reach(left, right, bottom_right, all_queries.length, all_keys.length)
-        _lowest, all_steps = _key_range(reaches, every % tiles, GROUP, OWN, OTHER)
-        units = tl.where(every < sequences * tiles, all_steps + 1, 0)
-        first_item, stop_item, start, size = find_share(share, units, shares, smallest_share)
+    # The plan is on every program's critical path, so a small batch gets a short version of it.
+    is_few = (sequences * tiles <= _FEW_ITEMS).to(tl.int32)
+    for IS_FEW in tl.static_range(2):
+        if (shares > 0) & (is_few == IS_FEW):
+            every = tl.arange(0, _FEW_ITEMS if IS_FEW else MAX_ITEMS)
+            indices = tl.minimum(every // tiles, sequences - 1)
+            all_queries = find_sequence(starts_q, used_q, indices, sequences, rows_q, longest_q)
+            all_keys = find_sequence(starts_kv, used_kv, indices, sequences, rows_kv, longest_kv)
+            reaches = find_reach(left, right, bottom_right, all_queries.length, all_keys.length)
+            _lowest, all_steps = _key_range(reaches, every % tiles, GROUP, OWN, OTHER)
+            units = tl.where(every < sequences * tiles, all_steps + 1, 0)
+            first_item, stop_item, start, size = find_share(share, units, shares, smallest_share)
 
     last_share = share
     for item in tl.range(first_item, stop_item, disable_licm=True):  # hoisted addresses would spill
