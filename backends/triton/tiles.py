@@ -121,13 +121,15 @@ def _look_up_decode(
         and sum(widths) * max(element_size, 2) <= row.get("key_bytes", math.inf)
         and min(widths) >= row.get("narrowest_head", 0)
         and (is_plain or not row.get("plain"))
+        and ((is_indirect and element_size == 2) or not row.get("paged_16_bits"))
     ]
     fitting = [row for row in fitting if row.get("sm") == fitting[0].get("sm")]
     row = next((row for row in fitting if rows <= row["rows"]), fitting[-1])
     keys = row["kib_in_flight"] * 1024 // (sum(widths) * element_size)
-    step = max(min(1 << (keys // _BUFFERS).bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
+    buffers = row.get("buffers", _BUFFERS)
+    step = max(min(1 << (keys // buffers).bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
     # Looking pages up takes half of a pipeline's stages.
-    stages = 1 + min(keys // step, _BUFFERS) * (1 + is_indirect)
+    stages = 1 + min(keys // step, buffers) * (1 + is_indirect)
     return Tile(row["rows"], step, row["warps"], stages), row["programs"]
 
 
