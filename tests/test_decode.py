@@ -16,8 +16,9 @@ from tests.helpers import HAS_GPU, assert_acceptable, assert_right, half, int32,
 
 pytest.importorskip("triton")
 
-from attn_dispatch.backends.triton import backend, decode, splits
+from attn_dispatch.backends.triton import decode, splits
 from attn_dispatch.backends.triton.tiles import Tile, decode_tile_of
+from tests.fences import forward_between_fences, wrong_offsets
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
@@ -121,17 +122,9 @@ def test_gradients_follow_a_decoded_forward_pass(plans):
     assert plans[0].shares
 
 
-@pytest.mark.parametrize("offsets", [[0, 50, 10**6], [-900, 30, 20], [2**31 - 1, 0, 40]])
+@wrong_offsets
 def test_wrong_offsets_read_nothing_outside_the_tensors(offsets, plans):
-    arguments = packed([2, 2], [20, 20], device=DEVICE, h=1, d=16, dtype=half(DEVICE))
-    for name in "qkv":
-        rows = len(arguments[name])
-        fenced = arguments[name].new_full((2000 + rows, 1, 16), torch.nan)
-        arguments[name] = fenced[1000 : 1000 + rows].copy_(arguments[name])
-    wrong = int32(offsets, DEVICE)
-    call = call_of(**arguments)._replace(starts_q=wrong, starts_kv=wrong)
-    with patch.object(backend, "empty_rows", lambda like, *_: torch.zeros_like(like)):
-        assert backend.forward(call).out.isfinite().all()
+    assert forward_between_fences([2, 2], [20, 20], offsets, DEVICE).isfinite().all()
     assert plans
 
 

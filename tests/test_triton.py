@@ -25,6 +25,7 @@ from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.clear import clear_rows
 from attn_dispatch.backends.triton.row_dots import row_dots
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
+from tests.fences import forward_between_fences, wrong_offsets
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
@@ -67,16 +68,9 @@ def test_both_ways_to_clear_dead_rows_match_the_definition(lengths, left, right,
     assert torch.equal(dead_rows.dead_mask(own, other, band, out).cpu(), expected)
 
 
-@pytest.mark.parametrize("offsets", [[0, 50, 10**6], [-900, 30, 20], [2**31 - 1, 0, 40]])
+@wrong_offsets
 def test_wrong_offsets_read_nothing_outside_the_tensors(offsets):
-    arguments = packed([20, 20], device=DEVICE, h=1, d=16, dtype=half(DEVICE))
-    for name in "qkv":
-        fenced = arguments[name].new_full((2040, 1, 16), torch.nan)
-        arguments[name] = fenced[1000:1040].copy_(arguments[name])
-    wrong = int32(offsets, DEVICE)
-    call = call_of(**arguments)._replace(starts_q=wrong, starts_kv=wrong)
-    with patch.object(backend, "empty_rows", lambda like, *_: torch.zeros_like(like)):
-        assert backend.forward(call).out.isfinite().all()
+    assert forward_between_fences([20, 20], None, offsets, DEVICE).isfinite().all()
 
 
 def test_row_dots():

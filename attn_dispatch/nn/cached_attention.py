@@ -10,7 +10,7 @@ from torch import Tensor
 from attn_dispatch.core.errors import as_integer
 from attn_dispatch.core.params import FP8_DTYPES
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
-from attn_dispatch.core.request import Request, amended, trained_in
+from attn_dispatch.core.request import TRAINABLE, Request, amended, trained_in
 from attn_dispatch.core.tensors import as_rows, check_integer, check_tensor, is_padding_mask
 from attn_dispatch.functional import attend
 from attn_dispatch.nn.kv_cache import KVCache
@@ -30,7 +30,7 @@ def attend_with_cache(
     if is_traced():
         raise RuntimeError(_NO_GRADIENTS)
     out, *rest = result if isinstance(result, tuple) else (result,)
-    out = _NoGradients.apply(out, *request[:5])
+    out = _NoGradients.apply(out, *request[:TRAINABLE])
     return (out, *rest) if rest else out
 
 
@@ -133,9 +133,11 @@ def _check_offsets(name: str, offsets: Tensor, device: torch.device, cache: KVCa
     step = cache.step
     spare = offsets.numel() - 1 - len(step.new)
     is_right = offsets.dim() == 1 and 0 <= spare <= cache.pool.max_sequences - len(step.new)
+    if is_right and not offsets.is_cpu:
+        return  # reading them would cost a sync
     options = [step.new] if name.endswith("q") else [step.new, step.total]
     sums = [[0, *accumulate([*lengths.tolist(), *[0] * spare])] for lengths in options]
-    if not is_right or (offsets.is_cpu and offsets.tolist() not in sums):
+    if not is_right or offsets.tolist() not in sums:
         raise ValueError(f"{name} is {offsets.tolist()}; expected {sums[0]}, as pre_step named")
 
 
@@ -147,10 +149,10 @@ def _over_all_keys(name: str, pairs: Any, cache: KVCache, mask_type: str = "arbi
     if pairs.size(-1) == 1 and not is_padding_mask(pairs, mask_type):
         return pairs
     capacity = cache.pool.pages_for(cache.pool.max_length) * cache.pool.page_size
-    if not is_traced() and pairs.size(-1) < (longest := int(cache.step.total.max(initial=0))):
+    if not is_traced() and pairs.size(-1) < cache.longest:
         raise ValueError(
             f"{name} has shape {list(pairs.shape)}; with inference_params expected its last axis "
-            f"to cover the cached keys too, {longest} in all"
+            f"to cover the cached keys too, {cache.longest} in all"
         )
     return F.pad(pairs, (0, capacity - pairs.size(-1)))
 

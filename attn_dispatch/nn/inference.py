@@ -1,7 +1,6 @@
 """`InferenceParams`: the KV cache of a model's layers, and the step that they are at."""
 
 from collections.abc import Hashable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from attn_dispatch.core.errors import as_flag, as_integer, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.params import DTYPES, FP8_DTYPES
 from attn_dispatch.core.tensors import check_tensor
-from attn_dispatch.nn.kv_cache import Heads, KVCache
+from attn_dispatch.nn.kv_cache import Descales, Heads, KVCache
 from attn_dispatch.nn.page_pool import PagePool
 from attn_dispatch.nn.te_arguments import refuse_unsupported
 
@@ -75,8 +74,7 @@ class InferenceParams:
             # One page each, so that sequences change their order without being moved.
             size, pages = -(-length // _SLOT_MULTIPLE) * _SLOT_MULTIPLE, sequences
         heads = Heads(self.num_heads_kv, self.head_dim_k, self.head_dim_v)
-        descales_of = partial(_descales_of, descales) if dtype in FP8_DTYPES else _no_descales
-        self._cache = KVCache(PagePool(pages, size, sequences, length), heads, dtype, descales_of)
+        self._cache = KVCache(PagePool(pages, size, sequences, length), heads, dtype, descales)
 
     @property
     def sequences(self) -> dict[Hashable, int]:
@@ -128,9 +126,13 @@ class InferenceParams:
         check_choice("qkv_format", qkv_format, FORMATS)
         return self._cache.positions(tokens, qkv_format).clone()
 
-    def _as_descales(self, name: str, given: Descale | None) -> Tensor | dict[int, Tensor]:
-        if given is not None and self.dtype not in FP8_DTYPES:
-            raise ValueError(f"{name} is given for a cache in {self.dtype}; expected an FP8 one")
+    def _as_descales(self, name: str, given: Descale | None) -> Descales:
+        if self.dtype not in FP8_DTYPES:
+            if given is not None:
+                raise ValueError(
+                    f"{name} is given for a cache in {self.dtype}; expected an FP8 one"
+                )
+            return None
         if isinstance(given, Mapping):
             return {layer: self._as_descale(f"{name}[{layer}]", x) for layer, x in given.items()}
         return self._as_descale(name, 1.0 if given is None else given)
@@ -158,15 +160,3 @@ def cache_of(inference_params: Any) -> KVCache | None:
     if not isinstance(inference_params, InferenceParams):
         raise ValueError(f"inference_params is {inference_params!r}; expected InferenceParams")
     return inference_params._cache
-
-
-def _descales_of(given: dict[str, Tensor | dict[int, Tensor]], layer: int) -> tuple[Tensor, Tensor]:
-    for name, descales in given.items():
-        if isinstance(descales, dict) and layer not in descales:
-            raise ValueError(f"{name} has no entry for layer_number={layer}")
-    keys, values = (x[layer] if isinstance(x, dict) else x for x in given.values())
-    return keys, values
-
-
-def _no_descales(_layer: int) -> tuple[None, None]:
-    return None, None

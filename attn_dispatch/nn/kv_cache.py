@@ -1,6 +1,6 @@
 """The memory behind `InferenceParams`: each layer's keys and values, and the step they are at."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,9 @@ from attn_dispatch.core.fp8 import round_to_fp8
 from attn_dispatch.nn.page_pool import NO_STEP, Integers, PagePool, Step
 from attn_dispatch.nn.step_buffers import POSITIONS, ROWS, StepBuffers, staged, static_zeros
 from attn_dispatch.ops.compiling import is_traced, outside_graphs
+
+Descales = Tensor | dict[int, Tensor] | None
+"""For all layers, or for each. None unless the cache is in FP8."""
 
 
 class Heads(NamedTuple):
@@ -45,9 +48,9 @@ class KVCache:
         pool: PagePool,
         heads: Heads,
         dtype: torch.dtype,
-        descales_of: Callable[[int], tuple[Tensor | None, Tensor | None]],
+        descales: Mapping[str, Descales],
     ) -> None:
-        self.pool, self.heads, self.dtype, self._descales_of = pool, heads, dtype, descales_of
+        self.pool, self.heads, self.dtype, self._descales = pool, heads, dtype, descales
         self._layers: dict[int, tuple[Store, Store]] = {}
         self._buffers: dict[torch.device, StepBuffers] = {}
         self.advance({})
@@ -68,7 +71,8 @@ class KVCache:
         if layer in self._layers:
             return
         _refuse_to_capture(device)
-        descales, (heads, *dims) = self._descales_of(layer), self.heads
+        descales = [self._descale(name, layer) for name in ("k_descale", "v_descale")]
+        heads, *dims = self.heads
         rows = self.buffers_on(device).spare_row + 1
         keys, values = (
             Store(
@@ -110,6 +114,12 @@ class KVCache:
         values.write(rows, v)
         return keys, values
 
+    def _descale(self, name: str, layer: int) -> Tensor | None:
+        given = self._descales[name]
+        if isinstance(given, dict) and layer not in given:
+            raise ValueError(f"{name} has no entry for layer_number={layer}")
+        return given[layer] if isinstance(given, dict) else given
+
     def _refuse_in_capture(self) -> None:
         if any(map(_is_capturing, self._buffers)):
             raise RuntimeError("a change of step cannot be captured: make it before each replay")
@@ -117,7 +127,7 @@ class KVCache:
     @torch.inference_mode()  # a copy of the cache may have been made there
     def _begin(self, step: Step, freed: Integers) -> None:
         self.step, self._has_step = step, len(step.new) > 0
-        self.most_new = int(step.new.max(initial=0))
+        self.most_new, self.longest = int(step.new.max(initial=0)), int(step.total.max(initial=0))
         self._writers: dict[int, int] = {}
         for device, buffers in self._buffers.items():
             buffers.load(step)

@@ -295,7 +295,7 @@ class MultiheadAttention(TEModule):
 
 
 def _in_cache(cache: KVCache, q: Tensor, qkv_format: str) -> Tokens:
-    longest = None if is_traced() else int(cache.step.total.max(initial=0))
+    longest = None if is_traced() else cache.longest
     return Tokens("_q", qkv_format, max_seqlen=longest, positions=cache.positions(q, qkv_format))
 
 
