@@ -131,13 +131,20 @@ def attention(
 
 def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
     """`attention()`, perhaps for a module, which remembers its overrides and its decision."""
+    request = prepared(request)
+    return asked_for(request, *(run_as_op if is_traced() else _run_eagerly)(request, caller))
+
+
+def prepared(request: Request) -> Request:
+    """As `describe` takes it."""
     check_tensor("q", request.q)
     check_tensor("k", request.k, request.q.device)
     check_tensor("v", request.v, request.q.device)
     refuse_other_derivatives(request)
-    request = _with_positive_scale(_autocast(request))
-    out, lse, max_logit = (run_as_op if is_traced() else _run_eagerly)(request, caller)
+    return _with_positive_scale(_autocast(request))
 
+
+def asked_for(request: Request, out: Tensor, lse: Tensor, max_logit: Any) -> Any:
     results = [out]
     if request.return_lse:
         results.append(lse.squeeze(0) if request.qkv_format == "thd" else lse)

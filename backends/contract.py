@@ -28,7 +28,10 @@ class Forward(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Shaped like the inputs, and 0 in rows that are padded or take no part."""
+    """Shaped like the inputs, and 0 in rows that are padded or take no part.
+
+    After `Forward.has_more_keys` they go into a sum, so k's and v's may be left in fp32.
+    """
 
     q: Tensor
     k: Tensor

@@ -9,7 +9,7 @@ from attn_dispatch.cli import common
 from attn_dispatch.cli.common import call_option
 from attn_dispatch.core.fp8 import E4M3
 from attn_dispatch.core.mask import MASK_TYPES
-from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.core.params import CP_COMM_TYPES, AttentionParams
 from attn_dispatch.selection.decision import Decision, NoBackendError
 from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import current_settings
@@ -47,11 +47,18 @@ def explain(
     max_logit: Annotated[bool, call_option("Return the largest logits.", "--max-logit")] = False,
     deterministic: Annotated[bool, call_option("Bitwise reproducible.", "--deterministic")] = False,
     inference: common.Inference = False,
+    cp_size: Annotated[int, call_option("Ranks that share each sequence.")] = 1,
+    cp_comm_type: Annotated[str, call_option(", ".join(CP_COMM_TYPES))] = "p2p",
+    cp_size_a2a: Annotated[int, call_option("With a2a+p2p: ranks that exchange heads.")] = 1,
 ) -> None:
     """Describe a call; see which backend gets it, and why each other one does not."""
     with common.usage_errors():
         if gaps and qkv_format != "thd":
             raise ValueError("--gaps needs --format thd")
+        if cp_comm_type != "p2p" and cp_size == 1:
+            raise ValueError("--cp-comm-type needs --cp-size")
+        if cp_size_a2a != 1 and cp_comm_type != "a2a+p2p":
+            raise ValueError("--cp-size-a2a needs --cp-comm-type a2a+p2p")
         sizes: dict[str, Any] = {
             "max_seqlen_kv": seqlen_kv,
             "num_gqa_groups": kv_heads,
@@ -83,6 +90,9 @@ def explain(
             deterministic=deterministic or None,
             return_lse=lse,
             return_max_logit=max_logit,
+            cp_size=cp_size,
+            cp_comm_type=cp_comm_type,
+            cp_size_a2a=cp_size_a2a,
             **sizes,
         )
         try:
@@ -105,6 +115,7 @@ def _record(decision: Decision) -> dict[str, Any]:
         "backend": decision.backend,
         "backward_backend": decision.backward_backend,
         "why": decision.why,
+        "context_parallel": decision.context_parallel,
         "available": decision.available,
         "rejected": {
             name: [

@@ -1,7 +1,8 @@
 """`AttentionParams`: everything about a call except its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import lcm
 
 import torch
 
@@ -13,6 +14,7 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8_DTYPES)
 BIAS_TYPES = ("no_bias", "post_scale_bias", "pre_scale_bias", "alibi")
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+CP_COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -73,6 +75,13 @@ class AttentionParams:
     return_lse: bool = False
     return_max_logit: bool = False
 
+    context_parallel: bool = False
+    """A `cp_size` above 1 implies it. The heads and lengths are then those of all ranks."""
+    cp_comm_type: str = "p2p"
+    cp_size: int = 1
+    cp_size_a2a: int = 1
+    """With "a2a+p2p": how many of the ranks exchange heads with each other."""
+
     def __post_init__(self) -> None:
         fields = self.__dict__
         for name, source in _QUERY_DEFAULTS.items():
@@ -92,6 +101,11 @@ class AttentionParams:
             raise ValueError(
                 f"num_heads ({self.num_heads} query heads) must be a multiple of "
                 f"num_gqa_groups ({self.num_gqa_groups} key/value heads)"
+            )
+        fields["context_parallel"] = bool(self.context_parallel) or self.cp_size > 1
+        if self.cp_size % self.cp_size_a2a:
+            raise ValueError(
+                f"cp_size_a2a is {self.cp_size_a2a}; expected a divisor of cp_size ({self.cp_size})"
             )
         _ = self.band  # raises for a mask type that is unknown or contradicts the diagonal
 
@@ -140,6 +154,23 @@ class AttentionParams:
             return self.max_seqlen_kv
         return min(self.max_seqlen_kv, left + right + 1)
 
+    @property
+    def ranks_sharing_heads(self) -> int:
+        return {"a2a": self.cp_size, "a2a+p2p": self.cp_size_a2a}.get(self.cp_comm_type, 1)
+
+    def on_one_rank(self) -> "AttentionParams":
+        """The call over one rank's heads. KV heads that do not divide are repeated first."""
+        ranks, slopes = self.ranks_sharing_heads, self.alibi_slopes_shape
+        return replace(
+            self,
+            num_heads=self.num_heads // ranks,
+            num_gqa_groups=lcm(self.num_gqa_groups, ranks) // ranks,
+            alibi_slopes_shape=slopes and (*slopes[:-1], self.num_heads // ranks),
+            context_parallel=False,
+            cp_size=1,
+            cp_size_a2a=1,
+        )
+
 
 _QUERY_DEFAULTS = {
     "kv_dtype": "qkv_dtype",
@@ -155,6 +186,8 @@ _MINIMUMS = {
     "max_seqlen_kv": 0,
     "head_dim_qk": 1,
     "head_dim_v": 1,
+    "cp_size": 1,
+    "cp_size_a2a": 1,
 }
 _CHOICES = {
     "qkv_dtype": DTYPES,
@@ -163,4 +196,5 @@ _CHOICES = {
     "mask_tensor": (None, "padding", "arbitrary"),
     "core_attention_bias_type": BIAS_TYPES,
     "softmax_type": SOFTMAX_TYPES,
+    "cp_comm_type": CP_COMM_TYPES,
 }

@@ -66,6 +66,20 @@ def resolve_layout(
     )
 
 
+def resolve_on_host(
+    sizes_q: tuple[int, int],
+    sizes_kv: tuple[int, int],
+    given_q: Given,
+    given_kv: Given,
+    packed: bool,
+) -> Layout:
+    """For tensors of these [batch, rows], with lengths that are on the host and get checked."""
+    q, k = (torch.empty((), device="cpu").expand(sizes) for sizes in (sizes_q, sizes_kv))
+    return resolve_layout(
+        q, k, given_q, given_kv, packed=packed, page_table=None, check_values=True
+    )
+
+
 def _all_same(these: tuple[object, ...], those: tuple[object, ...]) -> bool:
     return all(map(_same, these, those))
 

@@ -1,6 +1,7 @@
 """`DotProductAttention`: TransformerEngine's module, over `attention()`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +11,32 @@ from torch.utils.checkpoint import checkpoint
 from attn_dispatch.core.errors import as_finite, as_integer, as_probability, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import check_set_window_size, resolve_band
-from attn_dispatch.core.params import BIAS_TYPES, SOFTMAX_TYPES
+from attn_dispatch.core.params import BIAS_TYPES, CP_COMM_TYPES, SOFTMAX_TYPES
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_padding_mask
-from attn_dispatch.functional import attend
 from attn_dispatch.nn.alibi import default_alibi_slopes
 from attn_dispatch.nn.cached_attention import attend_with_cache
 from attn_dispatch.nn.inference import InferenceParams, cache_of
+from attn_dispatch.nn.own_heads import for_own_heads
 from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
 from attn_dispatch.ops.compiling import is_selectively_checkpointed, is_traced, outside_graphs
+from attn_dispatch.parallel.attention import attend_across
+from attn_dispatch.parallel.group import ContextGroup, CPGroup, as_context_group
+from attn_dispatch.parallel.randomness import with_own_generator
+from attn_dispatch.parallel.split import Splittable, check_shares
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
 from attn_dispatch.selection.scope import ScopeMemory, checkpoint_context_fn
 
 
-class DotProductAttention(TEModule):
+class DotProductAttention(Splittable, TEModule):
     """Attention over given queries, keys and values, with the heads of the output merged.
 
     The arguments are TransformerEngine's, plus `backend`; see docs/modules.md.
     `last_decision` tells which backend served the latest call, and why.
     """
+
+    context_group: ContextGroup | None = None
 
     def __init__(
         self,
@@ -49,6 +56,10 @@ class DotProductAttention(TEModule):
         return_max_logit: bool = False,
         softcap: float | None = None,
         backend: str | Sequence[str] | None = None,
+        cp_group: CPGroup | None = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
         **te_arguments: Any,
     ) -> None:
         super().__init__()
@@ -88,6 +99,27 @@ class DotProductAttention(TEModule):
         learnable = softmax_type == "learnable"
         self.softmax_offset = nn.Parameter(torch.zeros(heads)) if learnable else None
         self._scopes = ScopeMemory()
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: CPGroup | None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """From now on the inputs are this rank's share of each sequence. None ends that.
+
+        `cp_global_ranks` is only checked. `cp_stream` has no effect: NCCL has streams of its own.
+        """
+        comm_type = "p2p" if cp_comm_type is None else cp_comm_type
+        check_choice("cp_comm_type", comm_type, CP_COMM_TYPES)
+        group = None if cp_group is None else as_context_group(cp_group, comm_type, cp_global_ranks)
+        self.context_group = group if group and group.size > 1 else None
+
+    def split_axes(self, ranks: int) -> dict[str, int]:
+        check_shares("num_gqa_groups", self.num_gqa_groups, ranks)
+        return {"softmax_offset": 0}
 
     @property
     @outside_graphs
@@ -129,7 +161,9 @@ class DotProductAttention(TEModule):
     ) -> Any:
         """The output, [s, b, h * d_v] for sbhd, [t, h * d_v] for thd and else [b, s, h * d_v]."""
         refuse_unsupported(type(self).__name__, te_arguments)
-        cache = cache_of(inference_params)
+        cache, split = cache_of(inference_params), self.split
+        if cache is not None and self.context_group is not None:
+            raise ValueError("inference_params is given; context parallelism takes no cache")
         q, k, v = query_layer, key_layer, value_layer
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         self._check_heads(qkv_format, q, k, v)
@@ -148,7 +182,9 @@ class DotProductAttention(TEModule):
                 "expected 'post_scale_bias' with softcap"
             )
         bias, slopes = self._biases(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
-        is_off_by_one = self.softmax_type == "off-by-one"
+        sinks: Tensor | None = split.own(self.softmax_offset)
+        if self.softmax_type == "off-by-one":
+            sinks = q.new_zeros(self.num_attention_heads // split.size)
 
         request = Request(
             q,
@@ -168,12 +204,17 @@ class DotProductAttention(TEModule):
             bias=bias,
             alibi_slopes=slopes,
             softcap=softcap,
-            sinks=q.new_zeros(self.num_attention_heads) if is_off_by_one else self.softmax_offset,
+            sinks=sinks,
             softmax_scale=self.softmax_scale,
             dropout_p=self.attention_dropout if self.training else 0.0,
             return_max_logit=self.return_max_logit,
             backend=self.backend,
         )
+        attend = partial(attend_across, group=self.context_group, caller=self._scopes)
+        if split.size > 1:
+            request = for_own_heads(request, split, self.num_attention_heads)
+            if request.dropout_p:
+                attend = partial(with_own_generator, q.device, (split.rank,), attend)
         if cache is not None:
             result = attend_with_cache(request, cache, self.layer_number, self._scopes)
         # A policy would not watch this recompute, which would then take another path.
@@ -182,9 +223,9 @@ class DotProductAttention(TEModule):
             and torch.is_grad_enabled()
             and not is_selectively_checkpointed()
         ):
-            result = _checkpointed(request, self._scopes)
+            result = _checkpointed(attend, request, self._scopes)
         else:
-            result = attend(request, self._scopes)
+            result = attend(request)
 
         out = result[0] if self.return_max_logit else result
         out = (out.transpose(1, 2) if qkv_format == "bhsd" else out).flatten(-2)
@@ -192,10 +233,11 @@ class DotProductAttention(TEModule):
 
     def _check_heads(self, qkv_format: str, q: Tensor, k: Tensor, v: Tensor) -> None:
         check_choice("qkv_format", qkv_format, FORMATS)
+        ranks = self.split.size
         for name, tensor, heads, dim in (
-            ("query_layer", q, self.num_attention_heads, self.head_dim_qk),
-            ("key_layer", k, self.num_gqa_groups, self.head_dim_qk),
-            ("value_layer", v, self.num_gqa_groups, self.head_dim_v),
+            ("query_layer", q, self.num_attention_heads // ranks, self.head_dim_qk),
+            ("key_layer", k, self.num_gqa_groups // ranks, self.head_dim_qk),
+            ("value_layer", v, self.num_gqa_groups // ranks, self.head_dim_v),
         ):
             check_tensor(name, tensor)
             sizes = dict(zip(qkv_format, tensor.shape, strict=False))
@@ -234,12 +276,12 @@ class DotProductAttention(TEModule):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
-def _checkpointed(request: Request, caller: ScopeMemory) -> Any:
+def _checkpointed(attend: Callable[[Request], Any], request: Request, caller: ScopeMemory) -> Any:
     """Only tensors that are passed one by one can be offloaded, and bring their generator."""
     rest = request[3:]
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return attend(Request(q, k, v, *rest), caller)
+        return attend(Request(q, k, v, *rest))
 
     if is_traced():
         return checkpoint(run, *request[:3], use_reentrant=False)

@@ -3,19 +3,25 @@
 import torch
 from torch import Tensor
 
-from attn_dispatch.nn.packing import locate_tokens
+from attn_dispatch.nn.packing import Place, locate_tokens
+from attn_dispatch.parallel.split import Split
 
 
 def drop_path(
     x: Tensor,
     rate: float,
     qkv_format: str,
-    cu_seqlens: Tensor | None = None,
-    cu_seqlens_padded: Tensor | None = None,
+    offsets: tuple[Tensor | None, Tensor | None],
+    place: Place,
+    split: Split,
 ) -> Tensor:
+    """Ranks that share a sequence and were seeded alike drop it together."""
+    cu_seqlens, cu_seqlens_padded = offsets
     if qkv_format == "thd" and cu_seqlens is not None:
-        sequence, _ = locate_tokens(x.size(0), cu_seqlens, cu_seqlens_padded)
-        draws = torch.rand(cu_seqlens.size(0), 1, device=x.device)[sequence]
+        rows, (rank, ranks) = x.size(0), (split.rank, split.size) if split.shards_tokens else (0, 1)
+        sequence, _ = locate_tokens(rows * ranks, cu_seqlens, cu_seqlens_padded, place)
+        draws = torch.rand(cu_seqlens.size(0), 1, device=x.device)
+        draws = draws[sequence.narrow(0, rank * rows, rows)]
     else:
         shape = (x.size(0), 1, 1) if qkv_format == "bshd" else (1, x.size(1), 1)
         draws = torch.rand(shape, device=x.device)

@@ -19,9 +19,12 @@ from attn_dispatch.nn.norms import Norm, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
 from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.parallel.group import CPGroup
+from attn_dispatch.parallel.randomness import with_own_generator
+from attn_dispatch.parallel.split import Splittable
 
 
-class TransformerLayer(TEModule):
+class TransformerLayer(Splittable, TEModule):
     """One block over hidden states: [s, b, size], [b, s, size] or [t, size].
 
     `layer_type="encoder"` is also GPT's block; "decoder" adds cross-attention. The arguments and
@@ -30,6 +33,7 @@ class TransformerLayer(TEModule):
     """
 
     last_decision = forwarded("last_decision", "self_attention")
+    token_axis = forwarded("token_axis", "self_attention")
     backend = forwarded("backend", "self_attention", "inter_attention")
     softcap = forwarded("softcap", "self_attention", "inter_attention")
     self_attn_mask_type = forwarded("attn_mask_type", "self_attention")
@@ -169,6 +173,19 @@ class TransformerLayer(TEModule):
     def reset_parameters(self) -> None:
         reset_children(self)
 
+    def set_context_parallel_group(
+        self,
+        cp_group: CPGroup | None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """As `MultiheadAttention`'s. A decoder's `encoder_output` is then a rank's share too."""
+        arguments = cp_group, cp_global_ranks, cp_stream, cp_comm_type
+        self.self_attention.set_context_parallel_group(*arguments)
+        if self.layer_type == "decoder":
+            self.inter_attention.set_context_parallel_group(*arguments)
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -260,10 +277,19 @@ class TransformerLayer(TEModule):
         """The residual connection. A branch gives its output, and perhaps its normalized input."""
         update, normalized = (branch, x) if isinstance(branch, Tensor) else branch
         if self.training and self.hidden_dropout:
-            update = F.dropout(update, self.hidden_dropout)
+            update = self._dropout(update)
         if self.training and self.drop_path_rate and drops_path:
-            update = drop_path(update, self.drop_path_rate, self.attn_input_format, *offsets)
+            where = self.attn_input_format, offsets, self.self_attention.place, self.split
+            update = drop_path(update, self.drop_path_rate, *where)
         return (normalized if self.apply_residual_connection_post_layernorm else x) + update
+
+    def _dropout(self, x: Tensor) -> Tensor:
+        """Ranks that hold the same tokens must drop alike, and others must not."""
+        place, split = self.self_attention.place, self.split
+        if place.ranks == 1 and not split.shards_tokens:
+            return F.dropout(x, self.hidden_dropout)
+        ranks = place.rank, split.rank if split.shards_tokens else 0
+        return with_own_generator(x.device, ranks, F.dropout, x, self.hidden_dropout)
 
     def _check_encoder_side(self, encoder_output: Tensor | None, mask: object) -> None:
         if self.layer_type == "decoder":

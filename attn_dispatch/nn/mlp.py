@@ -7,6 +7,8 @@ from torch import Tensor
 
 from attn_dispatch.nn.norms import AfterNorm, Normalization
 from attn_dispatch.nn.parameters import Factory, Initializer
+from attn_dispatch.nn.projections import project_back
+from attn_dispatch.parallel.split import check_shares
 
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": lambda x: F.gelu(x, approximate="tanh"),
@@ -47,14 +49,20 @@ class LayerNormMLP(AfterNorm):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the normalized input."""
-        x = self.normalize(x)
-        inner = F.linear(x, self.fc1_weight, self.fc1_bias)
-        if self.activation in _GATED:
+        x, split, is_gated = self.normalize(x), self.split, self.activation in _GATED
+        halves = [self.fc2_weight.size(1)] * 2 if is_gated else []
+        weight, bias = split.own(self.fc1_weight, halves), split.own(self.fc1_bias, halves)
+        inner = F.linear(split.enter(x), weight, bias)
+        if is_gated:
             gate, value = inner.chunk(2, -1)
             inner = _PLAIN[_GATED[self.activation]](gate) * value
         else:
             inner = _PLAIN[self.activation](inner)
-        return F.linear(inner, self.fc2_weight, self.fc2_bias), x
+        return project_back(split, inner, self.fc2_weight, self.fc2_bias), x
+
+    def split_axes(self, ranks: int) -> dict[str, int]:
+        check_shares("ffn_hidden_size", self.fc2_weight.size(1), ranks)
+        return {"fc1_weight": 0, "fc1_bias": 0, "fc2_weight": 1}
 
     def extra_repr(self) -> str:
         return f"ffn_hidden_size={self.fc2_weight.size(1)}, activation={self.activation!r}"

@@ -13,17 +13,20 @@ from attn_dispatch.nn.dot_product import DotProductAttention
 from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
+from attn_dispatch.nn.packing import ALONE, Place
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
 from attn_dispatch.nn.rope import Tokens, rotate, turns_of
 from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
 from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.parallel.group import CPGroup
+from attn_dispatch.parallel.split import Split, Splittable
 
 STATE_FORMATS = ("sbhd", "bshd", "thd")
 Angles = Tensor | tuple[Tensor, Tensor]
 
 
-class MultiheadAttention(TEModule):
+class MultiheadAttention(Splittable, TEModule):
     """Self- or cross-attention over hidden states: [s, b, size], [b, s, size] or [t, size].
 
     The arguments and checkpoint keys are TransformerEngine's, plus `softmax_scale` and `backend`;
@@ -150,6 +153,31 @@ class MultiheadAttention(TEModule):
     def reset_parameters(self) -> None:
         reset_children(self)
 
+    def set_context_parallel_group(
+        self,
+        cp_group: CPGroup | None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """As `DotProductAttention`'s. RoPE then goes by the positions in whole sequences."""
+        core = self.core_attention
+        core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def use_split(self, split: Split) -> None:
+        super().use_split(split)
+        if self.q_norm is not None and self.k_norm is not None:
+            self.q_norm.per_head = self.k_norm.per_head = True
+
+    @property
+    def place(self) -> Place:
+        group = getattr(self.core_attention, "context_group", None)  # it may have been replaced
+        return ALONE if group is None else Place(group.rank, group.size)
+
+    @property
+    def token_axis(self) -> int:
+        return int(self.qkv_format == "bshd")
+
     def forward(
         self,
         hidden_states: Tensor,
@@ -224,7 +252,7 @@ class MultiheadAttention(TEModule):
             inference_params=inference_params if self.attention_type == "self" else None,
         )
         if self.return_bias:
-            out, bias = self.proj(context, add_bias=False), self.proj.bias
+            out, bias = self.proj(context, add_bias=False), self.split.for_tokens(self.proj.bias)
             results = [out, out.new_empty(0) if bias is None else bias.to(out.dtype)]
         else:
             results = [self.proj(context)]
@@ -275,6 +303,7 @@ class MultiheadAttention(TEModule):
         if self.qkv_format == "thd":
             raise ValueError("cross-attention in format 'thd' needs the encoder's cu_seqlens_kv")
         batch_size, length = (k.size(self.qkv_format.index(axis)) for axis in "bs")
+        length *= self.place.ranks
         return torch.arange(batch_size + 1, dtype=torch.int32, device=k.device) * length
 
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -287,11 +316,16 @@ class MultiheadAttention(TEModule):
     ) -> tuple[Tensor, Tensor]:
         is_pair = isinstance(angles, (tuple, list)) and len(angles) == 2
         of_q, of_k = angles if is_pair else (angles, angles)
-        turns_q = turns_k = turns_of("rotary_pos_emb", of_q, q, queries)
+        turns_q = turns_k = self._turns(of_q, q, queries)
         if is_pair or self.attention_type == "cross" or not keys.lie_as(queries):
-            turns_k = turns_of("rotary_pos_emb", of_k, k, keys)
+            turns_k = self._turns(of_k, k, keys)
         interleaved = self.rotary_pos_interleaved
         return rotate(q, turns_q, interleaved), rotate(k, turns_k, interleaved)
+
+    def _turns(self, angles: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        if isinstance(angles, Tensor) and angles.requires_grad:
+            angles = self.split.for_heads(angles)
+        return turns_of("rotary_pos_emb", angles, x, tokens, self.place)
 
 
 def _in_cache(cache: KVCache, q: Tensor, qkv_format: str) -> Tokens:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from attn_dispatch.core.errors import as_finite, check_choice
 from attn_dispatch.core.precision import as_autocast, autocast_dtype, widened
 from attn_dispatch.nn.parameters import Factory
+from attn_dispatch.parallel.split import Splittable
 
 NORMALIZATIONS = ("LayerNorm", "RMSNorm")
 QK_NORM_TYPES = (None, *NORMALIZATIONS, "L2Normalization")
@@ -63,7 +64,9 @@ def as_eps(name: str, value: float) -> float:
     return float(value)
 
 
-class Norm(nn.Module):
+class Norm(Splittable, nn.Module):
+    per_head = False
+
     def __init__(self, size: int, normalization: Normalization, factory: Factory) -> None:
         super().__init__()
         self.normalization = normalization
@@ -74,13 +77,14 @@ class Norm(nn.Module):
         self.normalization.reset(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalization(x, self.weight, self.bias)
+        shared = self.split.for_heads if self.per_head else self.split.for_tokens
+        return self.normalization(x, shared(self.weight), shared(self.bias))
 
     def extra_repr(self) -> str:
         return self.normalization.kind
 
 
-class AfterNorm(nn.Module):
+class AfterNorm(Splittable, nn.Module):
     """A module that holds the norm before it, if it has one."""
 
     def __init__(self, size: int, normalization: Normalization | None, factory: Factory) -> None:
@@ -97,4 +101,5 @@ class AfterNorm(nn.Module):
         x = as_autocast(x)  # once, and not again for each projection
         if self.normalization is None:
             return x
-        return self.normalization(x, self.layer_norm_weight, self.layer_norm_bias)
+        shared = self.split.for_tokens
+        return self.normalization(x, shared(self.layer_norm_weight), shared(self.layer_norm_bias))

@@ -1,11 +1,26 @@
 """Packed tokens: from a batch's ids to `cu_seqlens`, and from those to each token's place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.core.tensors import check_integer, check_tensor
+
+
+class Place(NamedTuple):
+    """Among the ranks that share each sequence, under context parallelism."""
+
+    rank: int
+    ranks: int
+
+    def positions(self, offsets: Tensor, chunk: Tensor | int) -> Tensor:
+        """In whole sequences, of rows that are `offsets` into this rank's two chunks."""
+        late = (offsets >= chunk) * (2 * (self.ranks - 1 - self.rank))
+        return offsets + chunk * (self.rank + late)
+
+
+ALONE = Place(0, 1)
 
 
 def thd_arguments(
@@ -40,15 +55,19 @@ def thd_arguments(
 
 
 def locate_tokens(
-    tokens: int, cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None
+    tokens: int, cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None, place: Place = ALONE
 ) -> tuple[Tensor, Tensor]:
     """Each token's sequence, and its position there: 0 in a gap or after the last sequence."""
     starts = (cu_seqlens if cu_seqlens_padded is None else cu_seqlens_padded).long().contiguous()
+    if place.ranks > 1:
+        starts = starts // place.ranks
     # The tokens after the last sequence count as one more, of length 0.
     lengths = torch.cat((cu_seqlens.diff(), cu_seqlens.new_zeros(1)))
     token = torch.arange(tokens, device=starts.device)
     sequence = (torch.searchsorted(starts, token, right=True) - 1).clamp(min=0)
     position = token - starts[sequence]
+    if place.ranks > 1:
+        position = place.positions(position, starts.diff(append=starts[-1:])[sequence] // 2)
     return sequence, position.where((position >= 0) & (position < lengths[sequence]), 0)
 
 

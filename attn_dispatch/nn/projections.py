@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from attn_dispatch.nn.norms import AfterNorm, Normalization
 from attn_dispatch.nn.parameters import Factory, Initializer
+from attn_dispatch.parallel.split import Split, Splittable
 
 
 class HeadProjection(AfterNorm):
@@ -53,21 +54,29 @@ class HeadProjection(AfterNorm):
 
         In a decoding step the queries are far smaller than the weight, and may be a copy.
         """
-        x, matrices = self.normalize(x), self._matrices()
+        x = self.normalize(x)
+        return self._parts(self.split.enter(x), is_step), x
+
+    def split_axes(self, ranks: int) -> dict[str, int]:
+        return {prefix + kind: 0 for prefix in self.prefixes for kind in ("weight", "bias")}
+
+    def _parts(self, x: Tensor, is_step: bool) -> list[Tensor]:
+        matrices, own, ranks = self._matrices(), self.split.own, self.split.size
         if len(matrices) == len(self.heads):
-            return [self._project(x, weight, bias) for weight, bias in matrices], x
-        weight, bias = matrices[0]
-        if self.groups == self.heads[0]:
-            mixed = self._project(x, weight, bias).unflatten(-2, (self.groups, -1))
-            return list(mixed.unbind(-2)), x
-        if self.groups > 1 and is_step:
-            mixed = self._project(x, weight, bias).unflatten(-2, (self.groups, -1))
-            parts = mixed.split([count // self.groups for count in self.heads], -2)
-            return [part.flatten(-3, -2) for part in parts], x
-        if self.groups > 1:
+            return [self._project(x, own(weight), own(bias)) for weight, bias in matrices]
+        in_turn = [count * self.head_dim for count in self.heads] if self.groups == 1 else []
+        weight, bias = own(matrices[0][0], in_turn), own(matrices[0][1], in_turn)
+        heads, groups = [count // ranks for count in self.heads], max(self.groups // ranks, 1)
+        if groups == heads[0]:
+            return list(self._project(x, weight, bias).unflatten(-2, (groups, -1)).unbind(-2))
+        if groups > 1 and is_step:
+            mixed = self._project(x, weight, bias).unflatten(-2, (groups, -1))
+            parts = mixed.split([count // groups for count in heads], -2)
+            return [part.flatten(-3, -2) for part in parts]
+        if groups > 1:
             # No stride steps through interleaved groups of queries, so sort the weight's rows.
             weight, bias = self._by_part(weight), None if bias is None else self._by_part(bias)
-        return list(self._project(x, weight, bias).split(self.heads, -2)), x
+        return list(self._project(x, weight, bias).split(heads, -2))
 
     def _matrices(self) -> list[tuple[Tensor, Tensor | None]]:
         return [(getattr(self, f"{p}weight"), getattr(self, f"{p}bias")) for p in self.prefixes]
@@ -77,7 +86,7 @@ class HeadProjection(AfterNorm):
 
     def _by_part(self, rows: Tensor) -> Tensor:
         shares = [count // self.groups * self.head_dim for count in self.heads]
-        parts = rows.unflatten(0, (self.groups, -1)).split(shares, 1)
+        parts = rows.unflatten(0, (-1, sum(shares))).split(shares, 1)
         return torch.cat([part.flatten(0, 1) for part in parts])
 
     def extra_repr(self) -> str:
@@ -85,7 +94,7 @@ class HeadProjection(AfterNorm):
         return f"heads={self.heads}, head_dim={self.head_dim}, normalization={norm}"
 
 
-class OutputProjection(nn.Linear):
+class OutputProjection(Splittable, nn.Linear):
     def __init__(
         self, size_in: int, size_out: int, bias: bool, initializer: Initializer, factory: Factory
     ) -> None:
@@ -96,4 +105,15 @@ class OutputProjection(nn.Linear):
         self.initializer(self.weight, self.bias)
 
     def forward(self, input: Tensor, add_bias: bool = True) -> Tensor:
-        return F.linear(input, self.weight, self.bias if add_bias else None)
+        return project_back(self.split, input, self.weight, self.bias if add_bias else None)
+
+    def split_axes(self, ranks: int) -> dict[str, int]:
+        return {"weight": 1}
+
+
+def project_back(split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer whose input may be split. The bias is added once, after the ranks' sum."""
+    if split.size == 1:
+        return F.linear(x, split.own(weight), split.own(bias))
+    out = split.leave(F.linear(x, split.own(weight)))
+    return out if bias is None else out + split.for_tokens(bias).to(out.dtype)

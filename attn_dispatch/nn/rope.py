@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from attn_dispatch.core.errors import as_finite, as_integer, check_choice, warn
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.tensors import check_integer, check_tensor
-from attn_dispatch.nn.packing import check_offsets, locate_tokens
+from attn_dispatch.nn.packing import Place, check_offsets, locate_tokens
 from attn_dispatch.nn.te_arguments import refuse_unsupported
 from attn_dispatch.ops.compiling import is_traced
 
@@ -123,39 +123,41 @@ def apply_rotary_pos_emb(
     interleaved: bool = False,
     fused: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    cp_size: int = 1,
+    cp_rank: int = 0,
     **te_arguments: Any,
 ) -> Tensor:
     """Turn the leading part of each head of `t` by the angles `freqs`, [s, 1, 1, d].
 
     Each sequence starts at row 0 of the angles, or at its entry of `start_positions`, [b].
-    `fused` is TransformerEngine's, and changes nothing.
+    With `cp_size`, `t` is the share of rank `cp_rank`, and `cu_seqlens` are the padded offsets of
+    whole sequences. `fused` is TransformerEngine's, and changes nothing.
     """
     refuse_unsupported("apply_rotary_pos_emb", te_arguments)
     check_tensor("t", t)
     check_choice("tensor_format", tensor_format, FORMATS)
     if t.dim() != len(tensor_format):
         raise ValueError(f"t has shape {list(t.shape)}; expected format {tensor_format}")
+    place = Place(as_integer("cp_rank", cp_rank, 0), as_integer("cp_size", cp_size, 1))
+    if place.rank >= place.ranks:
+        raise ValueError(f"cp_rank is {cp_rank}; expected less than cp_size ({cp_size})")
     tokens = Tokens("", tensor_format, cu_seqlens, start_positions=start_positions)
-    return rotate(t, turns_of("freqs", freqs, t, tokens), interleaved)
+    return rotate(t, turns_of("freqs", freqs, t, tokens, place), interleaved)
 
 
-def turns_of(name: str, angles: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+def turns_of(
+    name: str, angles: Any, x: Tensor, tokens: Tokens, place: Place
+) -> tuple[Tensor, Tensor]:
     """The cosines and sines for x, shaped to broadcast over it."""
     _check_angles(name, angles, x)
-    table, qkv_format, first = angles[:, 0, 0], tokens.qkv_format, tokens.start_positions
+    table, qkv_format = angles[:, 0, 0], tokens.qkv_format
     if tokens.positions is not None:
         chosen = _rows(name, table, tokens.positions, tokens.max_seqlen).unsqueeze(-2)
     elif qkv_format == "thd":
-        chosen = _rows(name, table, *_packed_positions(x, tokens))[:, None]
+        chosen = _packed_rows(name, table, x, tokens, place)[:, None]
     else:
-        length = x.size(qkv_format.index("s"))
-        if first is None:
-            _check_reach(name, table, length)
-            chosen = table[None, :length, None]
-        else:
-            _check_starts(first, x.size(qkv_format.index("b")), x.device)
-            positions = first[:, None] + torch.arange(length, device=x.device)
-            chosen = _rows(name, table, positions, None)[:, :, None]
+        chosen = _dense_rows(name, table, x, tokens, place)[:, :, None]
         chosen = chosen.permute(["bshd".index(axis) for axis in qkv_format])
     chosen = chosen.double() if x.dtype == torch.float64 else chosen.float()
     return chosen.cos(), chosen.sin()
@@ -174,16 +176,38 @@ def rotate(x: Tensor, turns: tuple[Tensor, Tensor], interleaved: bool) -> Tensor
     return torch.addcmul(x * cos, partners, sin).to(x.dtype)
 
 
-def _packed_positions(x: Tensor, tokens: Tokens) -> tuple[Tensor, int | None]:
-    """And a bound on them, if the host knows one."""
+def _dense_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Place) -> Tensor:
+    """[1 or b, s, d]"""
+    length, first = x.size(tokens.qkv_format.index("s")), tokens.start_positions
+    if first is None:
+        _check_reach(name, table, length * place.ranks)
+        if place.ranks == 1:
+            return table[None, :length]
+    positions = torch.arange(length, device=x.device)
+    if place.ranks > 1:
+        if length % 2:
+            raise ValueError(f"each rank has {length} tokens; expected two equal chunks")
+        positions = place.positions(positions, length // 2)
+    if first is None:
+        return table[None, positions]
+    _check_starts(first, x.size(tokens.qkv_format.index("b")), x.device)
+    return _rows(name, table, first[:, None] + positions, None)
+
+
+def _packed_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Place) -> Tensor:
     padded, first = tokens.cu_seqlens_padded, tokens.start_positions
     offsets = check_offsets(tokens.side, tokens.cu_seqlens, padded, x.device)
-    sequence, positions = locate_tokens(x.size(0), offsets, padded)
-    if first is None:
-        is_known = isinstance(tokens.max_seqlen, int) and not is_traced()
-        return positions, min(cast(int, tokens.max_seqlen), x.size(0)) if is_known else None
-    _check_starts(first, offsets.size(0) - 1, x.device)
-    return positions + torch.cat((first, first.new_zeros(1)))[sequence], None
+    sequence, positions = locate_tokens(x.size(0), offsets, padded, place)
+    if first is not None:
+        _check_starts(first, offsets.size(0) - 1, x.device)
+        return _rows(
+            name, table, positions + torch.cat((first, first.new_zeros(1)))[sequence], None
+        )
+    if place.ranks > 1 and x.is_cpu and not is_traced():  # so that all ranks raise, or none
+        _check_reach(name, table, max(offsets.diff().tolist(), default=0))
+    is_known = isinstance(tokens.max_seqlen, int) and not is_traced()
+    bound = min(cast(int, tokens.max_seqlen), x.size(0) * place.ranks) if is_known else None
+    return _rows(name, table, positions, bound)
 
 
 def _rows(name: str, table: Tensor, positions: Tensor, bound: int | None) -> Tensor:

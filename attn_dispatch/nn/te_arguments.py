@@ -32,6 +32,10 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "fp8_output": (False, None),
     "num_splits": (1, None),
 }
+_INSTEAD = {
+    "cp_": ". Call set_context_parallel_group on the module",
+    "tp_": ". Apply attn_dispatch.parallel.tensor_parallel_plan to the module",
+}
 
 
 class TEModule(nn.Module):
@@ -65,7 +69,7 @@ def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:
         if name not in _NEUTRAL_VALUES:
             raise TypeError(f"{owner} does not support the argument {name!r}")
         if value not in _NEUTRAL_VALUES[name]:
-            expected = " or ".join(map(repr, _NEUTRAL_VALUES[name]))
+            expected = " or ".join(map(repr, _NEUTRAL_VALUES[name])) + _INSTEAD.get(name[:3], "")
             raise ValueError(f"{owner} does not support {name}={value!r}; expected {expected}")
 
 

@@ -32,7 +32,7 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
     q, k, v = tensors.as_rows(request.q, request.k, request.v, qkv_format, paged=pages is not None)
     device, heads, heads_kv = q.device, q.size(2), k.size(2)
 
-    given_q, given_kv = _lengths(request)
+    given_q, given_kv = given_lengths(request)
     packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
     check_values = q.is_cpu or (settings.check and _can_sync(q))
     batch_size, queries, keys, same_seqlens = resolve_layout(
@@ -126,7 +126,7 @@ def select(
     return decision
 
 
-def _lengths(of: Request) -> tuple[Given, Given]:
+def given_lengths(of: Request) -> tuple[Given, Given]:
     return (
         Given("q", of.seqlens_q, of.cu_seqlens_q, of.cu_seqlens_q_padded, of.max_seqlen_q),
         Given("kv", of.seqlens_kv, of.cu_seqlens_kv, of.cu_seqlens_kv_padded, of.max_seqlen_kv),

@@ -14,7 +14,7 @@ from attn_dispatch.ops import row_bias, sinks
 
 def forward(name: str, call: Call, needs_lse: bool = True) -> Forward:
     backend = _EMPTY if _has_no_scores(call) else registry.load(name)
-    with _on_device(call.q):
+    with on_device(call.q):
         padded = _pad_heads(call, backend)
         result = backend.forward(padded)
         if padded.v is not call.v:
@@ -26,34 +26,40 @@ def backward(
     name: str, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """The gradients of q, k, v, bias and sinks."""
+    has_row_bias = row_bias.is_trained(call) and not _has_no_scores(call)
+    given = row_bias.for_backend(call) if has_row_bias else call
+    dq, dk, dv, grad_bias, deltas = kernel_gradients(name, given, saved, grad_out, grad_lse)
+    grad_sinks = of_sinks = None
+    if call.sinks is not None and deltas is not None:
+        of_sinks = sinks.row_gradients(call.sinks, saved.lse, deltas, grad_lse)
+        grad_sinks = of_sinks.sum((0, 2)).to(call.sinks.dtype)
+    if call.bias is not None and has_row_bias:
+        grad_bias = row_bias.gradient(call, call.bias, saved.lse, grad_lse, of_sinks)
+    return dq, dk, dv, grad_bias, grad_sinks
+
+
+def kernel_gradients(
+    name: str, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
+) -> Gradients:
+    """With `deltas` exactly if sinks are trained."""
     backend = _EMPTY if _has_no_scores(call) else registry.load(name)
-    with _on_device(call.q):
-        has_row_bias = backend is not _EMPTY and row_bias.is_trained(call)
-        padded = _pad_heads(row_bias.for_backend(call) if has_row_bias else call, backend)
+    with on_device(call.q):
+        padded = _pad_heads(call, backend)
         if padded.v is not call.v:
             saved = saved._replace(out=_resize(saved.out, padded.v.size(3)))
             grad_out = _resize(grad_out, padded.v.size(3))
-        grads = backend.backward(padded, saved, grad_out, grad_lse)
-        grad_bias, grad_sinks, of_sinks = grads.bias, None, None
-        if call.sinks is not None and padded.params.trains_sinks:
-            deltas = grads.deltas
-            if deltas is None:
-                deltas = sinks.sum_deltas(padded, saved, grad_out)
-            of_sinks = sinks.row_gradients(call.sinks, saved.lse, deltas, grad_lse)
-            grad_sinks = of_sinks.sum((0, 2)).to(call.sinks.dtype)
-        if call.bias is not None and has_row_bias:
-            grad_bias = row_bias.gradient(call, call.bias, saved.lse, grad_lse, of_sinks)
+        dq, dk, dv, grad_bias, deltas = backend.backward(padded, saved, grad_out, grad_lse)
+        if not call.params.trains_sinks:
+            deltas = None
+        elif deltas is None:
+            deltas = sinks.sum_deltas(padded, saved, grad_out)
         dim_qk, dim_v = call.q.size(3), call.v.size(3)
-        return (
-            _resize(grads.q, dim_qk),
-            _resize(grads.k, dim_qk),
-            _resize(grads.v, dim_v),
-            grad_bias,
-            grad_sinks,
+        return Gradients(
+            _resize(dq, dim_qk), _resize(dk, dim_qk), _resize(dv, dim_v), grad_bias, deltas
         )
 
 
-def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
+def on_device(tensor: Tensor) -> AbstractContextManager[object]:
     """Vendor libraries and Triton launch on the current device, wherever their inputs are."""
     if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
         return torch.cuda.device(tensor.device)

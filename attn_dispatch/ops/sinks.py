@@ -33,14 +33,25 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     """`Gradients.deltas`, for a backend whose kernels do not give them."""
     if call.params.attention_dropout:
         raise RuntimeError("a backend that trains sinks with dropout must return Gradients.deltas")
-    if call.q.is_cuda and call.q.element_size() == 2 and registry.import_error("triton") is None:
-        from attn_dispatch.backends.triton import backend as fused
+    if output_gives_deltas(call):
         from attn_dispatch.backends.triton.row_dots import row_dots
 
-        if call.params.num_heads >= _MANY_HEADS:
-            return row_dots(saved.out, grad_out, call.empty_lse())
+        return row_dots(saved.out, grad_out, call.empty_lse())
+    if _is_for_triton(call):
+        from attn_dispatch.backends.triton import backend as fused
+
         return fused.sum_deltas(call, saved, grad_out)
     return cast(Tensor, unfused.backward(call, saved, grad_out, None).deltas)
+
+
+def output_gives_deltas(call: Call) -> bool:
+    """Whether `sum_deltas` looks at no key, and so covers all that the output does."""
+    params = call.params
+    return params.num_heads >= _MANY_HEADS and not params.attention_dropout and _is_for_triton(call)
+
+
+def _is_for_triton(call: Call) -> bool:
+    return call.q.is_cuda and call.q.element_size() == 2 and registry.import_error("triton") is None
 
 
 def row_gradients(sinks: Tensor, lse: Tensor, deltas: Tensor, grad_lse: Tensor | None) -> Tensor:

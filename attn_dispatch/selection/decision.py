@@ -39,6 +39,8 @@ class Decision:
     forced_by: str | None
     """The override that named the backend, if one did."""
     platform: Platform
+    context_parallel: str | None = None
+    """How the call is shared among ranks, if it is."""
 
     def explain(self) -> str:
         lines = [self.summary()]
@@ -51,12 +53,15 @@ class Decision:
 
     def summary(self) -> str:
         """The first line of `explain()`."""
+        place = str(self.platform)
+        if self.context_parallel:
+            place += f" ({self.context_parallel})"
         if self.backend is None:
-            return f"No backend can serve this call on {self.platform}. {self.why}"
+            return f"No backend can serve this call on {place}. {self.why}"
         chosen = self.backend
         if self.backward_backend not in (None, self.backend):
             chosen += f" forward, {self.backward_backend} backward"
-        return f"{chosen} on {self.platform}: {self.why}"
+        return f"{chosen} on {place}: {self.why}"
 
 
 class NoBackendError(ValueError):

@@ -29,6 +29,10 @@ class Limit(Record):
     versions: Versions = Field(default_factory=dict)
     """The library versions that have the limit. By default all do."""
 
+    def reason_for(self, facts: Facts) -> Reason:
+        asked = {field: facts[field] for field in self.when}
+        return Reason(self.name, asked, "any other combination", self.reason)
+
 
 class Support(Record):
     """What a backend does on one kind of device."""
@@ -110,8 +114,7 @@ def call_objections(backend: str, facts: Facts, platform: Platform) -> Iterator[
             yield Reason(feature, True, (False,))
     for limit in support.limits:
         if holds(limit.when, facts) and has_limit(limit, platform):
-            asked = {field: facts[field] for field in limit.when}
-            yield Reason(limit.name, asked, "any other combination", limit.reason)
+            yield limit.reason_for(facts)
 
 
 def has_limit(limit: Limit, platform: Platform) -> bool:

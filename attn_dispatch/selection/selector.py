@@ -11,6 +11,7 @@ import torch
 from attn_dispatch.backends import registry
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection import matrix
+from attn_dispatch.selection.across_ranks import AcrossRanks, across_ranks
 from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.platform import Platform
@@ -18,7 +19,7 @@ from attn_dispatch.selection.reporting import log_decision
 from attn_dispatch.selection.routing import Preference, preference
 from attn_dispatch.selection.scope import scoped_names
 from attn_dispatch.selection.settings import Settings, current_settings
-from attn_dispatch.selection.traits import Facts, Traits, facts_of, traits_of
+from attn_dispatch.selection.traits import Traits, facts_of, traits_of
 
 DECISION_CACHE_SIZE = 2048
 _VARIABLE = "ATTN_DISPATCH_BACKEND"
@@ -38,6 +39,7 @@ class _Question:
     platform: Platform
     settings: Settings
     force: _Force | None
+    ranks: AcrossRanks | None
     example: AttentionParams = field(compare=False)
     """One call with these traits, for a library's own support check. Not part of the key."""
 
@@ -63,8 +65,9 @@ def decide(
 ) -> Decision:
     if params.deterministic is None:
         params = replace(params, deterministic=settings.is_deterministic(None))
-    question = _Question(traits_of(params), platform, settings, _force(backend, settings), params)
-    decision = _answer(question)
+    ranks, params = across_ranks(params) if params.context_parallel else (None, params)
+    traits, force = ranks.traits[0] if ranks else traits_of(params), _force(backend, settings)
+    decision = _answer(_Question(traits, platform, settings, force, ranks, params))
     if decision.backend is None:
         raise NoBackendError(decision)
     return decision
@@ -81,9 +84,8 @@ def _force(backend: str | Sequence[str] | None, settings: Settings) -> _Force | 
 @lru_cache(maxsize=DECISION_CACHE_SIZE)
 def _answer(question: _Question) -> Decision:
     traits, platform, force = question.traits, question.platform, question.force
-    facts = facts_of(traits, platform)
-    order = preference(facts, question.settings.routes)
-    rejected = {name: _objections(name, question, facts) for name in registry.names()}
+    order = preference(facts_of(traits, platform), question.settings.routes)
+    rejected = {name: _objections(name, question) for name in registry.names()}
 
     while True:
         able = [name for name in order.forward if not rejected[name]]
@@ -95,7 +97,7 @@ def _answer(question: _Question) -> Decision:
         rejected |= refusals
 
     if not chosen:
-        why = _remedy(question, facts)
+        why = _remedy(question)
     elif force:
         why = f"forced by {force}"
     else:
@@ -108,16 +110,17 @@ def _answer(question: _Question) -> Decision:
         why=why,
         forced_by=force.source if force else None,
         platform=platform,
+        context_parallel=question.ranks.summary if question.ranks else None,
     )
     log_decision(decision, traits, question.settings.log_level)
     return decision
 
 
-def _objections(name: str, question: _Question, facts: Facts) -> tuple[Reason, ...]:
+def _objections(name: str, question: _Question) -> tuple[Reason, ...]:
     platform, entry = question.platform, matrix.capabilities(name)
     overrides = _override_objections(name, question)
     absences = list(matrix.platform_objections(name, platform))
-    limits = list(matrix.call_objections(name, facts, platform))
+    limits = _call_objections(name, question)
     # An import can take seconds, so only a candidate gets one. A missing package fails at once.
     is_missing = platform.device == "cuda" and any(reason.asked is None for reason in absences)
     worth_importing = is_missing or not (overrides or absences or limits)
@@ -125,6 +128,18 @@ def _objections(name: str, question: _Question, facts: Facts) -> tuple[Reason, .
         note = f"cannot be imported: {error} ({entry.install})"
         absences = [Reason("import", error, "a library that imports", note)]
     return (*overrides, *absences, *limits)
+
+
+def _call_objections(name: str, question: _Question) -> list[Reason]:
+    platform, ranks = question.platform, question.ranks
+    if ranks and ranks.refusals:
+        return list(ranks.refusals)
+    reasons = (
+        reason
+        for traits in (ranks.traits if ranks else (question.traits,))
+        for reason in matrix.call_objections(name, facts_of(traits, platform), platform)
+    )
+    return list({str(reason): reason for reason in reasons}.values())
 
 
 def _override_objections(name: str, question: _Question) -> list[Reason]:
@@ -172,14 +187,14 @@ def _library_refusal(name: str, question: _Question) -> tuple[Reason, ...]:
     return (Reason("support_check", refusal, "what the library accepts", f"refused: {refusal}"),)
 
 
-def _remedy(question: _Question, facts: Facts) -> str:
+def _remedy(question: _Question) -> str:
     platform = question.platform
     capable = [
         name
         for name in registry.names()
         if _override_objections(name, question)
         and not any(matrix.platform_objections(name, platform))
-        and not any(matrix.call_objections(name, facts, platform))
+        and not _call_objections(name, question)
     ]
     if not capable:
         return "Change the call so that one backend's reasons no longer hold."

@@ -1,7 +1,7 @@
 """The capability matrix as rows of text, for `report` and for the docs."""
 
 from attn_dispatch.backends import registry
-from attn_dispatch.selection import matrix
+from attn_dispatch.selection import across_ranks, matrix
 from attn_dispatch.selection.conditions import spell
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.traits import CHOICES, FEATURES
@@ -55,7 +55,9 @@ def markdown() -> str:
         limits = limit_rows(platform, of_any_version=True)
         parts += [f"## {title}", _table(matrix_rows(platform))]
         parts += ["Refused in combination:", _table([["backend", "limit", "reason"], *limits])]
-    return "\n\n".join(parts)
+    limits = [[limit.name, limit.reason] for limit in across_ranks.limits()]
+    parts += ["## Context parallelism", "Refused on every backend:"]
+    return "\n\n".join([*parts, _table([["limit", "reason"], *limits])])
 
 
 def _table(rows: list[list[str]]) -> str:

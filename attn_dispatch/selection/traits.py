@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import OPEN
-from attn_dispatch.core.params import DTYPES, AttentionParams, dtype_name
+from attn_dispatch.core.params import CP_COMM_TYPES, DTYPES, AttentionParams, dtype_name
 from attn_dispatch.selection.platform import Platform
 
 Facts = Mapping[str, Any]
@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     heads: str
     lengths: str
     bias_shape: str
+    cp_comm_type: str
 
     batch_size: int
     num_heads: int
@@ -71,6 +72,7 @@ CHOICES = {
     "heads": ("mha", "gqa", "mqa"),
     "lengths": ("equal", "more_keys", "more_queries"),
     "bias_shape": ("none", *map("".join, product("1b", "1h", "1s", "1s"))),
+    "cp_comm_type": ("none", *CP_COMM_TYPES),
 }
 ROUNDED = ("seqlen_q", "keys_per_query", "flops")
 FEATURES = Traits._fields[Traits._fields.index("is_training") :]
@@ -97,6 +99,7 @@ def traits_of(params: AttentionParams) -> Traits:
         heads=_heads(params),
         lengths=_lengths(params),
         bias_shape=(params.core_attention_bias_shape or "1hss") if params.has_bias else "none",
+        cp_comm_type=params.cp_comm_type if params.context_parallel else "none",
         batch_size=params.batch_size,
         num_heads=params.num_heads,
         head_dim_qk=params.head_dim_qk,

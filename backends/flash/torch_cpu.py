@@ -49,10 +49,12 @@ def forward(call: Call) -> Forward:
 
 def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     q, k, v, out, lse = call.q, call.k, call.v, saved.out, saved.lse.transpose(1, 2)
+    of_keys = call.lse_dtype if saved.has_more_keys else k.dtype
     if _is_one_block(call):
-        grads = _backward(call, call.params.band.is_bounded, grad_out, q, k, v, out, lse)
-        return Gradients(*(grad.to(q.dtype) for grad in grads))
-    dq, dk, dv = (empty_rows(tensor).zero_() for tensor in (q, k, v))
+        dq, dk, dv = _backward(call, call.params.band.is_bounded, grad_out, q, k, v, out, lse)
+        return Gradients(dq.to(q.dtype), dk.to(of_keys), dv.to(of_keys))
+    dq = empty_rows(q).zero_()
+    dk, dv = (empty_rows(tensor, dtype=of_keys).zero_() for tensor in (k, v))
     for queries, keys, is_causal, _ in _blocks(call):
         tensors = grad_out[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]
         part, dk[keys], dv[keys] = _backward(call, is_causal, *tensors)

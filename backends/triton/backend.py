@@ -55,7 +55,8 @@ def backward(
 ) -> Gradients:
     arguments, bias = Arguments(call), call.bias
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
-    dq, dk, dv = empty_rows(call.q), _empty_keys(call, call.k), _empty_keys(call, call.v)
+    dq = empty_rows(call.q)
+    dk, dv = (_empty_keys(call, like, saved.has_more_keys) for like in (call.k, call.v))
     dlse = None if grad_lse is None else grad_lse.contiguous()
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     terms = empty_row_terms(call)
@@ -105,10 +106,10 @@ def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) 
     )
 
 
-def _empty_keys(call: Call, like: Tensor) -> Tensor:
+def _empty_keys(call: Call, like: Tensor, is_partial: bool) -> Tensor:
     """Sequences may share a page, so each first gets gradient rows of its own."""
     if call.page_table is None:
-        return empty_rows(like)
+        return empty_rows(like, dtype=torch.float32 if is_partial else None)
     return like.new_empty(*call.key_rows, *like.shape[2:], dtype=torch.float32)
 
 

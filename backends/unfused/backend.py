@@ -79,7 +79,9 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
 
     if dbias is not None and call.bias is not None:
         dbias = dbias.to(call.bias.dtype)
-    return Gradients(dq, dk.to(call.k.dtype), dv.to(call.v.dtype), dbias, deltas)
+    if not saved.has_more_keys:
+        dk, dv = dk.to(call.k.dtype), dv.to(call.v.dtype)
+    return Gradients(dq, dk, dv, dbias, deltas)
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,106 @@
+"""Times each rank of a ring alone on one device, beside the whole call. Nothing is sent.
+
+python -m attn_dispatch.bench.ring [TOKENS [RANKS ...]]
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.bench.timing import device_ms, peak_mib
+from attn_dispatch.core.request import Request
+from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.parallel.attention import attend_across
+from attn_dispatch.parallel.group import ContextGroup
+from attn_dispatch.parallel.transport import Arrival, Peers
+
+_HEADS, _KV_HEADS, _DIM = 32, 8, 128
+_REPEATS = 3
+
+
+class Loopback(Peers):
+    """Fills each receive from the true source's keys and values, by a copy on the device.
+
+    So the output and dQ are right. What comes back as dK and dV is not.
+    """
+
+    def __init__(self, rank: int, keys_and_values: list[list[Tensor]]) -> None:
+        self.rank, self.size, self._held = rank, len(keys_and_values), keys_and_values
+
+    def swap(
+        self, sent: Sequence[Tensor], target: int, room: Sequence[Tensor], source: int
+    ) -> Arrival:
+        pairs = zip(room, self._held[source], strict=True)
+        received = [tensor.copy_(held[:, : tensor.size(1)]) for tensor, held in pairs]
+        return lambda: received
+
+
+def shard(whole: Tensor, rank: int, ranks: int) -> Tensor:
+    chunks = whole.detach().chunk(2 * ranks, 1)
+    return torch.cat((chunks[rank], chunks[-1 - rank]), 1)
+
+
+def both_passes(attend: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The output and the gradients, given q, k, v and the output's gradient."""
+    qkv = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+    out = attend(*qkv)
+    return out.detach(), *torch.autograd.grad(out, qkv, tensors[3])
+
+
+def rank_steps(tensors: list[Tensor], ranks: int) -> list[Callable[[], tuple[Tensor, ...]]]:
+    shards = [[shard(x, rank, ranks) for x in tensors] for rank in range(ranks)]
+
+    def attend(rank: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        group = ContextGroup([Loopback(rank, [each[1:3] for each in shards])], "p2p")
+        return attend_across(Request(q, k, v, attn_mask_type="causal"), group)
+
+    return [partial(both_passes, partial(attend, rank), *shards[rank]) for rank in range(ranks)]
+
+
+def _repeated(step: Callable[[], object], times: int) -> None:
+    for _ in range(times):
+        step()
+
+
+def report(tensors: list[Tensor], ranks: int) -> str:
+    device, steps = tensors[0].device, rank_steps(tensors, ranks)
+    whole = partial(both_passes, partial(attention, attn_mask_type="causal"), *tensors)
+    expected = whole()[:2]
+    for rank, step in enumerate(steps):
+        for found, right in zip(step(), expected, strict=False):
+            room = 2 * torch.finfo(right.dtype).eps * float(right.abs().max())
+            torch.testing.assert_close(found, shard(right, rank, ranks), atol=room, rtol=0)
+    decision: Any = last_decision()
+
+    # Each rank runs for as long as the whole call does, so that both meet the same power limit.
+    timed = {rank: partial(_repeated, step, ranks) for rank, step in enumerate(steps)}
+    taken = device_ms({-1: whole, **timed}, device, _REPEATS)
+    alone = taken.pop(-1)
+    text = (
+        f"{ranks} ranks on {decision.backend}: whole call {alone:.1f} ms, ranks "
+        f"{min(taken.values()) / ranks:.2f} to {max(taken.values()) / ranks:.2f} ms, "
+        f"the slowest {max(taken.values()) / alone:.3f} times its share"
+    )
+    if device.type == "cuda":
+        peak = max(peak_mib(step, device) or 0 for step in steps)
+        text += f"; peak {peak:.0f} MiB, whole call {peak_mib(whole, device):.0f}"
+    return text
+
+
+def main(tokens: int | None = None, *sizes: int) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tokens = tokens or (65536 if device.type == "cuda" else 1024)
+    tensors = [
+        torch.randn(1, tokens, heads, _DIM, dtype=torch.bfloat16, device=device)
+        for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS)
+    ]
+    for ranks in sizes or (2, 4, 8):
+        print(report(tensors, ranks))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

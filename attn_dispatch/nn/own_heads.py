@@ -1,0 +1,33 @@
+"""Under tensor parallelism: a request over one rank's heads."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attn_dispatch.core.request import Request, amended
+from attn_dispatch.parallel.split import Split
+
+
+def for_own_heads(request: Request, split: Split, heads: int) -> Request:
+    """q, k, v and the sinks are the rank's already. The other tensors cover all `heads`."""
+
+    def own(name: str, tensor: Any, axis: int) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        if tensor.requires_grad:
+            tensor = split.for_heads(tensor)
+        if tensor.dim() < -axis or tensor.size(axis) == 1:
+            return tensor
+        if tensor.size(axis) != heads:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; "
+                f"expected the {heads} heads of all ranks along axis {axis}"
+            )
+        return tensor.chunk(split.size, axis)[split.rank]
+
+    return amended(
+        request,
+        bias=own("core_attention_bias", request.bias, -3),
+        attention_mask=own("attention_mask", request.attention_mask, -3),
+        alibi_slopes=own("alibi_slopes", request.alibi_slopes, -1),
+    )

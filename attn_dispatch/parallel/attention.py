@@ -1,0 +1,148 @@
+"""`context_parallel_attention()`: check, describe and select as one device would, then run."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import from_rows, to_rows
+from attn_dispatch.core.pieces import Rule
+from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.functional import asked_for, attend, prepared
+from attn_dispatch.ops.autograd import run
+from attn_dispatch.ops.compiling import always_recomputed, is_traced, outside_graphs
+from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.parallel.agreement import agreement
+from attn_dispatch.parallel.blockwise import Plan, run_blockwise
+from attn_dispatch.parallel.group import ContextGroup, CPGroup, as_context_group
+from attn_dispatch.parallel.heads import with_own_heads, with_own_tokens
+from attn_dispatch.parallel.keys import Gather, Ring
+from attn_dispatch.parallel.lengths import Side, as_whole
+from attn_dispatch.parallel.randomness import own_generator
+from attn_dispatch.parallel.schedule import Job, order_of
+from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.scope import ScopeMemory
+from attn_dispatch.selection.settings import Settings, current_settings
+
+_Results = tuple[Tensor, Tensor, Tensor | None]
+
+
+@outside_graphs
+def context_parallel_attention(
+    q: Tensor, k: Tensor, v: Tensor, cp_group: CPGroup, cp_comm_type: str = "p2p", **options: Any
+) -> Any:
+    """`attention()` over sequences that the ranks of `cp_group` share. All of them must call it.
+
+    Args:
+        q, k, v: This rank's tokens. Of 2N equal chunks of each sequence, rank r holds r and
+            2N - 1 - r. `Sharding` makes them.
+        cp_group: A process group or a 1-D `DeviceMesh`. For a2a+p2p, [a2a group, p2p group], or
+            a mesh with the axes (p2p, a2a).
+        cp_comm_type: p2p, all_gather, a2a or a2a+p2p.
+        options: Those of `attention()`. They describe whole sequences, and are the same on all
+            ranks.
+
+    Returns:
+        As `attention()`, for this rank's tokens. `max_logit` is over all ranks.
+    """
+    if unknown := options.keys() - set(Request._fields):
+        raise TypeError(f"context_parallel_attention has no argument {min(unknown)!r}")
+    return attend_across(Request(q, k, v, **options), as_context_group(cp_group, cp_comm_type))
+
+
+def attend_across(
+    request: Request, group: ContextGroup | None, caller: ScopeMemory | None = None
+) -> Any:
+    if group is None or group.size == 1:
+        return attend(request, caller)
+    return attend_in_shards(request, group, caller)
+
+
+@outside_graphs
+def attend_in_shards(request: Request, group: ContextGroup, caller: ScopeMemory | None) -> Any:
+    with always_recomputed():  # a policy could not tell our cached steps from the others
+        if is_traced():
+            raise NotImplementedError("context parallelism cannot be exported or traced")
+        settings = current_settings()
+        with agreement(group, request) if settings.check else nullcontext():
+            call, sides = _describe(prepared(request), group, settings)
+            with caller.recall() if caller else nullcontext():
+                decision = select(call, request.backend, settings, caller)
+
+        call = call._replace(params=call.params.on_one_rank())
+        with own_generator(call.q.device, group.rank) if request.dropout_p else nullcontext():
+            out, lse, max_logit = _over_heads(call, sides, group, decision)
+        return asked_for(request, from_rows(out, request.qkv_format), lse, max_logit)
+
+
+def _describe(
+    request: Request, group: ContextGroup, settings: Settings
+) -> tuple[Call, tuple[Side, Side]]:
+    """One device's call, but for q, k and v."""
+    whole, queries, keys = as_whole(request, group.size, read_anew=settings.check)
+    call = describe(whole, trained_in(request), settings)
+    cut_alike = (queries.used.sizes, queries.used.lengths) == (keys.used.sizes, keys.used.lengths)
+    params = replace(
+        call.params,
+        same_seqlens=cut_alike and (call.padding_q is None or call.padding_q is call.padding_kv),
+        context_parallel=True,
+        cp_comm_type=group.comm_type,
+        cp_size=group.size,
+        cp_size_a2a=group.levels[0].size if group.comm_type == "a2a+p2p" else 1,
+    )
+    q, k, v = (to_rows(tensor, request.qkv_format) for tensor in request[:3])
+    return call._replace(params=params, q=q, k=k, v=v), (queries, keys)
+
+
+def _over_heads(
+    call: Call, sides: tuple[Side, Side], group: ContextGroup, decision: Decision
+) -> _Results:
+    peers = group.head_peers
+    if peers is None:
+        return _over_keys(call, sides, group, decision)
+    first = group.rank - peers.rank
+    queries, keys = (
+        order_of(side.stored, range(first, first + peers.size), call.q.device) for side in sides
+    )
+    out, lse, max_logit = _over_keys(
+        with_own_heads(call, peers, queries, keys), sides, group, decision
+    )
+    if call.params.return_lse:
+        out, lse = with_own_tokens(peers, queries, out, lse.mT.unsqueeze(3))
+        lse = lse.squeeze(3).mT.contiguous()
+    else:
+        (out,) = with_own_tokens(peers, queries, out)
+    return out, lse, None if max_logit is None else peers.all_gather(max_logit)
+
+
+def _over_keys(
+    call: Call, sides: tuple[Side, Side], group: ContextGroup, decision: Decision
+) -> _Results:
+    params, device, peers = call.params, call.q.device, group.key_peers
+    backend = cast(str, decision.backend)
+    backends = backend, decision.backward_backend or backend
+    if peers is None:
+        seed = draw_seed(device) if params.attention_dropout else None
+        return run(call._replace(seed=seed), *backends)
+
+    queries, keys = (
+        (side.used if params.is_ragged else side.stored).merged(group.size // peers.size)
+        for side in sides
+    )
+    job = Job(queries, keys, Rule.of(params), peers.rank, device)
+    plan = Plan((Gather if group.comm_type == "all_gather" else Ring)(peers, job), *backends)
+    if params.is_ragged and not params.is_packed:
+        out, lse, max_logit = _as_packed(call, plan)
+    else:
+        out, lse, max_logit = run_blockwise(call, plan)
+    return out, lse, None if max_logit is None else peers.maximum(max_logit)
+
+
+def _as_packed(call: Call, plan: Plan) -> _Results:
+    q, k, v = (torch.flatten(tensor, 0, 1)[None] for tensor in (call.q, call.k, call.v))
+    out, lse, max_logit = run_blockwise(call._replace(q=q, k=k, v=v), plan)
+    rows = call.q.shape[:2]
+    return out[0].unflatten(0, rows), lse[0].unflatten(1, rows).transpose(0, 1), max_logit

@@ -1,0 +1,123 @@
+"""Tensor and sequence parallelism with DTensor: parameters are DTensors, and the math is local."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from attn_dispatch.core.errors import at_trace_time
+from attn_dispatch.parallel.split import Split, Splittable
+
+
+class HeadParallel(ParallelStyle):
+    def __init__(self, sequence_parallel: bool) -> None:
+        self.sequence_parallel = sequence_parallel
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        token_axis = getattr(module, "token_axis", None)
+        if token_axis is None:
+            raise TypeError(
+                f"tensor_parallel_plan is applied to a {type(module).__name__}; expected a "
+                "TransformerLayer or a MultiheadAttention, as in {'layers.*': plan}"
+            )
+        split = MeshSplit(device_mesh, token_axis if self.sequence_parallel else None)
+        axes = {child: _axes(name, child, split.size) for name, child in module.named_modules()}
+        for child, sharded in axes.items():
+            for name, whole in child.named_parameters(recurse=False):
+                placement = Shard(sharded[name]) if name in sharded else Replicate()
+                data = distribute_tensor(
+                    whole.detach(), device_mesh, [placement], src_data_rank=self.src_data_rank
+                )
+                child.register_parameter(name, nn.Parameter(data, whole.requires_grad))
+            if isinstance(child, Splittable):
+                child.use_split(split)
+        module.register_forward_pre_hook(split.unwrap_inputs, with_kwargs=True)
+        return module
+
+
+def _axes(name: str, module: nn.Module, ranks: int) -> dict[str, int]:
+    parameters = list(module.parameters(recurse=False))
+    if any(isinstance(parameter, DTensor) for parameter in parameters):
+        raise ValueError(f"{name} is sharded already; apply tensor_parallel_plan once, before FSDP")
+    if isinstance(module, Splittable):
+        return module.split_axes(ranks)
+    if parameters:
+        raise TypeError(f"{name} is a {type(module).__name__}, which the plan cannot split")
+    return {}
+
+
+class MeshSplit(Split):
+    def __init__(self, mesh: DeviceMesh, token_axis: int | None) -> None:
+        self.mesh, self.size, self.rank = mesh, mesh.size(), mesh.get_local_rank()
+        self.shards_tokens = token_axis is not None
+        self._between = Replicate() if token_axis is None else Shard(token_axis)
+
+    def __deepcopy__(self, _memo: object) -> "MeshSplit":
+        return self
+
+    def own(self, parameter: Any, parts: Sequence[int] = ()) -> Any:
+        if parameter is None:
+            return None
+        rows = parameter.to_local()
+        if len(parts) < 2 or self.size == 1:
+            return rows
+        # The stored rows keep a checkpoint's order, so a rank first trades them for its own.
+        ranges, sent, received = _trade(tuple(parts), self.size, self.rank)
+        by_target = torch.cat([rows[start:stop] for start, stop in ranges])
+        return all_to_all_single_autograd(by_target, received, sent, self.mesh)
+
+    def for_heads(self, tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        if not isinstance(tensor, DTensor):
+            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()])
+        # It is this step's backward pass that sums the gradient.
+        return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+
+    def for_tokens(self, parameter: Any) -> Any:
+        return self.for_heads(parameter) if self.shards_tokens else self.own(parameter)
+
+    def enter(self, x: Tensor) -> Tensor:
+        return self.for_heads(DTensor.from_local(x, self.mesh, [self._between]))
+
+    def leave(self, x: Tensor) -> Tensor:
+        partial = DTensor.from_local(x, self.mesh, [Partial()])
+        return partial.redistribute(placements=[self._between]).to_local()
+
+    def unwrap_inputs(
+        self, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Hidden states may come as a DTensor, from a module under another style."""
+
+        def local(value: Any) -> Any:
+            if not isinstance(value, DTensor):
+                return value
+            return value.redistribute(placements=[self._between]).to_local()
+
+        return tuple(map(local, args)), {name: local(value) for name, value in kwargs.items()}
+
+
+@at_trace_time
+def _trade(parts: tuple[int, ...], ranks: int, rank: int) -> Any:
+    """The local ranges to send, rank by rank; and how many rows go to, and come from, each."""
+    held = sum(parts) // ranks
+
+    def overlaps(source: int, target: int) -> list[tuple[int, int]]:
+        found = []
+        for end, size in zip(accumulate(parts), parts, strict=True):
+            start = end - size + target * size // ranks - source * held
+            found.append((min(max(start, 0), held), min(max(start + size // ranks, 0), held)))
+        return [(start, stop) for start, stop in found if start < stop]
+
+    def rows(source: int, target: int) -> int:
+        return sum(stop - start for start, stop in overlaps(source, target))
+
+    everyone = range(ranks)
+    ranges = [each for target in everyone for each in overlaps(rank, target)]
+    return ranges, [rows(rank, x) for x in everyone], [rows(x, rank) for x in everyone]

@@ -1,0 +1,55 @@
+"""The all-to-all: a share of the tokens with all heads, for all tokens with a share of them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from attn_dispatch.core.call import Call
+from attn_dispatch.parallel.schedule import Order, take
+from attn_dispatch.parallel.transport import Peers, differentiable
+
+
+def with_own_heads(call: Call, peers: Peers, queries: Order, keys: Order) -> Call:
+    """`call.params` already describe the result."""
+    repeats = call.params.num_gqa_groups * peers.size // call.k.size(2)
+    k, v = (x if repeats == 1 else x.repeat_interleave(repeats, 2) for x in (call.k, call.v))
+    moves = (partial(move, peers, (queries, keys, keys)) for move in (_to_heads, _to_tokens))
+    q, k, v = differentiable(*moves, call.q, k, v)  # type: ignore[arg-type]
+
+    def own(tensor: Tensor | None, axis: int) -> Tensor | None:
+        is_shared = tensor is None or tensor.size(axis) == 1
+        return tensor if is_shared else tensor.chunk(peers.size, axis)[peers.rank]  # type: ignore[union-attr]
+
+    return call._replace(
+        q=q,
+        k=k,
+        v=v,
+        bias=own(call.bias, 1),
+        hidden=own(call.hidden, 1),
+        alibi_slopes=own(call.alibi_slopes, 1),
+        sinks=own(call.sinks, 0),
+    )
+
+
+def with_own_tokens(peers: Peers, order: Order, *tensors: Tensor) -> tuple[Tensor, ...]:
+    there, back = (partial(move, peers, [order] * len(tensors)) for move in (_to_tokens, _to_heads))
+    return differentiable(there, back, *tensors)
+
+
+def _to_heads(peers: Peers, orders: Sequence[Order], tensors: Sequence[Tensor]) -> list[Tensor]:
+    results = []
+    for tensor, order in zip(tensors, orders, strict=True):
+        by_target = tensor.unflatten(2, (peers.size, -1)).permute(2, 1, 0, 3, 4)
+        received = peers.all_to_all(by_target).flatten(0, 1)  # [rows, batch, heads, dim]
+        results.append(take(received, order.by_position, 0).transpose(0, 1))
+    return results
+
+
+def _to_tokens(peers: Peers, orders: Sequence[Order], tensors: Sequence[Tensor]) -> list[Tensor]:
+    results = []
+    for tensor, order in zip(tensors, orders, strict=True):
+        received = peers.all_to_all(take(tensor.transpose(0, 1), order.by_rank, 0))
+        by_source = received.unflatten(0, (peers.size, received.size(0) // peers.size))
+        results.append(by_source.permute(2, 1, 0, 3, 4).flatten(2, 3))
+    return results

@@ -1,0 +1,42 @@
+"""Dropout that differs between ranks, even if they were seeded alike."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import torch
+
+from attn_dispatch.ops.compiling import always_recomputed, outside_graphs
+
+
+@outside_graphs
+def with_own_generator(
+    device: torch.device, ranks: tuple[int, ...], function: Callable[..., Any], *arguments: Any
+) -> Any:
+    with always_recomputed(), own_generator(device, *ranks):
+        return function(*arguments)
+
+
+@contextmanager
+def own_generator(device: torch.device, *ranks: int) -> Iterator[None]:
+    """Reseeds the device's generator, from its state and `ranks`, within a block.
+
+    Some kernels take no seed and draw from it. However much is drawn within, it advances by the
+    same amount, so ranks that were seeded alike stay alike.
+    """
+    read, write = torch.get_rng_state, torch.set_rng_state
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        read, write = (
+            partial(f, device=device) for f in (module.get_rng_state, module.set_rng_state)
+        )
+    torch.rand(1, device=device)
+    shared = read()
+    digest = blake2b(shared.numpy().tobytes() + repr(ranks).encode(), digest_size=8).digest()
+    write(torch.Generator(device).manual_seed(int.from_bytes(digest)).get_state())
+    try:
+        yield
+    finally:
+        write(shared)

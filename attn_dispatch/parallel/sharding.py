@@ -1,0 +1,144 @@
+"""`Sharding`: from a batch to a rank's tokens, and back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.chunks import Array, Chunks, rows_of
+from attn_dispatch.core.errors import as_integer, check_choice
+from attn_dispatch.core.layout import FORMATS
+from attn_dispatch.core.sequences import Given, resolve_on_host
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.parallel.group import ContextGroup, CPGroup, levels_of
+from attn_dispatch.parallel.schedule import to_device
+from attn_dispatch.parallel.transport import differentiable
+
+
+class Sharding:
+    """How one batch is padded, and dealt out to the ranks of `cp_group`.
+
+    Args:
+        tokens: The whole batch, or any tensor with its leading axes: [b, s] for bshd, [s, b] for
+            sbhd, [t] for thd. Only its shape and its device are read.
+        cp_group: As for `context_parallel_attention`. None stands for a single rank.
+        qkv_format: By default thd with `cu_seqlens`, and else bshd.
+        cu_seqlens: [b + 1], the running sum of the lengths. thd needs it.
+        cu_seqlens_padded: [b + 1], storage starts, for thd with gaps.
+        multiple_of: Each rank's share of a sequence is padded to a multiple of this.
+
+    Attributes:
+        arguments: The lengths to pass to the attention function or module.
+        positions: Of this rank's tokens in their sequences, and 0 for padding. One axis.
+    """
+
+    def __init__(
+        self,
+        tokens: Tensor,
+        cp_group: CPGroup | None,
+        *,
+        qkv_format: str | None = None,
+        cu_seqlens: Tensor | None = None,
+        cu_seqlens_padded: Tensor | None = None,
+        multiple_of: int = 1,
+    ) -> None:
+        check_tensor("tokens", tokens)
+        qkv_format = qkv_format or ("bshd" if cu_seqlens is None else "thd")
+        check_choice("qkv_format", qkv_format, FORMATS)
+        packed, device = qkv_format == "thd", tokens.device
+        self._axis = qkv_format.index("t" if packed else "s")
+        if tokens.dim() < (1 if packed else max(self._axis + 1, 2)):
+            raise ValueError(f"tokens has shape {list(tokens.shape)}; expected format {qkv_format}")
+        self._length = tokens.size(self._axis)
+        batch_size = 1 if packed else tokens.size(qkv_format.index("b"))
+        starts, lengths = _read(cu_seqlens, cu_seqlens_padded, batch_size, self._length, packed)
+
+        self._levels = [] if cp_group is None else levels_of(cp_group)
+        group = ContextGroup(self._levels, "p2p") if self._levels else None
+        ranks, rank = (group.size, group.rank) if group else (1, 0)
+        step = np.lcm(2, as_integer("multiple_of", multiple_of, 1)) * ranks
+        stored = np.diff(starts)
+        padded = -(-stored // step) * step
+        sizes = tuple((padded // (2 * ranks)).tolist())
+        chunks = Chunks(ranks, sizes, tuple(stored.tolist()), int(padded.sum()) // ranks)
+
+        # For each row of all ranks in turn: its position, and its row in `tokens`.
+        places = np.concatenate([chunks.places(each) for each in range(ranks)])
+        sequence = np.arange(stored.size).repeat(padded)[places]
+        position = rows_of(0 * padded, padded)[places]
+        is_token = position < (lengths if packed else stored)[sequence]
+        row, own = starts[sequence] + position, slice(rank * chunks.rows, (rank + 1) * chunks.rows)
+        self._rows = chunks.rows
+        self._taken = _pairs(row[own], is_token[own], device)
+        self._restored = _pairs(row, is_token, device)
+        self.positions = to_device((position * is_token)[own], device)
+
+        self.arguments: dict[str, Any] = {}
+        if packed or cu_seqlens is not None or (padded != stored).any():
+            offsets = _offsets(lengths, device)
+            self.arguments |= {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
+        if packed:
+            offsets, longest = _offsets(padded, device), int(lengths.max(initial=0))
+            self.arguments |= {"cu_seqlens_q_padded": offsets, "cu_seqlens_kv_padded": offsets}
+            self.arguments |= {"max_seqlen_q": longest, "max_seqlen_kv": longest}
+
+    def shard(self, whole: Tensor, fill: float = 0, dim: int | None = None) -> Tensor:
+        """This rank's tokens, with `fill` as padding: -100 for labels. `dim` is their axis."""
+        dim = self._token_axis("whole", whole, dim, self._length)
+        slots, rows = self._taken.to(whole.device)
+        return _placed(whole.index_select(dim, rows), dim, slots, self._rows, fill)
+
+    def restore(self, shard: Tensor, dim: int | None = None) -> Tensor:
+        """All ranks' tokens in their first order, on every rank. Gradients add up over ranks."""
+        dim = self._token_axis("shard", shard, dim, self._rows)
+        (gathered,) = differentiable(self._gather, self._sum, shard.movedim(dim, 0))
+        slots, rows = self._restored.to(shard.device)
+        return _placed(gathered[slots].movedim(0, dim), dim, rows, self._length, 0)
+
+    def _gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        (tensor,) = tensors
+        for peers in self._levels:
+            tensor = peers.all_gather(tensor)
+        return [tensor]
+
+    def _sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        (tensor,) = tensors
+        for peers in reversed(self._levels):
+            tensor = peers.reduce_scatter(tensor)
+        return [tensor]
+
+    def _token_axis(self, name: str, tensor: Tensor, dim: int | None, length: int) -> int:
+        check_tensor(name, tensor)
+        dim = self._axis if dim is None else as_integer("dim", dim, -tensor.dim())
+        if dim >= tensor.dim() or tensor.size(dim) != length:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; expected {length} tokens along axis {dim}"
+            )
+        return dim % tensor.dim()
+
+
+def _read(
+    cu_seqlens: Any, padded: Any, batch_size: int, rows: int, packed: bool
+) -> tuple[Array, Array]:
+    """Where the stored sequences start and end, and their lengths. A dense batch stores one."""
+    offsets = [x.cpu() if isinstance(x, Tensor) else x for x in (cu_seqlens, padded)]
+    given, sizes = Given("q", None, offsets[0], offsets[1], None), (batch_size, rows)
+    layout = resolve_on_host(sizes, sizes, given, given, packed)
+    starts, lengths = layout.queries.starts, layout.queries.lengths(batch_size, torch.device("cpu"))
+    return np.array([0, rows]) if starts is None else starts.long().numpy(), lengths.long().numpy()
+
+
+def _pairs(row: Array, is_token: np.ndarray, device: torch.device) -> Tensor:
+    """The slots that hold a token, and that token's row."""
+    return to_device(np.stack((np.flatnonzero(is_token), row[is_token])), device)
+
+
+def _offsets(lengths: Array, device: torch.device) -> Tensor:
+    return to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
+
+
+def _placed(values: Tensor, dim: int, index: Tensor, length: int, fill: float) -> Tensor:
+    shape = *values.shape[:dim], length, *values.shape[dim + 1 :]
+    return values.new_full(shape, fill).index_copy_(dim, index, values)

@@ -1,0 +1,102 @@
+"""The only code here that sends a tensor to another rank."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Arrival = Callable[[], list[Tensor]]
+"""Waits for a transfer. Under NCCL it is the stream that waits, and not the host."""
+Move = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_connected: WeakSet[Any] = WeakSet()
+
+
+class Peers:
+    """A process group. gloo cannot send from a GPU, so there all tensors go through the host."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.size, self.rank = group, group.size(), group.rank()
+        self._backends = dist.get_backend_config(group)
+
+    def swap(
+        self, sent: Sequence[Tensor], target: int, room: Sequence[Tensor], source: int
+    ) -> Arrival:
+        """Starts to send and to receive. Empty tensors are left out, by both ends alike."""
+        device = room[0].device
+        if self.group not in _connected:  # NCCL needs every rank in a group's first operation
+            self.maximum(torch.zeros(1, device=device))
+            _connected.add(self.group)
+        sent = [self._outgoing(tensor) for tensor in sent]
+        room = [self._outgoing(tensor, with_values=False) for tensor in room]
+        operations = [
+            dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
+            for operation, tensors, peer in ((dist.isend, sent, target), (dist.irecv, room, source))
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        works = dist.batch_isend_irecv(operations) if operations else []
+
+        def arrival() -> list[Tensor]:
+            while works:
+                works.pop().wait()
+            operations.clear()  # until now they kept the sent tensors alive
+            return [tensor.to(device) for tensor in room]
+
+        return arrival
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Rank r gets the r-th part of each rank's first axis."""
+        return self._collective(dist.all_to_all_single, tensor, tensor.size(0))
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Along the first axis."""
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed
+        return self._collective(gather, tensor, tensor.size(0) * self.size)
+
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        """Rank r gets the r-th part of the sum's first axis."""
+        reduce = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        return self._collective(reduce, tensor, tensor.size(0) // self.size)
+
+    def maximum(self, tensor: Tensor) -> Tensor:
+        result = self._outgoing(tensor).clone()
+        dist.all_reduce(result, dist.ReduceOp.MAX, self.group)
+        return result.to(tensor.device)
+
+    def gather_objects(self, value: object) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def _collective(self, operation: Callable[..., object], tensor: Tensor, rows: int) -> Tensor:
+        sent = self._outgoing(tensor)
+        received = sent.new_empty(rows, *sent.shape[1:])
+        if received.numel():
+            operation(received, sent, group=self.group)
+        return received.to(tensor.device)
+
+    def _outgoing(self, tensor: Tensor, with_values: bool = True) -> Tensor:
+        if tensor.is_cpu or f"{tensor.device.type}:gloo" not in self._backends:
+            return tensor.contiguous()
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return staged.copy_(tensor) if with_values else staged
+
+
+def differentiable(move: Move, transposed: Move, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Runs a linear exchange. Its gradients are sent together, so in one order on all ranks."""
+    return _Exchange.apply(move, transposed, *tensors)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, move: Move, transposed: Move, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.moves = transposed, move
+        return tuple(move(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *differentiable(*ctx.moves, *grads)
