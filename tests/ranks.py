@@ -46,7 +46,8 @@ def _run(rank, count, store, backend, timeout, function, arguments):
         # A rank that fails must not leave the others waiting for the timeout.
         traceback.print_exc()
         os._exit(1)
-    dist.barrier()
+    if count > 1:
+        dist.barrier()
     dist.destroy_process_group()
     return result
 

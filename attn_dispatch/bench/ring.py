@@ -4,6 +4,7 @@ python -m attn_dispatch.bench.ring [TOKENS [RANKS ...]]
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,19 +24,20 @@ _REPEATS = 3
 
 
 class Loopback(Peers):
-    """Fills each receive from the true source's keys and values, by a copy on the device.
+    """Answers each receive at once, with the true source's keys and values.
 
     So the output and dQ are right. What comes back as dK and dV is not.
     """
 
     def __init__(self, rank: int, keys_and_values: list[list[Tensor]]) -> None:
         self.rank, self.size, self._held = rank, len(keys_and_values), keys_and_values
+        self._in_flight: deque[object] = deque(maxlen=4)  # they take memory as real transfers do
 
     def swap(
         self, sent: Sequence[Tensor], target: int, room: Sequence[Tensor], source: int
     ) -> Arrival:
-        pairs = zip(room, self._held[source], strict=True)
-        received = [tensor.copy_(held[:, : tensor.size(1)]) for tensor, held in pairs]
+        received = [held[:, : room[0].size(1)] for held in self._held[source]]
+        self._in_flight.append((sent, room))
         return lambda: received
 
 

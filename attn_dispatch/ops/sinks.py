@@ -25,7 +25,7 @@ def absorb(call: Call, result: Forward, sinks: Tensor, needs_lse: bool) -> Forwa
     if result.has_sinks:
         return result._replace(lse=result.lse.clamp_(min=sinks))
     lse = torch.logaddexp(result.lse, sinks)
-    kept = _share(result.lse, lse).transpose(1, 2).unsqueeze(3)
+    kept = share(result.lse, lse).transpose(1, 2).unsqueeze(3)
     return result._replace(out=result.out.mul_(kept), lse=lse)
 
 
@@ -56,9 +56,9 @@ def _is_for_triton(call: Call) -> bool:
 
 def row_gradients(sinks: Tensor, lse: Tensor, deltas: Tensor, grad_lse: Tensor | None) -> Tensor:
     pull = -deltas if grad_lse is None else grad_lse - deltas
-    return _share(sinks.to(lse.dtype)[:, None], lse) * pull
+    return share(sinks.to(lse.dtype)[:, None], lse) * pull
 
 
-def _share(part: Tensor, whole: Tensor) -> Tensor:
+def share(part: Tensor, whole: Tensor) -> Tensor:
     """exp(part - whole), and 0 where both are -inf."""
     return (part - whole.clamp(min=torch.finfo(whole.dtype).min)).exp()

@@ -15,8 +15,8 @@ from attn_dispatch.core.request import draw_seed
 from attn_dispatch.ops import passes, sinks
 from attn_dispatch.ops.autograd import NO_SECOND_ORDER
 from attn_dispatch.parallel.keys import Gather, Ring
-from attn_dispatch.parallel.merge import Softmax, Total
-from attn_dispatch.parallel.schedule import Block, take
+from attn_dispatch.parallel.merge import Total
+from attn_dispatch.parallel.schedule import Block
 
 _piece_params = lru_cache(maxsize=1024)(piece_params)
 
@@ -66,23 +66,20 @@ def _call(description: Any, q: Tensor, k: Tensor, v: Tensor, logits: Any, slopes
 
 def _forward(call: Call, plan: Plan) -> tuple[Forward, list[Tensor | None]]:
     """And what repeats the dropout: two entries for each block."""
-    softmax, states = Softmax(call), []
-    max_logit = None
-    if call.params.return_max_logit:
-        max_logit = softmax.lse.new_full((call.q.size(2),), -torch.inf)
+    lse, states = call.empty_lse().fill_(-torch.inf), []
+    out = Total(call.q, call.v.size(3), lse)
+    max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
+    if call.sinks is not None:  # as a block of its own, whose output is 0
+        lse.copy_(call.sinks[:, None])
     for blocks, held in plan.keys.held([call.k, call.v]):
         for block in blocks:
             seed = draw_seed(call.q.device) if call.params.attention_dropout else None
             part = passes.forward(plan.backend, _block_call(call, block, held, seed))
-            softmax.add(block.queries, part.out, _with_alibi(part.lse, call, block, -1))
+            out.add(block.queries, part.out, _with_alibi(part.lse, call, block, -1))
             states += [seed, part.rng_state]
             if max_logit is not None and part.max_logit is not None:
                 max_logit = max_logit.maximum(part.max_logit)
-            del part  # or it would stay beside the next block's
-    if call.sinks is None:
-        return Forward(softmax.out.result(call.out_dtype), softmax.lse, None, max_logit), states
-    out, lse, *_ = sinks.absorb(call, Forward(softmax.out.result(), softmax.lse), call.sinks, True)
-    return Forward(out.to(call.out_dtype), lse, None, max_logit), states
+    return Forward(out.result(call.out_dtype), lse, None, max_logit), states
 
 
 def _backward(
@@ -105,21 +102,20 @@ def _backward(
         for block in blocks:
             rows, (seed, rng_state) = block.queries, (next(states), next(states))
             # A copy, as kernels want it contiguous and aligned.
-            lse = take(saved.lse, rows, 2).clone(memory_format=torch.contiguous_format)
+            lse = rows.of(saved.lse, 2).clone(memory_format=torch.contiguous_format)
             lse = _with_alibi(lse, call, block, 1)
             grads = passes.kernel_gradients(
                 plan.backward_backend,
                 _block_call(call, block, held, seed),
-                Forward(take(saved.out, rows), lse, rng_state, has_more_keys=True),
-                take(grad_out, rows),
-                None if grad_lse is None else take(grad_lse, rows, 2),
+                Forward(rows.of(saved.out), lse, rng_state, has_more_keys=True),
+                rows.of(grad_out),
+                None if grad_lse is None else rows.of(grad_lse, 2),
             )
             dq.add(rows, grads.q)
             dk.add(block.keys, grads.k)
             dv.add(block.keys, grads.v)
             if grads.deltas is not None:
-                deltas[:, :, rows] += grads.deltas
-            del grads
+                deltas[:, :, rows.which] += grads.deltas
         return [dk, dv]
 
     dk, dv = plan.keys.gradients([call.k, call.v], differentiate)
@@ -133,8 +129,8 @@ def _backward(
 def _block_call(call: Call, block: Block, held: list[Tensor], seed: Tensor | None) -> Call:
     """Without the sinks, which count once."""
     params = _piece_params(call.params, block.kind, *block.seqlens)
-    k, v = (take(tensor, block.keys) for tensor in held)
-    part = Call(params, call.scale, take(call.q, block.queries), k, v, seed=seed)
+    k, v = (block.keys.of(tensor) for tensor in held)
+    part = Call(params, call.scale, block.queries.of(call.q), k, v, seed=seed)
     if params.is_packed:
         part = part._replace(starts_q=block.starts[0], starts_kv=block.starts[1])
     if call.alibi_slopes is None or block.distances is None:

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from attn_dispatch.core.call import Call
-from attn_dispatch.parallel.schedule import Order, take
+from attn_dispatch.parallel.schedule import Order
 from attn_dispatch.parallel.transport import Peers, differentiable
 
 
@@ -42,14 +42,14 @@ def _to_heads(peers: Peers, orders: Sequence[Order], tensors: Sequence[Tensor]) 
     for tensor, order in zip(tensors, orders, strict=True):
         by_target = tensor.unflatten(2, (peers.size, -1)).permute(2, 1, 0, 3, 4)
         received = peers.all_to_all(by_target).flatten(0, 1)  # [rows, batch, heads, dim]
-        results.append(take(received, order.by_position, 0).transpose(0, 1))
+        results.append(received.index_select(0, order.by_position).transpose(0, 1))
     return results
 
 
 def _to_tokens(peers: Peers, orders: Sequence[Order], tensors: Sequence[Tensor]) -> list[Tensor]:
     results = []
     for tensor, order in zip(tensors, orders, strict=True):
-        received = peers.all_to_all(take(tensor.transpose(0, 1), order.by_rank, 0))
+        received = peers.all_to_all(tensor.transpose(0, 1).index_select(0, order.by_rank))
         by_source = received.unflatten(0, (peers.size, received.size(0) // peers.size))
         results.append(by_source.permute(2, 1, 0, 3, 4).flatten(2, 3))
     return results

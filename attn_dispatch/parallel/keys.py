@@ -14,11 +14,9 @@ from attn_dispatch.parallel.schedule import (
     Block,
     Job,
     Step,
-    count,
     gathered_blocks,
     order_of,
     ring_steps,
-    take,
 )
 from attn_dispatch.parallel.transport import Arrival, Peers
 
@@ -50,7 +48,7 @@ class Ring:
         results = (differentiate(*held) for held in self.held(own))
         totals, returning = next(results), None
         for step, parts in zip(self._steps[1:], results, strict=True):
-            sent, room = [x.result(dtype) for x in parts], _room(own, count(step.sent), dtype)
+            sent, room = [x.result(dtype) for x in parts], _room(own, step.sent.size, dtype)
             arrival = self._peers.swap(sent, step.source, room, step.target)
             _collect(totals, returning)
             returning = step, arrival
@@ -58,7 +56,7 @@ class Ring:
         return [total.result(own[0].dtype) for total in totals]
 
     def _fetch(self, step: Step, own: list[Tensor]) -> Arrival:
-        sent, room = [take(x, step.sent) for x in own], _room(own, step.received, own[0].dtype)
+        sent, room = [step.sent.of(x) for x in own], _room(own, step.received, own[0].dtype)
         return self._peers.swap(sent, step.target, room, step.source)
 
 
@@ -82,9 +80,13 @@ class Gather:
 
     def held(self, own: list[Tensor]) -> Iterator[Held]:
         gathered = (self._peers.all_gather(x.transpose(0, 1)) for x in own)
-        yield self._blocks, [take(x, self._order.by_position, 0).transpose(0, 1) for x in gathered]
+        yield (
+            self._blocks,
+            [x.index_select(0, self._order.by_position).transpose(0, 1) for x in gathered],
+        )
 
     def gradients(self, own: list[Tensor], differentiate: Differentiate) -> list[Tensor]:
         totals = differentiate(*next(self.held(own)))
-        by_rank = (take(x.result().transpose(0, 1), self._order.by_rank, 0) for x in totals)
+        sums = (total.result(lse_dtype(own[0])) for total in totals)
+        by_rank = (x.transpose(0, 1).index_select(0, self._order.by_rank) for x in sums)
         return [self._peers.reduce_scatter(x).transpose(0, 1).to(own[0].dtype) for x in by_rank]

@@ -1,58 +1,88 @@
 """Putting blocks' results together, in fp32 or wider, with one rounding at the end."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from attn_dispatch.backends import registry
-from attn_dispatch.core.call import Call, lse_dtype
+from attn_dispatch.core.call import lse_dtype
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.ops.passes import on_device
-from attn_dispatch.parallel.schedule import Rows, count, take
+from attn_dispatch.ops.sinks import share
+from attn_dispatch.parallel.schedule import Rows
+
+# A pass over the wide sum moves four times the bytes of a 16-bit part, so parts share one.
+_PARTS_PER_PASS = 4
+
+
+class _Part(NamedTuple):
+    values: Tensor
+    rows: Rows
+    lse: Tensor | None
 
 
 class Total:
-    """A sum of parts that each cover some rows. It starts at 0, and may write to its first part."""
+    """A sum of parts that each cover some rows of `like`.
 
-    def __init__(self, like: Tensor, dim: int | None = None) -> None:
-        self._like, self._dim = like, dim
+    Given an `lse`, which it keeps up to date, it merges softmaxes: a part counts by its share.
+    """
+
+    def __init__(self, like: Tensor, dim: int | None = None, lse: Tensor | None = None) -> None:
+        self._like, self._dim, self._lse = like, dim, lse
+        self._waiting: list[_Part] = []
         self._sum: Tensor | None = None
+        self._lse_of_sum: Tensor | None = None
 
-    def add(self, rows: Rows, part: Tensor, share: Tensor | None = None) -> None:
-        """With a `share`, [batch, heads, rows], the part replaces that much of what is there."""
-        if self._sum is None and isinstance(rows, slice) and count(rows) == self._like.size(1):
-            self._sum = part
+    def add(self, rows: Rows, values: Tensor, lse: Tensor | None = None) -> None:
+        if not values.numel():
             return
-        if not part.numel():
-            return
-        total = self._sum = self.result()
-        if total.is_cuda and total.dtype == torch.float32 and not registry.import_error("triton"):
-            from attn_dispatch.backends.triton.accumulate import accumulate
+        waiting = self._waiting
+        if len(waiting) == _PARTS_PER_PASS or (waiting and values.element_size() > 2):
+            self._sum, self._waiting = self._fold(lse_dtype(self._like)), []
+            self._lse_of_sum = None if self._lse is None else self._lse.clone()
+        self._waiting.append(_Part(values, rows, lse))
+        if self._lse is not None and lse is not None:
+            self._lse[:, :, rows.which] = torch.logaddexp(rows.of(self._lse, 2), lse)
 
-            with on_device(total):
-                if isinstance(rows, slice):
-                    accumulate(take(total, rows), None, part, share)
-                else:
-                    accumulate(total, rows, part, share)
-        elif share is None:
-            total[:, rows] += part
+    def result(self, dtype: torch.dtype) -> Tensor:
+        """It ends the sum."""
+        parts, is_plain = self._waiting, self._sum is None and self._lse is None
+        if is_plain and len(parts) == 1 and parts[0].rows.are_all:
+            result = parts[0].values.to(dtype)
         else:
-            total[:, rows] = total[:, rows].lerp(part.to(total.dtype), share.mT.unsqueeze(3))
+            result = self._fold(dtype)
+        self._waiting, self._sum = [], None
+        return result
 
-    def result(self, dtype: torch.dtype | None = None) -> Tensor:
-        """By default not rounded."""
-        dtype = dtype or lse_dtype(self._like)
-        if self._sum is None:
-            return empty_rows(self._like, self._dim, dtype).zero_()
-        return self._sum.to(dtype)
+    def _fold(self, dtype: torch.dtype) -> Tensor:
+        like, total = self._like, self._sum
+        is_fused = like.is_cuda and like.dtype != torch.float64 and bool(self._waiting)
+        if not is_fused or registry.import_error("triton"):
+            return self._fold_in_steps().to(dtype)
+        from attn_dispatch.backends.triton.row_sums import sum_rows
+
+        result = total
+        if result is None or result.dtype != dtype:
+            result = empty_rows(like, self._dim, dtype)
+        earlier = None if total is None else (total, None, self._lse_of_sum)
+        parts = [(values, rows.slots, lse) for values, rows, lse in self._waiting]
+        with on_device(like):
+            sum_rows(result, earlier, parts, self._lse)
+        return result
+
+    def _fold_in_steps(self) -> Tensor:
+        total = self._sum
+        if total is None:
+            total = empty_rows(self._like, self._dim, lse_dtype(self._like)).zero_()
+        elif self._lse is not None and self._lse_of_sum is not None:
+            total *= _share(self._lse_of_sum, self._lse)
+        for values, rows, lse in self._waiting:
+            if self._lse is not None and lse is not None:
+                values = values * _share(lse, rows.of(self._lse, 2))
+            total[:, rows.which] += values
+        return total
 
 
-class Softmax:
-    """The output and the LSE over all the keys so far."""
-
-    def __init__(self, call: Call) -> None:
-        self.out, self.lse = Total(call.q, call.v.size(3)), call.empty_lse().fill_(-torch.inf)
-
-    def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
-        before = take(self.lse, rows, 2)
-        self.out.add(rows, out, (lse - before).sigmoid_())
-        self.lse[:, :, rows] = torch.logaddexp(before, lse)
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    return share(part, whole).mT.unsqueeze(3)

@@ -10,10 +10,25 @@ from torch import Tensor
 from attn_dispatch.core.chunks import Array, Chunks, rows_of
 from attn_dispatch.core.pieces import Kind, Piece, Rule, gathered_pieces, ring_pieces
 
-Rows = slice | Tensor
-"""Some rows of a [batch, rows, heads, dim] tensor, none of them twice."""
-
 _KEPT = 32
+
+
+class Rows(NamedTuple):
+    """Some rows of a [batch, rows, heads, dim] tensor, none of them twice."""
+
+    which: slice | Tensor
+    size: int
+    slots: Tensor
+    """For each row of the tensor, its place among these or -1."""
+
+    @property
+    def are_all(self) -> bool:
+        return isinstance(self.which, slice) and self.size == self.slots.size(0)
+
+    def of(self, tensor: Tensor, axis: int = 1) -> Tensor:
+        if isinstance(self.which, slice):
+            return tensor.narrow(axis, self.which.start, self.size)
+        return tensor.index_select(axis, self.which)
 
 
 class Job(NamedTuple):
@@ -59,38 +74,32 @@ class Order(NamedTuple):
 def ring_steps(job: Job) -> tuple[Step, ...]:
     """Near ranks come first, from both sides, as they hold the keys of a window."""
     queries, keys, rule, rank, device = job
-    own = tuple(_block(x, device) for x in ring_pieces(queries, keys, rule, rank, rank))
-    steps = [Step(rank, keys.rows, own, rank, slice(0, keys.rows))]
+    everything = np.ones(keys.rows, bool)
+    own = tuple(_block(x, job, everything) for x in ring_pieces(queries, keys, rule, rank, rank))
+    steps = [Step(rank, keys.rows, own, rank, _rows(np.arange(keys.rows), keys.rows, device))]
     for shift in sorted(range(1, keys.ranks), key=lambda shift: min(shift, keys.ranks - shift)):
         source, target = (rank - shift) % keys.ranks, (rank + shift) % keys.ranks
         pieces = ring_pieces(queries, keys, rule, rank, source)
         received = _seen(pieces, keys.rows)
-        blocks = tuple(_block(piece, device, received.cumsum() - 1) for piece in pieces)
+        blocks = tuple(_block(piece, job, received) for piece in pieces)
         sent = np.flatnonzero(_seen(ring_pieces(queries, keys, rule, target, rank), keys.rows))
-        steps.append(Step(source, int(received.sum()), blocks, target, _as_rows(sent, device)))
+        steps.append(
+            Step(source, int(received.sum()), blocks, target, _rows(sent, keys.rows, device))
+        )
     return tuple(steps)
 
 
 @lru_cache(maxsize=_KEPT)
 def gathered_blocks(job: Job) -> tuple[Block, ...]:
-    *arguments, device = job
-    return tuple(_block(piece, device) for piece in gathered_pieces(*arguments))  # type: ignore[arg-type]
+    everything = np.ones(job.keys.rows * job.keys.ranks, bool)
+    pieces = gathered_pieces(job.queries, job.keys, job.rule, job.rank)
+    return tuple(_block(piece, job, everything) for piece in pieces)
 
 
 @lru_cache(maxsize=_KEPT)
 def order_of(chunks: Chunks, ranks: range, device: torch.device) -> Order:
     by_position = np.concatenate([chunks.places(rank) for rank in ranks]).argsort(kind="stable")
     return Order(to_device(by_position, device), to_device(by_position.argsort(), device))
-
-
-def take(tensor: Tensor, rows: Rows, axis: int = 1) -> Tensor:
-    if isinstance(rows, slice):
-        return tensor.narrow(axis, rows.start, rows.stop - rows.start)
-    return tensor.index_select(axis, rows)
-
-
-def count(rows: Rows) -> int:
-    return rows.stop - rows.start if isinstance(rows, slice) else rows.numel()
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -105,9 +114,9 @@ def _seen(pieces: list[Piece], rows: int) -> np.ndarray:
     return seen
 
 
-def _block(piece: Piece, device: torch.device, renumbered: Array | None = None) -> Block:
-    kind, queries, keys, gap = piece
-    key_rows = keys.rows() if renumbered is None else renumbered[keys.rows()]
+def _block(piece: Piece, job: Job, held: np.ndarray) -> Block:
+    """`held` marks the keys that will be at hand, in a tensor of their own."""
+    (kind, queries, keys, gap), device = piece, job.device
     starts_q, starts_kv = (
         to_device(np.append(0, span.length.cumsum()).astype(np.int32), device)
         for span in (queries, keys)
@@ -118,16 +127,19 @@ def _block(piece: Piece, device: torch.device, renumbered: Array | None = None) 
         distances = to_device(np.stack((rows_of(gap, queries.length, -1), sequences)), device)
     return Block(
         kind,
-        _as_rows(queries.rows(), device),
-        _as_rows(key_rows, device),
+        _rows(queries.rows(), job.queries.rows, device),
+        _rows(held.cumsum()[keys.rows()] - 1, int(held.sum()), device),
         (int(queries.length.max()), int(keys.length.max())),
         (starts_q, starts_kv),
         distances,
     )
 
 
-def _as_rows(rows: Array, device: torch.device) -> Rows:
-    if (np.diff(rows) != 1).any():
-        return to_device(rows, device)
+def _rows(rows: Array, of: int, device: torch.device) -> Rows:
+    slots = np.full(of, -1, np.int32)
+    slots[rows] = np.arange(rows.size)
     first = int(rows[0]) if rows.size else 0
-    return slice(first, first + rows.size)
+    index = (
+        to_device(rows, device) if (np.diff(rows) != 1).any() else slice(first, first + rows.size)
+    )
+    return Rows(index, rows.size, to_device(slots, device))

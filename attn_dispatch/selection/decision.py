@@ -1,5 +1,6 @@
 """`Decision`: the one object that errors, logs and the command line all render."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ class Reason:
     """One ground on which a backend cannot or may not serve a call."""
 
     field: str
-    asked: Any
+    asked: Any = dataclasses.field(hash=False)  # it may be a dict
     supported: Any
     note: str = ""
     """The reason in words, where the three fields alone would not explain it."""

@@ -1,0 +1,1 @@
+"""Training with data, context and tensor parallelism together."""
