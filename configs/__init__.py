@@ -1,4 +1,4 @@
-"""Data: capabilities per backend, routing per architecture, tile sizes and benchmark workloads."""
+"""Data: capabilities per backend, routing per architecture, limits, tile sizes and workloads."""
 
 from importlib.resources import files
 

@@ -170,7 +170,7 @@ def through_every_collective():
 
     sent = torch.randn(5, 3, device="cuda")
     peers = as_context_group(world, "p2p").key_peers
-    assert peers.swap([sent], 0, [torch.empty_like(sent)], 0)()[0].equal(sent)
+    assert peers.swap({0: [sent]}, {0: 5})()[0].equal(sent)
     assert peers.gather_objects("call") == ["call"]
 
 
@@ -228,7 +228,7 @@ def test_rounding_in_a_ring_of_eight_on_a_gpu(backend, device):
 def dropout_masks(backend, device):
     """Both ranks have the same seed. Each chunk of queries and of keys must drop its own way."""
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    arguments = {**qkv(b=1, sq=160, h=2, dtype=dtype, device=device), "dropout_p": 0.5}
+    arguments = {**qkv(b=1, sq=416, h=2, dtype=dtype, device=device), "dropout_p": 0.5}
     for mode, group in cp_groups().items():
         attend = across(group, mode)
 
@@ -238,7 +238,7 @@ def dropout_masks(backend, device):
 
         kept = nonzero_weights(replay, arguments)[0]
         assert backend in (None, last_decision().backend)
-        tiles = kept.view(2, 4, 40, 4, 40).transpose(2, 3).reshape(32, -1).float() * 2 - 1
+        tiles = kept.view(2, 4, 104, 4, 104).transpose(2, 3).reshape(32, -1).float() * 2 - 1
         likeness = (tiles @ tiles.T / tiles.size(1)).fill_diagonal_(0)
         assert likeness.abs().max() < 0.15, mode
         assert not replay(**arguments).equal(attend(**arguments, backend=backend))

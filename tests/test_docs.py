@@ -7,17 +7,22 @@ import pytest
 from attn_dispatch.selection import tables
 from attn_dispatch.selection.settings import VARIABLES
 from attn_dispatch.selection.traits import Traits
+from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 
 
-@pytest.mark.parametrize("page", sorted(name for name in PAGES if "```python" in PAGES[name]))
-def test_the_examples_run(page):
+def run_examples(page):
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL):
         exec(block, namespace)
     assert namespace["out"].isfinite().all()
+
+
+@pytest.mark.parametrize("page", sorted(name for name in PAGES if "```python" in PAGES[name]))
+def test_the_examples_run(page):
+    on_ranks(4, run_examples, page) if page == "parallel.md" else run_examples(page)
 
 
 def test_the_matrix_page_is_current():

@@ -81,10 +81,13 @@ def test_the_ring_computes_each_visible_score_once_and_sends_only_what_is_seen(c
     steps = [ring_steps(Job(cut, cut, rule, rank, CPU)) for rank in range(cut.ranks)]
     for rank in range(cut.ranks):
         for number, step in enumerate(steps[rank]):
-            sender = steps[step.source][number]
-            assert (sender.target, sender.sent.size) == (rank, step.received)
-            keys = sender.sent.of(held[step.source], 0)
-            assert number == 0 or expected[np.ix_(held[rank], keys)].any(0).all()
+            keys = [held[rank]] * (number == 0)
+            for source, count in step.received.items():
+                keys.append(steps[source][number].sent[rank].of(held[source], 0))
+                assert len(keys[-1]) == count
+                assert expected[np.ix_(held[rank], keys[-1])].any(0).all()
+            assert all(rank in steps[target][number].received for target in step.sent)
+            keys = torch.cat(keys)
             count_scores(counts, step.blocks, rule, held[rank], keys)
     assert (counts == expected).all()
 
@@ -100,18 +103,20 @@ def test_a_gather_computes_each_visible_score_once(cut, rule):
     assert (counts == expected).all()
 
 
-def test_a_causal_ring_gives_each_rank_one_equal_block_per_step():
+def test_a_causal_ring_gives_all_ranks_equal_work_and_copies_no_rows():
     cut = Chunks(8, (16,), (256,), 32)
     for rank in range(8):
         own, *others = ring_steps(Job(cut, cut, Rule(-1, 0, False), rank, CPU))
         assert [(block.kind, block.seqlens) for block in own.blocks] == [("own", (32, 32))]
-        for (block,) in (step.blocks for step in others):
-            assert sorted(block.seqlens) == [16, 32]
-            assert isinstance(block.queries.which, slice)
+        work = [sum(np.prod(block.seqlens) for block in step.blocks) for step in others]
+        assert work == [1024, 1024, 1024, 512]
+        blocks = [block for step in others for block in step.blocks]
+        assert len(blocks) <= 5
+        assert all(isinstance(rows.which, slice) for block in blocks for rows in block[1:3])
 
 
 @settings(max_examples=100)
-@given(st.integers(2, 5), st.integers(1, 70), rules, st.sampled_from(["p2p", "all_gather"]))
+@given(st.integers(2, 7), st.integers(1, 70), rules, st.sampled_from(["p2p", "all_gather"]))
 def test_the_selector_has_seen_every_call_of_every_rank(ranks, size, rule, mode):
     params = AttentionParams(
         max_seqlen_q=2 * ranks * size,

@@ -32,9 +32,9 @@ def bytes_sent(mode, options):
     group, sent = cp_groups()[mode], []
     swap, collective = Peers.swap, Peers._collective
 
-    def counting_swap(self, tensors, *rest):
-        sent.extend(tensor.nbytes for tensor in tensors)
-        return swap(self, tensors, *rest)
+    def counting_swap(self, by_target, expected):
+        sent.extend(tensor.nbytes for tensors in by_target.values() for tensor in tensors)
+        return swap(self, by_target, expected)
 
     def counting_collective(self, operation, tensor, rows):
         to_each = tensor.nbytes if rows > tensor.size(0) else tensor.nbytes // self.size
@@ -84,7 +84,7 @@ def order_of_events():
 
 
 def test_the_next_block_travels_while_one_is_computed():
-    assert set(on_ranks(3, order_of_events)) == {"send compute wait " * 2 + "compute"}
+    assert on_ranks(4, order_of_events)[0] == "send compute wait " * 2 + "compute"
 
 
 def refused_calls():

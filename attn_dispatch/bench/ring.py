@@ -5,7 +5,7 @@ python -m attn_dispatch.bench.ring [TOKENS [RANKS ...]]
 
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,8 @@ from attn_dispatch.parallel.group import ContextGroup
 from attn_dispatch.parallel.transport import Arrival, Peers
 
 _HEADS, _KV_HEADS, _DIM = 32, 8, 128
-_REPEATS = 3
+_REPEATS = 5
+_TRANSFERS_AT_ONCE = 4
 
 
 class Loopback(Peers):
@@ -31,14 +32,17 @@ class Loopback(Peers):
 
     def __init__(self, rank: int, keys_and_values: list[list[Tensor]]) -> None:
         self.rank, self.size, self._held = rank, len(keys_and_values), keys_and_values
-        self._in_flight: deque[object] = deque(maxlen=4)  # they take memory as real transfers do
+        self._answers: dict[object, list[Tensor]] = {}
+        self.in_flight: deque[object] = deque(maxlen=_TRANSFERS_AT_ONCE)
+        """The memory that real transfers would take."""
 
-    def swap(
-        self, sent: Sequence[Tensor], target: int, room: Sequence[Tensor], source: int
-    ) -> Arrival:
-        received = [held[:, : room[0].size(1)] for held in self._held[source]]
-        self._in_flight.append((sent, room))
-        return lambda: received
+    def swap(self, sent: Mapping[int, Sequence[Tensor]], expected: Mapping[int, int]) -> Arrival:
+        key = tuple(expected.items())
+        if key not in self._answers:
+            parts = [[x[:, :rows] for x in self._held[source]] for source, rows in key]
+            self._answers[key] = [torch.cat(x, 1).transpose(0, 1) for x in zip(*parts, strict=True)]
+        self.in_flight.append((sent, [torch.empty_like(x) for x in self._answers[key]]))
+        return partial(self._answers.__getitem__, key)
 
 
 def shard(whole: Tensor, rank: int, ranks: int) -> Tensor:
@@ -56,11 +60,16 @@ def both_passes(attend: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor
 def rank_steps(tensors: list[Tensor], ranks: int) -> list[Callable[[], tuple[Tensor, ...]]]:
     shards = [[shard(x, rank, ranks) for x in tensors] for rank in range(ranks)]
 
-    def attend(rank: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        group = ContextGroup([Loopback(rank, [each[1:3] for each in shards])], "p2p")
-        return attend_across(Request(q, k, v, attn_mask_type="causal"), group)
+    def step(peers: Loopback) -> tuple[Tensor, ...]:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            request = Request(q, k, v, attn_mask_type="causal")
+            return attend_across(request, ContextGroup([peers], "p2p"))
 
-    return [partial(both_passes, partial(attend, rank), *shards[rank]) for rank in range(ranks)]
+        results = both_passes(attend, *shards[peers.rank])
+        peers.in_flight.clear()
+        return results
+
+    return [partial(step, Loopback(rank, [x[1:3] for x in shards])) for rank in range(ranks)]
 
 
 def _repeated(step: Callable[[], object], times: int) -> None:

@@ -4,7 +4,7 @@ Kernels know only the diagonals that start or end in a corner. So each piece is 
 itself under the call's own band, a rectangle with no mask, or a square with a causal one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -62,9 +62,35 @@ class Piece(NamedTuple):
     keys: Span
     gap: Array | None = None
     """For ALiBi off the diagonal: query i of the piece is `gap - i + j` away from its key j."""
+    more_keys: Span | None = None
+
+    @property
+    def key_lengths(self) -> Array:
+        return self.keys.length + (0 if self.more_keys is None else self.more_keys.length)
+
+    def key_rows(self) -> Array:
+        spans = [span for span in (self.keys, self.more_keys) if span is not None]
+        firsts, lengths = (np.stack([span[at] for span in spans], 1).ravel() for at in (0, 1))
+        return rows_of(firsts, lengths, self.keys.step)
 
 
-def ring_pieces(queries: Chunks, keys: Chunks, rule: Rule, rank: int, source: int) -> list[Piece]:
+def step_pieces(
+    queries: Chunks, keys: Chunks, rule: Rule, rank: int, sources: Sequence[int]
+) -> list[Piece]:
+    """Against the rows of one or two sources, laid end to end."""
+    pieces = [
+        piece._replace(keys=piece.keys._replace(first=piece.keys.first + number * keys.rows))
+        for number, source in enumerate(sources)
+        for piece in _of_source(queries, keys, rule, rank, source)
+    ]
+    if rule.ignores_distance and len(pieces) == 2:
+        first, second = pieces
+        if np.array_equal(first.queries[:2], second.queries[:2]):
+            return [first._replace(more_keys=second.keys)]
+    return pieces
+
+
+def _of_source(queries: Chunks, keys: Chunks, rule: Rule, rank: int, source: int) -> list[Piece]:
     """Of a rank's queries against the keys that `source` holds."""
     own, other = queries.halves(rank), keys.halves(source)
     if rule.ignores_position:
@@ -167,7 +193,7 @@ def _between(queries: Run, keys: Run, ahead: int, rule: Rule) -> Iterator[Piece]
 def _with_work(pieces: list[Piece]) -> list[Piece]:
     """Every query that is left sees a key, and every key is seen."""
     kept = []
-    for kind, queries, keys, gap in pieces:
+    for kind, queries, keys, gap, _ in pieces:
         has_work = (queries.length > 0) & (keys.length > 0)
         if has_work.any():
             queries, keys = (x._replace(length=x.length * has_work) for x in (queries, keys))

@@ -4,8 +4,8 @@ Neither keeps them for the backward pass, which fetches them again.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise, starmap
 
-import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import lse_dtype
@@ -27,48 +27,55 @@ Differentiate = Callable[[tuple[Block, ...], list[Tensor]], list[Total]]
 
 
 class Ring:
-    """At each step all ranks send to the rank that is the same number of places on."""
+    """At each step, all ranks send to those that are the same number of places on.
+
+    Rows travel as [rows, batch, heads, dim], so that two sources can fill one tensor.
+    """
 
     def __init__(self, peers: Peers, job: Job) -> None:
         self._peers, self._steps = peers, ring_steps(job)
-        self._one_block_per_step = job.rule.ignores_distance
+        self._one_block_per_key = job.rule.ignores_distance
 
     def held(self, own: list[Tensor]) -> Iterator[Held]:
         """The next step's rows are on their way before this step's are given out."""
         held = own
-        for step, following in zip(self._steps, self._steps[1:], strict=False):
-            arrival = self._fetch(following, own)
+        for step, following in pairwise(self._steps):
+            sent = {
+                target: [rows.of(x).transpose(0, 1) for x in own]
+                for target, rows in following.sent.items()
+            }
+            arrival = self._peers.swap(sent, following.received)
             yield step.blocks, held
-            held = arrival()
+            held = [x.transpose(0, 1) for x in arrival()]
         yield self._steps[-1].blocks, held
 
     def gradients(self, own: list[Tensor], differentiate: Differentiate) -> list[Tensor]:
+        """Each step's go back to their sources during the next step."""
         # One kernel's result travels in the input's dtype, which is all that most kernels give.
-        dtype = own[0].dtype if self._one_block_per_step else lse_dtype(own[0])
-        results = (differentiate(*held) for held in self.held(own))
+        dtype = own[0].dtype if self._one_block_per_key else lse_dtype(own[0])
+        results = starmap(differentiate, self.held(own))
         totals, returning = next(results), None
         for step, parts in zip(self._steps[1:], results, strict=True):
-            sent, room = [x.result(dtype) for x in parts], _room(own, step.sent.size, dtype)
-            arrival = self._peers.swap(sent, step.source, room, step.target)
+            arrival = self._give_back(step, [part.result(dtype) for part in parts])
             _collect(totals, returning)
             returning = step, arrival
         _collect(totals, returning)
         return [total.result(own[0].dtype) for total in totals]
 
-    def _fetch(self, step: Step, own: list[Tensor]) -> Arrival:
-        sent, room = [step.sent.of(x) for x in own], _room(own, step.received, own[0].dtype)
-        return self._peers.swap(sent, step.target, room, step.source)
-
-
-def _room(own: list[Tensor], rows: int, dtype: torch.dtype) -> list[Tensor]:
-    return [x.new_empty(x.size(0), rows, *x.shape[2:], dtype=dtype) for x in own]
+    def _give_back(self, step: Step, grads: list[Tensor]) -> Arrival:
+        parts = [grad.transpose(0, 1).split(list(step.received.values())) for grad in grads]
+        sent = dict(zip(step.received, zip(*parts, strict=True), strict=True))
+        return self._peers.swap(sent, {target: rows.size for target, rows in step.sent.items()})
 
 
 def _collect(totals: list[Total], returning: tuple[Step, Arrival] | None) -> None:
-    if returning is not None:
-        step, arrival = returning
-        for total, part in zip(totals, arrival(), strict=True):
-            total.add(step.sent, part)
+    if returning is None:
+        return
+    step, arrival = returning
+    sent = step.sent.values()
+    for total, joined in zip(totals, arrival(), strict=True):
+        for rows, part in zip(sent, joined.split([rows.size for rows in sent]), strict=True):
+            total.add(rows, part.transpose(0, 1))
 
 
 class Gather:

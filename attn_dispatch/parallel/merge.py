@@ -23,7 +23,7 @@ class _Part(NamedTuple):
 
 
 class Total:
-    """A sum of parts that each cover some rows of `like`.
+    """A sum of parts that each cover some rows of `like`. It may write to them.
 
     Given an `lse`, which it keeps up to date, it merges softmaxes: a part counts by its share.
     """
@@ -41,18 +41,18 @@ class Total:
         if len(waiting) == _PARTS_PER_PASS or (waiting and values.element_size() > 2):
             self._sum, self._waiting = self._fold(lse_dtype(self._like)), []
             self._lse_of_sum = None if self._lse is None else self._lse.clone()
-        self._waiting.append(_Part(values, rows, lse))
+        if self._sum is None and rows.are_all:
+            self._sum, self._lse_of_sum = values, lse
+        else:
+            self._waiting.append(_Part(values, rows, lse))
         if self._lse is not None and lse is not None:
             self._lse[:, :, rows.which] = torch.logaddexp(rows.of(self._lse, 2), lse)
 
     def result(self, dtype: torch.dtype) -> Tensor:
         """It ends the sum."""
-        parts, is_plain = self._waiting, self._sum is None and self._lse is None
-        if is_plain and len(parts) == 1 and parts[0].rows.are_all:
-            result = parts[0].values.to(dtype)
-        else:
-            result = self._fold(dtype)
-        self._waiting, self._sum = [], None
+        if self._sum is None or self._waiting or self._lse is not None:
+            self._sum = self._fold(dtype)
+        result, self._waiting, self._sum = self._sum.to(dtype), [], None
         return result
 
     def _fold(self, dtype: torch.dtype) -> Tensor:
@@ -72,10 +72,12 @@ class Total:
         return result
 
     def _fold_in_steps(self) -> Tensor:
-        total = self._sum
-        if total is None:
-            total = empty_rows(self._like, self._dim, lse_dtype(self._like)).zero_()
-        elif self._lse is not None and self._lse_of_sum is not None:
+        wide = lse_dtype(self._like)
+        if self._sum is None:
+            total = empty_rows(self._like, self._dim, wide).zero_()
+        else:
+            total = self._sum.to(wide)
+        if self._lse is not None and self._lse_of_sum is not None:
             total *= _share(self._lse_of_sum, self._lse)
         for values, rows, lse in self._waiting:
             if self._lse is not None and lse is not None:

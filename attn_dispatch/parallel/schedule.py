@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.chunks import Array, Chunks, rows_of
-from attn_dispatch.core.pieces import Kind, Piece, Rule, gathered_pieces, ring_pieces
+from attn_dispatch.core.pieces import Kind, Piece, Rule, gathered_pieces, step_pieces
 
 _KEPT = 32
 
@@ -55,12 +55,12 @@ class Block(NamedTuple):
 
 
 class Step(NamedTuple):
-    source: int
-    received: int
-    """How many of the source's rows some query here sees. Only those travel."""
+    """Only the rows that some query sees travel."""
+
     blocks: tuple[Block, ...]
-    target: int
-    sent: Rows
+    received: dict[int, int]
+    """How many rows come from each source. The blocks' keys are these, end to end."""
+    sent: dict[int, Rows]
 
 
 class Order(NamedTuple):
@@ -72,20 +72,20 @@ class Order(NamedTuple):
 
 @lru_cache(maxsize=_KEPT)
 def ring_steps(job: Job) -> tuple[Step, ...]:
-    """Near ranks come first, from both sides, as they hold the keys of a window."""
+    """The first step is over the rank's own keys, all of which are at hand."""
     queries, keys, rule, rank, device = job
-    everything = np.ones(keys.rows, bool)
-    own = tuple(_block(x, job, everything) for x in ring_pieces(queries, keys, rule, rank, rank))
-    steps = [Step(rank, keys.rows, own, rank, _rows(np.arange(keys.rows), keys.rows, device))]
-    for shift in sorted(range(1, keys.ranks), key=lambda shift: min(shift, keys.ranks - shift)):
-        source, target = (rank - shift) % keys.ranks, (rank + shift) % keys.ranks
-        pieces = ring_pieces(queries, keys, rule, rank, source)
-        received = _seen(pieces, keys.rows)
-        blocks = tuple(_block(piece, job, received) for piece in pieces)
-        sent = np.flatnonzero(_seen(ring_pieces(queries, keys, rule, target, rank), keys.rows))
-        steps.append(
-            Step(source, int(received.sum()), blocks, target, _rows(sent, keys.rows, device))
-        )
+    own = step_pieces(queries, keys, rule, rank, [rank])
+    steps = [Step(tuple(_block(piece, job, np.ones(keys.rows, bool)) for piece in own), {}, {})]
+    for shifts in _shifts(keys.ranks, rule):
+        sources, sent = [(rank - shift) % keys.ranks for shift in shifts], {}
+        pieces = step_pieces(queries, keys, rule, rank, sources)
+        held = _seen(pieces, len(sources) * keys.rows)
+        counts = held.reshape(len(sources), keys.rows).sum(1).tolist()
+        for target in ((rank + shift) % keys.ranks for shift in shifts):
+            wanted = _seen(step_pieces(queries, keys, rule, target, [rank]), keys.rows)
+            sent[target] = _rows(np.flatnonzero(wanted), keys.rows, device)
+        blocks = tuple(_block(piece, job, held) for piece in pieces)
+        steps.append(Step(blocks, dict(zip(sources, counts, strict=True)), sent))
     return tuple(steps)
 
 
@@ -107,19 +107,31 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
         return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def _shifts(ranks: int, rule: Rule) -> list[list[int]]:
+    """For each step, how many places back its sources are.
+
+    Two sources mostly make one kernel call, which halves the passes over the queries. Under a
+    window the near ranks on both sides come first, as they may be the only ones.
+    """
+    shifts = list(range(1, ranks))
+    if not rule.ignores_distance:
+        shifts.sort(key=lambda shift: min(shift, ranks - shift))
+    return [shifts[at : at + 2] for at in range(0, len(shifts), 2)]
+
+
 def _seen(pieces: list[Piece], rows: int) -> np.ndarray:
     seen = np.zeros(rows, bool)
     for piece in pieces:
-        seen[piece.keys.rows()] = True
+        seen[piece.key_rows()] = True
     return seen
 
 
 def _block(piece: Piece, job: Job, held: np.ndarray) -> Block:
     """`held` marks the keys that will be at hand, in a tensor of their own."""
-    (kind, queries, keys, gap), device = piece, job.device
+    (kind, queries, _, gap, _), device = piece, job.device
     starts_q, starts_kv = (
-        to_device(np.append(0, span.length.cumsum()).astype(np.int32), device)
-        for span in (queries, keys)
+        to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
+        for lengths in (queries.length, piece.key_lengths)
     )
     distances = None
     if gap is not None:
@@ -128,8 +140,8 @@ def _block(piece: Piece, job: Job, held: np.ndarray) -> Block:
     return Block(
         kind,
         _rows(queries.rows(), job.queries.rows, device),
-        _rows(held.cumsum()[keys.rows()] - 1, int(held.sum()), device),
-        (int(queries.length.max()), int(keys.length.max())),
+        _rows(held.cumsum()[piece.key_rows()] - 1, int(held.sum()), device),
+        (int(queries.length.max()), int(piece.key_lengths.max())),
         (starts_q, starts_kv),
         distances,
     )

@@ -1,6 +1,6 @@
 """The only code here that sends a tensor to another rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -22,20 +22,28 @@ class Peers:
         self.group, self.size, self.rank = group, group.size(), group.rank()
         self._backends = dist.get_backend_config(group)
 
-    def swap(
-        self, sent: Sequence[Tensor], target: int, room: Sequence[Tensor], source: int
-    ) -> Arrival:
-        """Starts to send and to receive. Empty tensors are left out, by both ends alike."""
-        device = room[0].device
+    def swap(self, sent: Mapping[int, Sequence[Tensor]], expected: Mapping[int, int]) -> Arrival:
+        """Starts to send some tensors to each target, and to receive their like from each source.
+
+        `expected` gives the sizes of the first axis, along which the sources' are joined.
+        """
+        likes, sizes = next(iter(sent.values())), list(expected.values())
+        device = likes[0].device
         if self.group not in _connected:  # NCCL needs every rank in a group's first operation
             self.maximum(torch.zeros(1, device=device))
             _connected.add(self.group)
-        sent = [self._outgoing(tensor) for tensor in sent]
-        room = [self._outgoing(tensor, with_values=False) for tensor in room]
+        room = [x.new_empty(sum(sizes), *x.shape[1:], device=self._staging(device)) for x in likes]
+        transfers: list[tuple[Any, Tensor, int]] = [
+            (dist.isend, self._outgoing(x), peer) for peer in sent for x in sent[peer]
+        ]
+        transfers += [
+            (dist.irecv, part, peer)
+            for whole in room
+            for part, peer in zip(whole.split(sizes), expected, strict=True)
+        ]
         operations = [
             dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
-            for operation, tensors, peer in ((dist.isend, sent, target), (dist.irecv, room, source))
-            for tensor in tensors
+            for operation, tensor, peer in transfers
             if tensor.numel()
         ]
         works = dist.batch_isend_irecv(operations) if operations else []
@@ -79,11 +87,11 @@ class Peers:
             operation(received, sent, group=self.group)
         return received.to(tensor.device)
 
-    def _outgoing(self, tensor: Tensor, with_values: bool = True) -> Tensor:
-        if tensor.is_cpu or f"{tensor.device.type}:gloo" not in self._backends:
-            return tensor.contiguous()
-        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return staged.copy_(tensor) if with_values else staged
+    def _outgoing(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous().to(self._staging(tensor.device))
+
+    def _staging(self, device: torch.device) -> torch.device:
+        return torch.device("cpu") if f"{device.type}:gloo" in self._backends else device
 
 
 def differentiable(move: Move, transposed: Move, *tensors: Tensor) -> tuple[Tensor, ...]:

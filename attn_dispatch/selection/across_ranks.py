@@ -12,7 +12,7 @@ from typing import NamedTuple, get_args
 from attn_dispatch import configs
 from attn_dispatch.core.chunks import Chunks
 from attn_dispatch.core.params import AttentionParams
-from attn_dispatch.core.pieces import Kind, Rule, gathered_pieces, piece_params, ring_pieces
+from attn_dispatch.core.pieces import Kind, Rule, gathered_pieces, piece_params, step_pieces
 from attn_dispatch.selection.conditions import holds
 from attn_dispatch.selection.decision import Reason
 from attn_dispatch.selection.matrix import Limit
@@ -81,8 +81,10 @@ def _shapes(params: AttentionParams) -> Iterator[tuple[Kind, int, int]]:
     )
     if params.cp_comm_type == "all_gather":
         cuts = [gathered_pieces(queries, keys, rule, rank) for rank in range(ranks)]
-    else:  # the first and the last rank meet every distance between two chunks
-        pairs = product((0, ranks - 1), range(ranks))
-        cuts = [ring_pieces(queries, keys, rule, *pair) for pair in pairs]
+    else:  # the first and the last rank meet every distance between chunks, and every pairing
+        sources = [[source] for source in range(ranks)]
+        steps = [*product((0, ranks - 1), sources)]
+        steps += [(0, [1, 2]), (ranks - 1, [0, 1])] * (ranks > 2)
+        cuts = [step_pieces(queries, keys, rule, *step) for step in steps]
     for piece in (piece for pieces in cuts for piece in pieces):
-        yield piece.kind, int(piece.queries.length[0]), int(piece.keys.length[0])
+        yield piece.kind, int(piece.queries.length[0]), int(piece.key_lengths[0])

@@ -31,7 +31,7 @@ def sum_rows(
 ) -> None:
     """Of `earlier` and up to four parts. With `lse`, each counts exp(its LSE - lse) times.
 
-    `earlier` may be `result` itself. Every LSE is contiguous.
+    `earlier` may be `result` itself.
     """
     batch, rows, heads, dim = result.shape
     block, vectors = max(_ELEMENTS // tile_width(dim), 1), batch * rows * heads
@@ -45,7 +45,7 @@ def sum_rows(
 
 
 def _term(data: Tensor, slots: Tensor | None, lse: Tensor | None) -> _Term:
-    return _Term._make((data, *data.stride(), slots, lse))
+    return _Term._make((data, *data.stride(), slots, None if lse is None else lse.contiguous()))
 
 
 @triton.jit
