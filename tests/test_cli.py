@@ -58,6 +58,13 @@ def test_explain():
     assert "has no backward pass on Ampere" in run("explain --gpu sm86")
 
 
+def test_explain_across_ranks():
+    found = run("explain --gpu h100 --cp-size 8 --cp-comm-type a2a+p2p --cp-size-a2a 4 --json")
+    assert found["context_parallel"] == "a2a+p2p over 8 ranks, 4 of which exchange heads"
+    assert found["backend"] == "flash4"
+    assert "a bias needs whole sequences" in run("explain --cp-size 2 --bias", exit_code=1)
+
+
 def test_explain_exits_1_without_a_backend():
     found = run("explain --gpu h100 --backend flash --dtype fp64 --json", exit_code=1)
     assert found["backend"] is None
@@ -69,6 +76,8 @@ def test_explain_exits_1_without_a_backend():
     [
         ("report --gpu voodoo", "expected a100"),
         ("explain --kv-heads 5", "multiple of"),
+        ("explain --cp-comm-type a2a", "needs --cp-size"),
+        ("explain --cp-size 4 --cp-size-a2a 2", "needs --cp-comm-type a2a"),
         ("explain --dtype int4", "--dtype is 'int4'"),
         ("explain --mask casual", "expected one of no_mask"),
         ("bench gpt5", "expected one of gpt2"),

@@ -13,6 +13,7 @@ from attn_dispatch import (
     get_attention_backend,
     use_backend,
 )
+from attn_dispatch.bench import ring
 from attn_dispatch.core.chunks import Chunks
 from attn_dispatch.core.pieces import Rule, piece_params
 from attn_dispatch.parallel.schedule import Job, gathered_blocks, ring_steps
@@ -131,8 +132,8 @@ def test_the_selector_has_seen_every_call_of_every_rank(ranks, size, rule, mode)
     )
     for rank in range(ranks):
         job = Job(cut, cut, Rule.of(params), rank, CPU)
-        ring = [block for step in ring_steps(job) for block in step.blocks]
-        for block in ring if mode == "p2p" else gathered_blocks(job):
+        in_ring = [block for step in ring_steps(job) for block in step.blocks]
+        for block in in_ring if mode == "p2p" else gathered_blocks(job):
             call = piece_params(params.on_one_rank(), block.kind, *block.seqlens)
             assert traits_of(call)._replace(cp_comm_type=mode) in known
 
@@ -176,3 +177,8 @@ def test_what_no_backend_can_share_is_refused_with_its_reason(fields, reason):
     with pytest.raises(NoBackendError) as caught:
         decision_for(**fields)
     assert [each.field for each in caught.value.decision.rejected["triton"]] == [reason]
+
+
+def test_the_ring_benchmark_checks_and_times_every_rank(capsys):
+    ring.main(24, 3)
+    assert "3 ranks on" in capsys.readouterr().out

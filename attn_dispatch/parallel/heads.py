@@ -14,12 +14,13 @@ def with_own_heads(call: Call, peers: Peers, queries: Order, keys: Order) -> Cal
     """`call.params` already describe the result."""
     repeats = call.params.num_gqa_groups * peers.size // call.k.size(2)
     k, v = (x if repeats == 1 else x.repeat_interleave(repeats, 2) for x in (call.k, call.v))
-    moves = (partial(move, peers, (queries, keys, keys)) for move in (_to_heads, _to_tokens))
-    q, k, v = differentiable(*moves, call.q, k, v)  # type: ignore[arg-type]
+    there, back = (partial(move, peers, (queries, keys, keys)) for move in (_to_heads, _to_tokens))
+    q, k, v = differentiable(there, back, call.q, k, v)
 
     def own(tensor: Tensor | None, axis: int) -> Tensor | None:
-        is_shared = tensor is None or tensor.size(axis) == 1
-        return tensor if is_shared else tensor.chunk(peers.size, axis)[peers.rank]  # type: ignore[union-attr]
+        if tensor is None or tensor.size(axis) == 1:
+            return tensor
+        return tensor.chunk(peers.size, axis)[peers.rank]
 
     return call._replace(
         q=q,
