@@ -65,6 +65,7 @@ def across(cp_group, mode, function=context_parallel_attention):
             return _Summed.apply(shard.new_zeros(shape).index_copy(axis, rows, shard), True)
 
         results = function(cp_group=cp_group, cp_comm_type=mode, **shards)
+        assert (results if isinstance(results, torch.Tensor) else results[0]).is_contiguous()
         if isinstance(results, torch.Tensor):
             return restored(results, axis)
         out, *rest = results

@@ -11,7 +11,7 @@ from attn_dispatch import NoBackendError, attention, last_decision
 from attn_dispatch.backends import registry
 from attn_dispatch.core.request import Request
 from attn_dispatch.parallel.attention import attend_in_shards
-from attn_dispatch.parallel.group import as_context_group
+from attn_dispatch.parallel.group import ContextGroup, levels_of
 from attn_dispatch.testing.accuracy import Reference, evaluate
 from attn_dispatch.testing.conformance import deviations
 from attn_dispatch.testing.dropout import nonzero_weights
@@ -156,9 +156,8 @@ def test_ranks_that_share_a_gpu(backend, device, ranks):
 
 def through_every_collective():
     def even_alone(cp_group, cp_comm_type, **arguments):
-        return attend_in_shards(
-            Request(**arguments), as_context_group(cp_group, cp_comm_type), None
-        )
+        group = ContextGroup(levels_of(cp_group), cp_comm_type)
+        return attend_in_shards(Request(**arguments), group, None)
 
     world = dist.group.WORLD
     groups = dict.fromkeys(MODES, world) | {"a2a+p2p": [world, dist.new_group()]}
@@ -169,7 +168,7 @@ def through_every_collective():
         assert_acceptable(deviations("triton", inputs, across(groups[mode], mode)))
 
     sent = torch.randn(5, 3, device="cuda")
-    peers = as_context_group(world, "p2p").key_peers
+    (peers,) = levels_of(world)
     assert peers.swap({0: [sent]}, {0: 5})()[0].equal(sent)
     assert peers.gather_objects("call") == ["call"]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -69,14 +69,18 @@ def compare_with_whole(seed, cp_group, mode, tp_mesh, sequence_parallel):
         sharding = Sharding(
             states, cp_group, qkv_format=qkv_format, cu_seqlens=offsets, multiple_of=parts
         )
-        given = {key: x for key, x in sharding.arguments.items() if name in key}
+        given = sharding.arguments if name == "_q" else sharding.key_arguments
         return states, sharding, {f"cu_seqlens{name}": offsets}, given
 
     def shard(sharding, tensor):
         return sharding.shard(tensor).chunk(parts, axis)[part]
 
     x, sharding, alone, shared = side("_q")
-    angles = RotaryPositionEmbedding(SIZE // HEADS)(64).double().requires_grad_()
+    angles = (
+        RotaryPositionEmbedding(SIZE // HEADS)(32 if cp_group is None else 30)
+        .double()
+        .requires_grad_()
+    )
     common, leaves = {"rotary_pos_emb": angles}, [x]
     if options["layer_type"] == "decoder":
         memory, of_memory, more_alone, more_shared = side("_kv")
@@ -161,6 +165,38 @@ def arguments_over_all_heads():
 
 def test_biases_masks_and_caches_under_tensor_parallelism():
     on_ranks(2, arguments_over_all_heads)
+
+
+def dtensor_arguments():
+    layer, x = small_layer(attn_input_format="sbhd", activation="swiglu"), torch.randn(8, 2, 32)
+    split, mesh = split_copy(layer, sequence_parallel=True)
+    given = {"rotary_pos_emb": RotaryPositionEmbedding(8)(8)}
+    given["core_attention_bias"] = torch.randn(2, 4, 8, 8)
+    spread = {name: distribute_tensor(each, mesh, [Shard(0)]) for name, each in given.items()}
+    expected = layer(x, core_attention_bias_type="post_scale_bias", **given).chunk(2)
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            states = distribute_tensor(x, mesh, [Replicate()])
+            out = split(states, core_attention_bias_type="post_scale_bias", **spread)
+        torch.testing.assert_close(out, expected[dist.get_rank()])
+    with pytest.raises(ValueError, match="hidden_states's length is 7"):
+        split(distribute_tensor(x[:7], mesh, [Shard(0)]))
+
+
+def test_only_hidden_states_are_cut_along_the_tokens():
+    on_ranks(2, dtensor_arguments)
+
+
+def saved_for_backward():
+    mlp, saved = split_copy(small_layer(activation="swiglu"))[0].layernorm_mlp, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        mlp(torch.randn(2, 3, 32))
+    weight = mlp.fc1_weight.to_local()
+    assert {x.data_ptr() for x in saved if x.numel() == weight.numel()} <= {weight.data_ptr()}
+
+
+def test_no_copy_of_a_traded_weight_is_saved():
+    on_ranks(2, saved_for_backward)
 
 
 def refused_plans():

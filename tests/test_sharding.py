@@ -15,8 +15,9 @@ def dealt_out():
     packed = Sharding(tokens[0], world, cu_seqlens=int32([0, 2, 2, 7]))
     assert Sharding(torch.ones(8, 3), world, qkv_format="sbhd").arguments == {}
     assert dense.arguments["cu_seqlens_q"].tolist() == [0, 7]
-    assert packed.arguments["cu_seqlens_kv"].tolist() == [0, 2, 2, 7]
+    assert packed.arguments["cu_seqlens_q"].tolist() == [0, 2, 2, 7]
     assert packed.arguments["cu_seqlens_q_padded"].tolist() == [0, 4, 4, 12]
+    assert set(dense.key_arguments) == {"cu_seqlens_kv", "max_seqlen_kv"}
     assert packed.arguments["max_seqlen_q"] == 5
     shards = (
         dense.shard(tokens, -100)[0],
@@ -50,7 +51,7 @@ def round_trips():
             if "cu_seqlens_padded" in options:
                 is_token[5], is_token[17:] = 0, 0
             shard = sharding.shard(whole, torch.nan)
-            assert len(sharding.positions) % options.get("multiple_of", 2) == 0
+            assert len(sharding.positions) % options.get("multiple_of", 2 if group else 1) == 0
             restored = sharding.restore(shard)
             assert restored.equal(whole * is_token)
             grad = torch.autograd.grad(restored, shard, whole.detach())[0]
@@ -75,7 +76,7 @@ def test_restore_undoes_shard(ranks):
         (lambda: Sharding(torch.ones(8), None, cu_seqlens=[0, 8]), "expected a torch.Tensor"),
         (lambda: Sharding(torch.ones(2, 8), None, multiple_of=0), "multiple_of"),
         (lambda: Sharding(torch.ones(2, 8), None).shard(torch.ones(8, 2)), "8 tokens along axis 1"),
-        (lambda: Sharding(torch.ones(2, 7), None).restore(torch.ones(2, 7)), "expected 8 tokens"),
+        (lambda: Sharding(torch.ones(2, 7), None).restore(torch.ones(2, 8)), "expected 7 tokens"),
     ],
 )
 def test_bad_input_is_named(attempt, words):

@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from attn_dispatch import NoBackendError
+from attn_dispatch import NoBackendError, RotaryPositionEmbedding, attention
 from attn_dispatch.core.request import Request
 from attn_dispatch.ops import passes
 from attn_dispatch.parallel import context_parallel_attention
 from attn_dispatch.parallel.lengths import as_whole
 from attn_dispatch.parallel.transport import Peers
-from tests.helpers import int32, packed, qkv
+from tests.helpers import int32, packed, qkv, small_layer
 from tests.ranks import MODES, cp_groups, on_ranks
 
 TOKENS, HEADS, KV_HEADS, DIM = 16, 8, 4, 8
@@ -139,13 +139,28 @@ def differing_calls():
         ("a2a", qkv(sq=10), r"q is torch.float32 \[2, 10, 4, 64\] on rank 3"),
         ("a2a+p2p", {"seqlens_q": int32([32, 8])}, r"seqlens_q is \[32, 8\] on rank 3"),
         ("all_gather", {"v": qkv()["v"].requires_grad_()}, "with a gradient on rank 3"),
+        ("a2a", {"attention_mask": torch.eye(32) > 1}, "with the hash"),
         ("a2a+p2p", {"softcap": 0}, "softcap is 0"),
         ("p2p", {"backend": "cudnn"}, "No backend can serve"),
     ):
         arguments = {**qkv(), **lengths, "cp_group": groups[mode], "cp_comm_type": mode}
+        if "attention_mask" in change:
+            arguments |= {"attention_mask": torch.eye(32) > 0, "attn_mask_type": "arbitrary"}
         with pytest.raises(ValueError, match=words):
             context_parallel_attention(**arguments | (change if is_odd_one else {}))
         assert context_parallel_attention(**arguments).isfinite().all()
+
+    layer, x, angles = small_layer(), torch.randn(2, 5, 32), RotaryPositionEmbedding(8)(16)
+    layer.set_context_parallel_group(dist.group.WORLD)
+    with pytest.raises(ValueError, match=r"hidden_states is torch.float32 \[2, 5, 32\] on rank 3"):
+        layer(x[:, : 4 + is_odd_one], rotary_pos_emb=angles)
+    with pytest.raises(ValueError, match="rotary_pos_emb is"):
+        layer.self_attention(x[:, :4], rotary_pos_emb=angles[: 16 - is_odd_one])
+    with pytest.raises(ValueError, match="query_layer is"):
+        layer.self_attention.core_attention(*qkv(h=4 + is_odd_one, d=8).values())
+    with torch.autocast("cpu", enabled=is_odd_one), pytest.raises(ValueError, match="autocast"):
+        context_parallel_attention(*qkv().values(), dist.group.WORLD)
+    assert layer(x[:, :4], rotary_pos_emb=angles).isfinite().all()
 
 
 def test_with_the_check_on_all_ranks_raise_if_one_differs():
@@ -164,6 +179,11 @@ def without_the_last_rank():
 
 def test_a_rank_that_never_comes_ends_in_the_timeout():
     on_ranks(2, without_the_last_rank)
+
+
+def test_no_group_means_one_device():
+    tensors = qkv(sq=7).values()
+    assert context_parallel_attention(*tensors, None, **CAUSAL).equal(attention(*tensors, **CAUSAL))
 
 
 def kernel_layouts():

@@ -2,12 +2,31 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.int64]
+
+
+class Place(NamedTuple):
+    """Among the ranks that share each sequence."""
+
+    rank: int
+    ranks: int
+
+    @property
+    def chunks(self) -> tuple[int, int]:
+        return self.rank, 2 * self.ranks - 1 - self.rank
+
+    def positions(self, offsets: Any, size: Any) -> Any:
+        """In whole sequences, of the rows that are `offsets` into this rank's two chunks."""
+        early, late = self.chunks
+        return offsets + size * (early + (offsets >= size) * (late - early - 1))
+
+
+ALONE = Place(0, 1)
 
 
 class Run(NamedTuple):
@@ -38,7 +57,7 @@ class Chunks:
 
     def halves(self, rank: int) -> tuple[Run, Run]:
         """A rank's early chunks and its late ones."""
-        early, late = rank * self._sizes, (2 * self.ranks - 1 - rank) * self._sizes
+        early, late = (chunk * self._sizes for chunk in Place(rank, self.ranks).chunks)
         return (
             Run(self._starts, early, (self._lengths - early).clip(0, self._sizes)),
             Run(self._starts + self._sizes, late, (self._lengths - late).clip(0, self._sizes)),

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from attn_dispatch.core.chunks import Array, Chunks, Run, rows_of
+from attn_dispatch.core.chunks import Array, Chunks, Place, Run, rows_of
 from attn_dispatch.core.mask import OPEN
 from attn_dispatch.core.params import AttentionParams
 
@@ -96,7 +96,7 @@ def _of_source(queries: Chunks, keys: Chunks, rule: Rule, rank: int, source: int
     if rule.ignores_position:
         pieces = [_plain("full", queries.shard(rank), keys.shard(source))]
     elif not rule.ignores_distance:
-        mine, theirs = ((at, 2 * keys.ranks - 1 - at) for at in (rank, source))
+        mine, theirs = (Place(at, keys.ranks).chunks for at in (rank, source))
         pieces = [
             piece
             for row_chunk, row_run in zip(mine, own, strict=True)

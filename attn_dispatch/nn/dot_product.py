@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from attn_dispatch.core.errors import as_finite, as_integer, as_probability, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import check_set_window_size, resolve_band
-from attn_dispatch.core.params import BIAS_TYPES, CP_COMM_TYPES, SOFTMAX_TYPES
+from attn_dispatch.core.params import BIAS_TYPES, SOFTMAX_TYPES
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_padding_mask
 from attn_dispatch.nn.alibi import default_alibi_slopes
@@ -20,6 +20,7 @@ from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.own_heads import for_own_heads
 from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
 from attn_dispatch.ops.compiling import is_selectively_checkpointed, is_traced, outside_graphs
+from attn_dispatch.parallel.agreement import check_agreement, is_checked
 from attn_dispatch.parallel.attention import attend_across
 from attn_dispatch.parallel.group import ContextGroup, CPGroup, as_context_group
 from attn_dispatch.parallel.randomness import with_own_generator
@@ -113,9 +114,7 @@ class DotProductAttention(Splittable, TEModule):
         `cp_global_ranks` is only checked. `cp_stream` has no effect: NCCL has streams of its own.
         """
         comm_type = "p2p" if cp_comm_type is None else cp_comm_type
-        check_choice("cp_comm_type", comm_type, CP_COMM_TYPES)
-        group = None if cp_group is None else as_context_group(cp_group, comm_type, cp_global_ranks)
-        self.context_group = group if group and group.size > 1 else None
+        self.context_group = as_context_group(cp_group, comm_type, cp_global_ranks)
 
     def split_axes(self, ranks: int) -> dict[str, int]:
         check_shares("num_gqa_groups", self.num_gqa_groups, ranks)
@@ -160,6 +159,8 @@ class DotProductAttention(Splittable, TEModule):
         **te_arguments: Any,
     ) -> Any:
         """The output, [s, b, h * d_v] for sbhd, [t, h * d_v] for thd and else [b, s, h * d_v]."""
+        if is_checked(group := self.context_group):
+            check_agreement(group, locals())
         refuse_unsupported(type(self).__name__, te_arguments)
         cache, split = cache_of(inference_params), self.split
         if cache is not None and self.context_group is not None:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attn_dispatch.nn.packing import Place, locate_tokens
+from attn_dispatch.core.chunks import Place
+from attn_dispatch.nn.packing import locate_tokens
 from attn_dispatch.parallel.split import Split
 
 

@@ -19,6 +19,7 @@ from attn_dispatch.nn.norms import Norm, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
 from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.parallel.agreement import check_agreement, is_checked
 from attn_dispatch.parallel.group import CPGroup
 from attn_dispatch.parallel.randomness import with_own_generator
 from attn_dispatch.parallel.split import Splittable
@@ -215,6 +216,8 @@ class TransformerLayer(Splittable, TEModule):
         **te_arguments: Any,
     ) -> Tensor:
         """The `*_q` arguments describe `hidden_states`, and the `*_kv` ones `encoder_output`."""
+        if is_checked(group := self.self_attention.context_group):
+            check_agreement(group, locals())
         refuse_unsupported(type(self).__name__, te_arguments)
         self.self_attention.check_states("hidden_states", hidden_states)
         self._check_encoder_side(encoder_output, enc_dec_attn_mask)

@@ -51,8 +51,7 @@ class LayerNormMLP(AfterNorm):
         """The output, and the normalized input."""
         x, split, is_gated = self.normalize(x), self.split, self.activation in _GATED
         halves = [self.fc2_weight.size(1)] * 2 if is_gated else []
-        weight, bias = split.own(self.fc1_weight, halves), split.own(self.fc1_bias, halves)
-        inner = F.linear(split.enter(x), weight, bias)
+        inner = split.project(split.enter(x), self.fc1_weight, self.fc1_bias, halves)
         if is_gated:
             gate, value = inner.chunk(2, -1)
             inner = _PLAIN[_GATED[self.activation]](gate) * value

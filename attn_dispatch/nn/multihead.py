@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.chunks import ALONE, Place
 from attn_dispatch.core.errors import as_integer, check_choice
 from attn_dispatch.core.mask import OPEN, check_set_window_size
 from attn_dispatch.core.tensors import check_tensor
@@ -13,13 +14,13 @@ from attn_dispatch.nn.dot_product import DotProductAttention
 from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
-from attn_dispatch.nn.packing import ALONE, Place
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
 from attn_dispatch.nn.rope import Tokens, rotate, turns_of
 from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
 from attn_dispatch.ops.compiling import is_traced
-from attn_dispatch.parallel.group import CPGroup
+from attn_dispatch.parallel.agreement import check_agreement, is_checked
+from attn_dispatch.parallel.group import ContextGroup, CPGroup
 from attn_dispatch.parallel.split import Split, Splittable
 
 STATE_FORMATS = ("sbhd", "bshd", "thd")
@@ -170,8 +171,12 @@ class MultiheadAttention(Splittable, TEModule):
             self.q_norm.per_head = self.k_norm.per_head = True
 
     @property
+    def context_group(self) -> ContextGroup | None:
+        return getattr(self.core_attention, "context_group", None)  # it may have been replaced
+
+    @property
     def place(self) -> Place:
-        group = getattr(self.core_attention, "context_group", None)  # it may have been replaced
+        group = self.context_group
         return ALONE if group is None else Place(group.rank, group.size)
 
     @property
@@ -203,6 +208,8 @@ class MultiheadAttention(Splittable, TEModule):
         **te_arguments: Any,
     ) -> Any:
         """The output; or a tuple of it, then the bias and the normalized input if asked for."""
+        if is_checked(group := self.context_group):
+            check_agreement(group, locals())
         refuse_unsupported(type(self).__name__, te_arguments)
         cache = cache_of(inference_params)
         q, k, v, normalized = self._project(hidden_states, encoder_output, cache is not None)

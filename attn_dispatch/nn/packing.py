@@ -1,26 +1,12 @@
 """Packed tokens: from a batch's ids to `cu_seqlens`, and from those to each token's place."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.chunks import ALONE, Place
 from attn_dispatch.core.tensors import check_integer, check_tensor
-
-
-class Place(NamedTuple):
-    """Among the ranks that share each sequence, under context parallelism."""
-
-    rank: int
-    ranks: int
-
-    def positions(self, offsets: Tensor, chunk: Tensor | int) -> Tensor:
-        """In whole sequences, of rows that are `offsets` into this rank's two chunks."""
-        late = (offsets >= chunk) * (2 * (self.ranks - 1 - self.rank))
-        return offsets + chunk * (self.rank + late)
-
-
-ALONE = Place(0, 1)
 
 
 def thd_arguments(

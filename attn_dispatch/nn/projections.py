@@ -61,28 +61,29 @@ class HeadProjection(AfterNorm):
         return {prefix + kind: 0 for prefix in self.prefixes for kind in ("weight", "bias")}
 
     def _parts(self, x: Tensor, is_step: bool) -> list[Tensor]:
-        matrices, own, ranks = self._matrices(), self.split.own, self.split.size
+        matrices, split = self._matrices(), self.split
         if len(matrices) == len(self.heads):
-            return [self._project(x, own(weight), own(bias)) for weight, bias in matrices]
-        in_turn = [count * self.head_dim for count in self.heads] if self.groups == 1 else []
-        weight, bias = own(matrices[0][0], in_turn), own(matrices[0][1], in_turn)
-        heads, groups = [count // ranks for count in self.heads], max(self.groups // ranks, 1)
-        if groups == heads[0]:
-            return list(self._project(x, weight, bias).unflatten(-2, (groups, -1)).unbind(-2))
-        if groups > 1 and is_step:
-            mixed = self._project(x, weight, bias).unflatten(-2, (groups, -1))
+            return [self._by_head(split.project(x, *matrix)) for matrix in matrices]
+        heads, groups = [count // split.size for count in self.heads], self.groups // split.size
+        if groups <= 1:
+            in_turn = [count * self.head_dim for count in self.heads] if self.groups == 1 else []
+            return list(self._by_head(split.project(x, *matrices[0], in_turn)).split(heads, -2))
+        if groups == heads[0] or is_step:
+            mixed = self._by_head(split.project(x, *matrices[0])).unflatten(-2, (groups, -1))
+            if groups == heads[0]:
+                return list(mixed.unbind(-2))
             parts = mixed.split([count // groups for count in heads], -2)
             return [part.flatten(-3, -2) for part in parts]
-        if groups > 1:
-            # No stride steps through interleaved groups of queries, so sort the weight's rows.
-            weight, bias = self._by_part(weight), None if bias is None else self._by_part(bias)
-        return list(self._project(x, weight, bias).split(heads, -2))
+        # No stride steps through interleaved groups of queries, so sort the weight's rows.
+        weight, bias = split.own(matrices[0][0]), split.own(matrices[0][1])
+        weight, bias = self._by_part(weight), None if bias is None else self._by_part(bias)
+        return list(self._by_head(F.linear(x, weight, bias)).split(heads, -2))
 
     def _matrices(self) -> list[tuple[Tensor, Tensor | None]]:
         return [(getattr(self, f"{p}weight"), getattr(self, f"{p}bias")) for p in self.prefixes]
 
-    def _project(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias).unflatten(-1, (-1, self.head_dim))
+    def _by_head(self, product: Tensor) -> Tensor:
+        return product.unflatten(-1, (-1, self.head_dim))
 
     def _by_part(self, rows: Tensor) -> Tensor:
         shares = [count // self.groups * self.head_dim for count in self.heads]
@@ -114,6 +115,6 @@ class OutputProjection(Splittable, nn.Linear):
 def project_back(split: Split, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer whose input may be split. The bias is added once, after the ranks' sum."""
     if split.size == 1:
-        return F.linear(x, split.own(weight), split.own(bias))
-    out = split.leave(F.linear(x, split.own(weight)))
+        return split.project(x, weight, bias)
+    out = split.leave(split.project(x, weight, None))
     return out if bias is None else out + split.for_tokens(bias).to(out.dtype)

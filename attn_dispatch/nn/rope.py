@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
+from attn_dispatch.core.chunks import Place
 from attn_dispatch.core.errors import as_finite, as_integer, check_choice, warn
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.tensors import check_integer, check_tensor
-from attn_dispatch.nn.packing import Place, check_offsets, locate_tokens
+from attn_dispatch.nn.packing import check_offsets, locate_tokens
 from attn_dispatch.nn.te_arguments import refuse_unsupported
 from attn_dispatch.ops.compiling import is_traced
 
@@ -142,6 +143,8 @@ def apply_rotary_pos_emb(
     place = Place(as_integer("cp_rank", cp_rank, 0), as_integer("cp_size", cp_size, 1))
     if place.rank >= place.ranks:
         raise ValueError(f"cp_rank is {cp_rank}; expected less than cp_size ({cp_size})")
+    if place.ranks > 1 and start_positions is not None:
+        raise ValueError("start_positions is given; expected it only with cp_size=1")
     tokens = Tokens("", tensor_format, cu_seqlens, start_positions=start_positions)
     return rotate(t, turns_of("freqs", freqs, t, tokens, place), interleaved)
 
@@ -179,19 +182,20 @@ def rotate(x: Tensor, turns: tuple[Tensor, Tensor], interleaved: bool) -> Tensor
 def _dense_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Place) -> Tensor:
     """[1 or b, s, d]"""
     length, first = x.size(tokens.qkv_format.index("s")), tokens.start_positions
-    if first is None:
-        _check_reach(name, table, length * place.ranks)
-        if place.ranks == 1:
-            return table[None, :length]
-    positions = torch.arange(length, device=x.device)
-    if place.ranks > 1:
-        if length % 2:
-            raise ValueError(f"each rank has {length} tokens; expected two equal chunks")
-        positions = place.positions(positions, length // 2)
-    if first is None:
-        return table[None, positions]
-    _check_starts(first, x.size(tokens.qkv_format.index("b")), x.device)
-    return _rows(name, table, first[:, None] + positions, None)
+    if first is not None:
+        _check_starts(first, x.size(tokens.qkv_format.index("b")), x.device)
+        return _rows(name, table, first[:, None] + torch.arange(length, device=x.device), None)
+    if place.ranks == 1:
+        _check_reach(name, table, length)
+        return table[None, :length]
+    if length % 2:
+        raise ValueError(f"each rank has {length} tokens; expected two equal chunks")
+    reach = length * place.ranks
+    if tokens.cu_seqlens is not None and isinstance(tokens.max_seqlen, int):
+        reach = min(reach, max(tokens.max_seqlen, 1))  # padding needs no angles of its own
+    _check_reach(name, table, reach)
+    positions = place.positions(torch.arange(length, device=x.device), length // 2)
+    return table[None, positions.clamp(max=reach - 1)]
 
 
 def _packed_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Place) -> Tensor:

@@ -1,24 +1,43 @@
 """For `ATTN_DISPATCH_CHECK`: all ranks raise unless all made the same valid call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from hashlib import blake2b
+from numbers import Number
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.core.request import Request
+from attn_dispatch.core.layout import unexpanded
+from attn_dispatch.core.precision import autocast_dtype
+from attn_dispatch.ops.compiling import is_traced
 from attn_dispatch.parallel.group import ContextGroup
+from attn_dispatch.selection.settings import current_settings
 
-_KNOWN_BY_SHAPE = ("q", "k", "v", "bias", "attention_mask")
+_SHARDED = (
+    *("q", "k", "v", "query_layer", "key_layer", "value_layer"),
+    *("hidden_states", "encoder_output"),
+)
+_LONGEST_LIST = 64
+
+
+def is_checked(group: ContextGroup | None) -> TypeGuard[ContextGroup]:
+    return group is not None and not is_traced() and current_settings().check
+
+
+def check_agreement(group: ContextGroup, arguments: Mapping[str, Any]) -> None:
+    """Before a module's own checks, which then fail on all ranks or on none."""
+    with agreement(group, arguments):
+        pass
 
 
 @contextmanager
-def agreement(group: ContextGroup, request: Request) -> Iterator[None]:
+def agreement(group: ContextGroup, arguments: Mapping[str, Any]) -> Iterator[None]:
     """Enter it around the checks of a call."""
     try:
         yield
-        own = {name: _spell(name, value) for name, value in request._asdict().items()}
+        own = {name: _spell(name, value) for name, value in arguments.items()}
         own |= {"cp_comm_type": group.comm_type, "the grad mode": str(torch.is_grad_enabled())}
     except Exception as error:
         _gather(group, f"{type(error).__name__}: {error}")
@@ -29,9 +48,9 @@ def agreement(group: ContextGroup, request: Request) -> Iterator[None]:
             raise ValueError(f"rank {rank} of cp_group refused its call with {call}")
     for rank, call in enumerate(calls):
         for name, first in calls[0].items():
-            if call[name] != first:
+            if call.get(name) != first:
                 raise ValueError(
-                    f"{name} is {call[name]} on rank {rank} of cp_group and {first} on rank 0; "
+                    f"{name} is {call.get(name)} on rank {rank} of cp_group and {first} on rank 0; "
                     "expected the same on all ranks"
                 )
 
@@ -47,6 +66,13 @@ def _spell(name: str, value: Any) -> str:
     if isinstance(value, (tuple, list)):
         return f"({', '.join(_spell(name, part) for part in value)})"
     if not isinstance(value, Tensor):
-        return repr(value)
-    text = f"{value.dtype} {list(value.shape)}" if name in _KNOWN_BY_SHAPE else str(value.tolist())
+        return repr(value) if isinstance(value, Number | str | None) else type(value).__name__
+    text = f"{value.dtype} {list(value.shape)}"
+    if name in _SHARDED:
+        text += f" under autocast to {dtype}" if (dtype := autocast_dtype(value.device)) else ""
+    elif value.numel() <= _LONGEST_LIST:
+        text = str(value.tolist())
+    else:
+        data = unexpanded(value.detach()).cpu().flatten().contiguous().view(torch.uint8)
+        text += f" with the hash {blake2b(data.numpy().tobytes(), digest_size=4).hexdigest()}"
     return f"{text} with a gradient" if value.requires_grad else text

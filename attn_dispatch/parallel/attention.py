@@ -32,7 +32,12 @@ _Results = tuple[Tensor, Tensor, Tensor | None]
 
 @outside_graphs
 def context_parallel_attention(
-    q: Tensor, k: Tensor, v: Tensor, cp_group: CPGroup, cp_comm_type: str = "p2p", **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cp_group: CPGroup | None,
+    cp_comm_type: str = "p2p",
+    **options: Any,
 ) -> Any:
     """`attention()` over sequences that the ranks of `cp_group` share. All of them must call it.
 
@@ -40,7 +45,7 @@ def context_parallel_attention(
         q, k, v: This rank's tokens. Of 2N equal chunks of each sequence, rank r holds r and
             2N - 1 - r. `Sharding` makes them.
         cp_group: A process group or a 1-D `DeviceMesh`. For a2a+p2p, [a2a group, p2p group], or
-            a mesh with the axes (p2p, a2a).
+            a mesh with the axes (p2p, a2a). None stands for a single rank.
         cp_comm_type: p2p, all_gather, a2a or a2a+p2p.
         options: Those of `attention()`. They describe whole sequences, and are the same on all
             ranks.
@@ -56,9 +61,7 @@ def context_parallel_attention(
 def attend_across(
     request: Request, group: ContextGroup | None, caller: ScopeMemory | None = None
 ) -> Any:
-    if group is None or group.size == 1:
-        return attend(request, caller)
-    return attend_in_shards(request, group, caller)
+    return attend(request, caller) if group is None else attend_in_shards(request, group, caller)
 
 
 @outside_graphs
@@ -67,7 +70,7 @@ def attend_in_shards(request: Request, group: ContextGroup, caller: ScopeMemory 
         if is_traced():
             raise NotImplementedError("context parallelism cannot be exported or traced")
         settings = current_settings()
-        with agreement(group, request) if settings.check else nullcontext():
+        with agreement(group, request._asdict()) if settings.check else nullcontext():
             call, sides = _describe(prepared(request), group, settings)
             with caller.recall() if caller else nullcontext():
                 decision = select(call, request.backend, settings, caller)
@@ -75,7 +78,8 @@ def attend_in_shards(request: Request, group: ContextGroup, caller: ScopeMemory 
         call = call._replace(params=call.params.on_one_rank())
         with own_generator(call.q.device, group.rank) if request.dropout_p else nullcontext():
             out, lse, max_logit = _over_heads(call, sides, group, decision)
-        return asked_for(request, from_rows(out, request.qkv_format), lse, max_logit)
+        out = from_rows(out, request.qkv_format).contiguous()
+        return asked_for(request, out, lse.contiguous(), max_logit)
 
 
 def _describe(
@@ -112,7 +116,7 @@ def _over_heads(
     )
     if call.params.return_lse:
         out, lse = with_own_tokens(peers, queries, out, lse.mT.unsqueeze(3))
-        lse = lse.squeeze(3).mT.contiguous()
+        lse = lse.squeeze(3).mT
     else:
         (out,) = with_own_tokens(peers, queries, out)
     return out, lse, None if max_logit is None else peers.all_gather(max_logit)

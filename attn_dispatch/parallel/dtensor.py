@@ -1,18 +1,23 @@
 """Tensor and sequence parallelism with DTensor: parameters are DTensors, and the math is local."""
 
+import inspect
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.distributed._functional_collectives import all_to_all_single, all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
+from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch.core.errors import at_trace_time
-from attn_dispatch.parallel.split import Split, Splittable
+from attn_dispatch.ops.compiling import is_selectively_checkpointed
+from attn_dispatch.parallel.split import Split, Splittable, check_shares
 
 
 class HeadParallel(ParallelStyle):
@@ -37,7 +42,8 @@ class HeadParallel(ParallelStyle):
                 child.register_parameter(name, nn.Parameter(data, whole.requires_grad))
             if isinstance(child, Splittable):
                 child.use_split(split)
-        module.register_forward_pre_hook(split.unwrap_inputs, with_kwargs=True)
+        names = tuple(inspect.signature(module.forward).parameters)
+        module.register_forward_pre_hook(partial(split.unwrap_inputs, names), with_kwargs=True)
         return module
 
 
@@ -61,46 +67,71 @@ class MeshSplit(Split):
     def __deepcopy__(self, _memo: object) -> "MeshSplit":
         return self
 
-    def own(self, parameter: Any, parts: Sequence[int] = ()) -> Any:
-        if parameter is None:
-            return None
-        rows = parameter.to_local()
+    def own(self, parameter: Any) -> Any:
+        return None if parameter is None else parameter.to_local()
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, parts: Sequence[int] = ()
+    ) -> Tensor:
+        """The stored rows keep a checkpoint's order, so a rank may have to trade for its own."""
         if len(parts) < 2 or self.size == 1:
-            return rows
-        # The stored rows keep a checkpoint's order, so a rank first trades them for its own.
+            return super().project(x, weight, bias)
         ranges, sent, received = _trade(tuple(parts), self.size, self.rank)
-        by_target = torch.cat([rows[start:stop] for start, stop in ranges])
-        return all_to_all_single_autograd(by_target, received, sent, self.mesh)
+        trains = torch.is_grad_enabled()
+        exchange = all_to_all_single_autograd if trains else all_to_all_single
+
+        def traded(rows: Tensor) -> Tensor:
+            by_target = torch.cat([rows[start:stop] for start, stop in ranges])
+            return exchange(by_target, received, sent, self.mesh)
+
+        def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return F.linear(x, traded(weight), bias)
+
+        arguments = x, self.own(weight), None if bias is None else traded(self.own(bias))
+        if not trains or is_selectively_checkpointed():
+            return linear(*arguments)
+        # The backward pass trades again: FSDP could not free a copy that was saved.
+        return checkpoint(linear, *arguments, use_reentrant=False, preserve_rng_state=False)
 
     def for_heads(self, tensor: Any) -> Any:
-        if tensor is None:
-            return None
+        if tensor is None or not torch.is_grad_enabled():
+            return tensor.to_local() if isinstance(tensor, DTensor) else tensor
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()])
-        # It is this step's backward pass that sums the gradient.
-        return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
+        return _whole_for_heads(tensor)
 
     def for_tokens(self, parameter: Any) -> Any:
         return self.for_heads(parameter) if self.shards_tokens else self.own(parameter)
 
     def enter(self, x: Tensor) -> Tensor:
-        return self.for_heads(DTensor.from_local(x, self.mesh, [self._between]))
+        return _whole_for_heads(DTensor.from_local(x, self.mesh, [self._between]))
 
     def leave(self, x: Tensor) -> Tensor:
-        partial = DTensor.from_local(x, self.mesh, [Partial()])
-        return partial.redistribute(placements=[self._between]).to_local()
+        terms = DTensor.from_local(x, self.mesh, [Partial()])
+        return terms.redistribute(placements=[self._between]).to_local()
 
     def unwrap_inputs(
-        self, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, names: Sequence[str], _module: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Hidden states may come as a DTensor, from a module under another style."""
+        """Arguments may come as DTensors, from modules under other styles."""
+        named = zip(names, args, strict=False)
+        args = *(self._unwrapped(name, value) for name, value in named), *args[len(names) :]
+        return args, {name: self._unwrapped(name, value) for name, value in kwargs.items()}
 
-        def local(value: Any) -> Any:
-            if not isinstance(value, DTensor):
-                return value
-            return value.redistribute(placements=[self._between]).to_local()
+    def _unwrapped(self, name: str, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return [self._unwrapped(name, part) for part in value]
+        if not isinstance(value, DTensor):
+            return value
+        if name not in ("hidden_states", "encoder_output") or not isinstance(self._between, Shard):
+            return value.full_tensor()
+        check_shares(f"{name}'s length", value.size(self._between.dim), self.size)
+        return value.redistribute(placements=[self._between]).to_local()
 
-        return tuple(map(local, args)), {name: local(value) for name, value in kwargs.items()}
+
+def _whole_for_heads(tensor: DTensor) -> Tensor:
+    """The backward pass sums the ranks' gradients."""
+    return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
 
 
 @at_trace_time

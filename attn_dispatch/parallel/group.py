@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from attn_dispatch.core.chunks import Place
 from attn_dispatch.core.errors import check_choice
 from attn_dispatch.core.params import CP_COMM_TYPES
 from attn_dispatch.parallel.transport import Peers
@@ -19,9 +20,7 @@ class ContextGroup:
         """Neighbours first."""
         self.head_peers = levels[0] if comm_type.startswith("a2a") else None
         self.key_peers = None if comm_type == "a2a" else levels[-1]
-        self.size, self.rank = 1, 0
-        for peers in levels:
-            self.size, self.rank = self.size * peers.size, self.rank + self.size * peers.rank
+        self.rank, self.size = place_among(levels)
 
     def __deepcopy__(self, _memo: object) -> "ContextGroup":
         return self
@@ -33,8 +32,13 @@ class ContextGroup:
         )
 
 
-def as_context_group(cp_group: Any, comm_type: str, global_ranks: Any = None) -> ContextGroup:
+def as_context_group(
+    cp_group: Any, comm_type: str, global_ranks: Any = None
+) -> ContextGroup | None:
+    """None for a single rank."""
     check_choice("cp_comm_type", comm_type, CP_COMM_TYPES)
+    if cp_group is None:
+        return None
     group = ContextGroup(levels_of(cp_group), comm_type)
     if comm_type == "a2a+p2p" and len(group.levels) == 1:
         raise ValueError(
@@ -53,7 +57,14 @@ def as_context_group(cp_group: Any, comm_type: str, global_ranks: Any = None) ->
                 f"cp_global_ranks is {listed}; expected cp_group's {group.size} ranks, "
                 f"with this one ({own}) at index {group.rank}"
             )
-    return group
+    return group if group.size > 1 else None
+
+
+def place_among(levels: Sequence[Peers]) -> Place:
+    rank, ranks = 0, 1
+    for peers in levels:
+        rank, ranks = rank + ranks * peers.rank, ranks * peers.size
+    return Place(rank, ranks)
 
 
 def levels_of(cp_group: Any) -> list[Peers]:

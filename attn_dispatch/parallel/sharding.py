@@ -1,5 +1,6 @@
 """`Sharding`: from a batch to a rank's tokens, and back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from attn_dispatch.core.errors import as_integer, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.sequences import Given, resolve_on_host
 from attn_dispatch.core.tensors import check_tensor
-from attn_dispatch.parallel.group import ContextGroup, CPGroup, levels_of
+from attn_dispatch.parallel.group import CPGroup, levels_of, place_among
 from attn_dispatch.parallel.schedule import to_device
 from attn_dispatch.parallel.transport import differentiable
 
@@ -31,6 +32,7 @@ class Sharding:
 
     Attributes:
         arguments: The lengths to pass to the attention function or module.
+        key_arguments: The same, for a batch that is the keys of cross-attention.
         positions: Of this rank's tokens in their sequences, and 0 for padding. One axis.
     """
 
@@ -56,33 +58,32 @@ class Sharding:
         starts, lengths = _read(cu_seqlens, cu_seqlens_padded, batch_size, self._length, packed)
 
         self._levels = [] if cp_group is None else levels_of(cp_group)
-        group = ContextGroup(self._levels, "p2p") if self._levels else None
-        ranks, rank = (group.size, group.rank) if group else (1, 0)
-        step = np.lcm(2, as_integer("multiple_of", multiple_of, 1)) * ranks
+        rank, ranks = place_among(self._levels)
+        step = as_integer("multiple_of", multiple_of, 1)
+        step = step if ranks == 1 else math.lcm(2, step) * ranks
         stored = np.diff(starts)
         padded = -(-stored // step) * step
-        sizes = tuple((padded // (2 * ranks)).tolist())
-        chunks = Chunks(ranks, sizes, tuple(stored.tolist()), int(padded.sum()) // ranks)
+        self._rows = int(padded.sum()) // ranks
 
         # For each row of all ranks in turn: its position, and its row in `tokens`.
-        places = np.concatenate([chunks.places(each) for each in range(ranks)])
+        places = _places(padded, ranks)
         sequence = np.arange(stored.size).repeat(padded)[places]
         position = rows_of(0 * padded, padded)[places]
         is_token = position < (lengths if packed else stored)[sequence]
-        row, own = starts[sequence] + position, slice(rank * chunks.rows, (rank + 1) * chunks.rows)
-        self._rows = chunks.rows
+        row, own = starts[sequence] + position, slice(rank * self._rows, (rank + 1) * self._rows)
         self._taken = _pairs(row[own], is_token[own], device)
         self._restored = _pairs(row, is_token, device)
         self.positions = to_device((position * is_token)[own], device)
 
-        self.arguments: dict[str, Any] = {}
-        if packed or cu_seqlens is not None or (padded != stored).any():
-            offsets = _offsets(lengths, device)
-            self.arguments |= {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
-        if packed:
-            offsets, longest = _offsets(padded, device), int(lengths.max(initial=0))
-            self.arguments |= {"cu_seqlens_q_padded": offsets, "cu_seqlens_kv_padded": offsets}
-            self.arguments |= {"max_seqlen_q": longest, "max_seqlen_kv": longest}
+        given: dict[str, Any] = {}
+        if cu_seqlens is not None or (padded != stored).any():
+            given["cu_seqlens_{}"] = _offsets(lengths, device)
+            given["max_seqlen_{}"] = int(lengths.max(initial=0)) if packed else self._length
+        if packed and (padded != lengths).any():
+            given["cu_seqlens_{}_padded"] = _offsets(padded, device)
+        self.arguments, self.key_arguments = (
+            {name.format(side): value for name, value in given.items()} for side in ("q", "kv")
+        )
 
     def shard(self, whole: Tensor, fill: float = 0, dim: int | None = None) -> Tensor:
         """This rank's tokens, with `fill` as padding: -100 for labels. `dim` is their axis."""
@@ -128,6 +129,15 @@ def _read(
     layout = resolve_on_host(sizes, sizes, given, given, packed)
     starts, lengths = layout.queries.starts, layout.queries.lengths(batch_size, torch.device("cpu"))
     return np.array([0, rows]) if starts is None else starts.long().numpy(), lengths.long().numpy()
+
+
+def _places(padded: Array, ranks: int) -> Array:
+    """Of all ranks' rows in turn, among the padded sequences."""
+    rows = int(padded.sum()) // ranks
+    if ranks == 1:
+        return np.arange(rows)
+    chunks = Chunks(ranks, tuple(padded // (2 * ranks)), tuple(padded), rows)
+    return np.concatenate([chunks.places(rank) for rank in range(ranks)])
 
 
 def _pairs(row: Array, is_token: np.ndarray, device: torch.device) -> Tensor:

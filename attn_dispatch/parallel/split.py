@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -18,9 +19,15 @@ class Split:
     shards_tokens = False
     """Sequence parallelism: between the projections, a rank has only a share of the tokens."""
 
-    def own(self, parameter: T, parts: Sequence[int] = ()) -> T:
-        """This rank's share. If the rows are several `parts` in turn, its share of each."""
+    def own(self, parameter: T) -> T:
+        """This rank's share."""
         return parameter
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, parts: Sequence[int] = ()
+    ) -> Tensor:
+        """Onto this rank's rows. If they are several `parts` in turn, onto its share of each."""
+        return F.linear(x, self.own(weight), self.own(bias))
 
     def for_heads(self, tensor: T) -> T:
         """One that all ranks hold and each applies to its own heads, so its gradient is summed."""

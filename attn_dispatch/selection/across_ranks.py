@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import product
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from attn_dispatch import configs
 from attn_dispatch.core.chunks import Chunks
@@ -34,15 +34,17 @@ def limits() -> tuple[Limit, ...]:
 
 
 @lru_cache(maxsize=256)
-def across_ranks(params: AttentionParams) -> tuple[AcrossRanks, AttentionParams]:
-    """And the largest of the calls."""
+def across_ranks(params: AttentionParams) -> tuple[AcrossRanks, tuple[AttentionParams, ...]]:
+    """And one call for each of the traits."""
     refusals = tuple(_refusals(params))
-    calls = [params] if refusals else _calls(params)
-    traits = (traits_of(call)._replace(cp_comm_type=params.cp_comm_type) for call in calls)
+    calls = {
+        traits_of(call)._replace(cp_comm_type=params.cp_comm_type): call
+        for call in ([params] if refusals else _calls(params))
+    }
     summary = f"{params.cp_comm_type} over {params.cp_size} ranks"
     if params.cp_comm_type == "a2a+p2p":
         summary += f", {params.cp_size_a2a} of which exchange heads"
-    return AcrossRanks(summary, refusals, tuple(dict.fromkeys(traits))), calls[0]
+    return AcrossRanks(summary, refusals, tuple(calls)), tuple(calls.values())
 
 
 def _refusals(params: AttentionParams) -> Iterator[Reason]:
@@ -67,8 +69,11 @@ def _calls(params: AttentionParams) -> list[AttentionParams]:
     if params.is_ragged and shapes:
         # Shorter sequences are cut otherwise, so allow for the extremes of each kind.
         rule, sizes = Rule.of(params), (1, shapes[0][1])
-        kinds = ["full"] if rule.ignores_position else get_args(Kind)[: 3 - rule.ignores_distance]
-        shapes += [x for x in product(kinds, sizes, sizes) if x[0] == "full" or x[1] == x[2]]
+        shapes += [("full", queries, keys) for queries, keys in product(sizes, sizes)]
+        if not rule.ignores_position:
+            shapes += [("own", size, size) for size in sizes]
+        if not rule.ignores_distance:
+            shapes += [("causal", size, size) for size in sizes]
     return [piece_params(local, *shape) for shape in shapes] or [local]
 
 

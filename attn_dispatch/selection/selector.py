@@ -40,8 +40,8 @@ class _Question:
     settings: Settings
     force: _Force | None
     ranks: AcrossRanks | None
-    example: AttentionParams = field(compare=False)
-    """One call with these traits, for a library's own support check. Not part of the key."""
+    examples: tuple[AttentionParams, ...] = field(compare=False)
+    """Calls with these traits, for a library's own support check. Not part of the key."""
 
 
 def get_attention_backend(params: AttentionParams, platform: Platform | None = None) -> Decision:
@@ -65,9 +65,9 @@ def decide(
 ) -> Decision:
     if params.deterministic is None:
         params = replace(params, deterministic=settings.is_deterministic(None))
-    ranks, params = across_ranks(params) if params.context_parallel else (None, params)
+    ranks, calls = across_ranks(params) if params.context_parallel else (None, (params,))
     traits, force = ranks.traits[0] if ranks else traits_of(params), _force(backend, settings)
-    decision = _answer(_Question(traits, platform, settings, force, ranks, params))
+    decision = _answer(_Question(traits, platform, settings, force, ranks, calls))
     if decision.backend is None:
         raise NoBackendError(decision)
     return decision
@@ -179,9 +179,8 @@ def _library_refusal(name: str, question: _Question) -> tuple[Reason, ...]:
     if device is None:
         return ()
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        refusal = registry.load(name).refusal(
-            replace(question.example, is_training=question.traits.is_training)
-        )
+        calls = (replace(x, is_training=question.traits.is_training) for x in question.examples)
+        refusal = next((x for x in map(registry.load(name).refusal, calls) if x is not None), None)
     if refusal is None:
         return ()
     return (Reason("support_check", refusal, "what the library accepts", f"refused: {refusal}"),)
