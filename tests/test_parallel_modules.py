@@ -65,7 +65,7 @@ def compare_with_whole(seed, cp_group, mode, tp_mesh, sequence_parallel):
         lengths = [rng.randint(1, 20), 0, rng.randint(1, 30)]
         shape = {"bshd": (2, lengths[2]), "sbhd": (lengths[2], 2), "thd": (sum(lengths),)}
         states = torch.randn(*shape[qkv_format], SIZE, dtype=torch.float64, requires_grad=True)
-        offsets = int32([0, *lengths]).cumsum(0) if qkv_format == "thd" else None
+        offsets = torch.tensor([0, *lengths]).cumsum(0) if qkv_format == "thd" else None
         sharding = Sharding(
             states, cp_group, qkv_format=qkv_format, cu_seqlens=offsets, multiple_of=parts
         )
@@ -107,8 +107,9 @@ def compare_with_whole(seed, cp_group, mode, tp_mesh, sequence_parallel):
     assert bool(spread.last_decision.context_parallel) == (cp_group is not None)
 
 
-def with_context_parallelism():
+def with_context_parallelism(device="cpu"):
     groups = cp_groups()
+    torch.set_default_device(device)
     for seed in range(24):
         mode = MODES[seed % 4]
         compare_with_whole(seed + 100 * dist.get_world_size(), groups[mode], mode, None, False)
@@ -119,8 +120,14 @@ def test_random_layers_with_context_parallelism(ranks):
     on_ranks(ranks, with_context_parallelism)
 
 
-def with_tensor_parallelism(cp, tp):
-    mesh = init_device_mesh("cpu", (cp, tp), mesh_dim_names=("cp", "tp"))
+@pytest.mark.gpu
+def test_random_layers_on_a_shared_gpu():
+    on_ranks(2, with_context_parallelism, "cuda")
+
+
+def with_tensor_parallelism(cp, tp, device="cpu"):
+    mesh = init_device_mesh(device, (cp, tp), mesh_dim_names=("cp", "tp"))
+    torch.set_default_device(device)
     for seed in range(24):
         cp_group = mesh["cp"] if cp > 1 else None
         compare_with_whole(seed + 100 * tp + cp, cp_group, MODES[seed % 3], mesh["tp"], seed % 2)
@@ -129,6 +136,11 @@ def with_tensor_parallelism(cp, tp):
 @pytest.mark.parametrize(("cp", "tp"), [(1, 1), (1, 2), (1, 4), (2, 2)])
 def test_random_layers_with_tensor_parallelism(cp, tp):
     on_ranks(cp * tp, with_tensor_parallelism, cp, tp)
+
+
+@pytest.mark.gpu
+def test_the_plan_over_nccl_with_one_rank():
+    on_ranks(1, with_tensor_parallelism, 1, 1, "cuda", backend="nccl")
 
 
 def split_copy(module, **options):

@@ -204,9 +204,8 @@ def _packed_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Pla
     sequence, positions = locate_tokens(x.size(0), offsets, padded, place)
     if first is not None:
         _check_starts(first, offsets.size(0) - 1, x.device)
-        return _rows(
-            name, table, positions + torch.cat((first, first.new_zeros(1)))[sequence], None
-        )
+        positions = positions + torch.cat((first, first.new_zeros(1)))[sequence]
+        return _rows(name, table, positions, None)
     if place.ranks > 1 and x.is_cpu and not is_traced():  # so that all ranks raise, or none
         _check_reach(name, table, max(offsets.diff().tolist(), default=0))
     is_known = isinstance(tokens.max_seqlen, int) and not is_traced()
