@@ -79,8 +79,8 @@ def levels_of(cp_group: Any) -> list[Peers]:
             f"cp_group is {cp_group!r}; expected a process group that this rank is in, "
             "a DeviceMesh of one or two axes, or [a2a group, p2p group]"
         )
-    levels = [Peers(group) for group in groups]
-    members = [set(dist.get_process_group_ranks(group)) for group in groups]
-    if len(groups) == 2 and len(members[0] & members[1]) > 1:
-        raise ValueError("cp_group's two groups overlap; expected them to share only this rank")
-    return levels
+    if len(groups) == 2:
+        inner, outer = (set(dist.get_process_group_ranks(group)) for group in groups)
+        if len(inner & outer) > 1:
+            raise ValueError("cp_group's two groups overlap; expected them to share only this rank")
+    return [Peers(group) for group in groups]

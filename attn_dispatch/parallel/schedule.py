@@ -107,6 +107,10 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
         return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def offsets_of(lengths: Array, device: torch.device) -> Tensor:
+    return to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
+
+
 def _shifts(ranks: int, rule: Rule) -> list[list[int]]:
     """For each step, how many places back its sources are.
 
@@ -129,10 +133,7 @@ def _seen(pieces: list[Piece], rows: int) -> np.ndarray:
 def _block(piece: Piece, job: Job, held: np.ndarray) -> Block:
     """`held` marks the keys that will be at hand, in a tensor of their own."""
     (kind, queries, _, gap, _), device = piece, job.device
-    starts_q, starts_kv = (
-        to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
-        for lengths in (queries.length, piece.key_lengths)
-    )
+    key_lengths = piece.key_lengths
     distances = None
     if gap is not None:
         sequences = np.arange(gap.size).repeat(queries.length)
@@ -141,8 +142,8 @@ def _block(piece: Piece, job: Job, held: np.ndarray) -> Block:
         kind,
         _rows(queries.rows(), job.queries.rows, device),
         _rows(held.cumsum()[piece.key_rows()] - 1, int(held.sum()), device),
-        (int(queries.length.max()), int(piece.key_lengths.max())),
-        (starts_q, starts_kv),
+        (int(queries.length.max()), int(key_lengths.max())),
+        (offsets_of(queries.length, device), offsets_of(key_lengths, device)),
         distances,
     )
 

@@ -14,7 +14,7 @@ from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.sequences import Given, resolve_on_host
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.parallel.group import CPGroup, levels_of, place_among
-from attn_dispatch.parallel.schedule import to_device
+from attn_dispatch.parallel.schedule import offsets_of, to_device
 from attn_dispatch.parallel.transport import differentiable
 
 
@@ -77,10 +77,10 @@ class Sharding:
 
         given: dict[str, Any] = {}
         if cu_seqlens is not None or (padded != stored).any():
-            given["cu_seqlens_{}"] = _offsets(lengths, device)
+            given["cu_seqlens_{}"] = offsets_of(lengths, device)
             given["max_seqlen_{}"] = int(lengths.max(initial=0)) if packed else self._length
         if packed and (padded != lengths).any():
-            given["cu_seqlens_{}_padded"] = _offsets(padded, device)
+            given["cu_seqlens_{}_padded"] = offsets_of(padded, device)
         self.arguments, self.key_arguments = (
             {name.format(side): value for name, value in given.items()} for side in ("q", "kv")
         )
@@ -143,10 +143,6 @@ def _places(padded: Array, ranks: int) -> Array:
 def _pairs(row: Array, is_token: np.ndarray, device: torch.device) -> Tensor:
     """The slots that hold a token, and that token's row."""
     return to_device(np.stack((np.flatnonzero(is_token), row[is_token])), device)
-
-
-def _offsets(lengths: Array, device: torch.device) -> Tensor:
-    return to_device(np.append(0, lengths.cumsum()).astype(np.int32), device)
 
 
 def _placed(values: Tensor, dim: int, index: Tensor, length: int, fill: float) -> Tensor:
