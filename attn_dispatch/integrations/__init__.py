@@ -1,0 +1,1 @@
+"""Other libraries' spellings of attention, translated to ours."""
