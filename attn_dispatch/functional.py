@@ -1,8 +1,7 @@
 """`attention()`: check, describe, select, run."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -138,45 +137,44 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
 def prepared(request: Request) -> Request:
     """As `describe` takes it."""
     check_tensor("q", request.q)
-    check_tensor("k", request.k, request.q.device)
-    check_tensor("v", request.v, request.q.device)
+    device = request.q.device
+    check_tensor("k", request.k, device)
+    check_tensor("v", request.v, device)
     refuse_other_derivatives(request)
-    return _with_positive_scale(_autocast(request))
+    if (dtype := autocast_dtype(device)) is not None:
+        request = Request(*[cast_operand(x, dtype) for x in request[:CAST]], *request[CAST:])
+    return request if request.softmax_scale is None else _with_positive_scale(request)
 
 
 def asked_for(request: Request, out: Tensor, lse: Tensor, max_logit: Any) -> Any:
+    if not (request.return_lse or request.return_max_logit):
+        return out
     results = [out]
     if request.return_lse:
         results.append(lse.squeeze(0) if request.qkv_format == "thd" else lse)
     if request.return_max_logit:
         results.append(max_logit)
-    return out if len(results) == 1 else tuple(results)
+    return tuple(results)
 
 
 @outside_graphs
 def _run_eagerly(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Any]:
     settings = current_settings()
     call = describe(request, trained_in(request), settings)
-    with caller.recall() if caller else nullcontext():
-        decision = select(call, request.backend, settings, caller)
+    if caller is None:
+        decision = select(call, request.backend, settings, None)
+    else:
+        with caller.recall():
+            decision = select(call, request.backend, settings, caller)
     if call.params.attention_dropout:
         call = call._replace(seed=draw_seed(call.q.device))
-    chosen = cast(str, decision.backend)
+    chosen: Any = decision.backend
     out, lse, max_logit = run(call, chosen, decision.backward_backend or chosen)
     return from_rows(out, request.qkv_format), lse, max_logit
 
 
-def _autocast(request: Request) -> Request:
-    dtype = autocast_dtype(request.q.device)
-    if dtype is None:
-        return request
-    return Request(*[cast_operand(tensor, dtype) for tensor in request[:CAST]], *request[CAST:])
-
-
 def _with_positive_scale(request: Request) -> Request:
     """Move the sign of a scale into q, exactly: kernels assume a positive one."""
-    if request.softmax_scale is None:
-        return request
     q, scale = request.q, as_finite("softmax_scale", request.softmax_scale)
     if scale > 0:
         return request

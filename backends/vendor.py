@@ -1,5 +1,7 @@
 """What the flash and cuDNN kernels all need of their inputs."""
 
+from functools import cache
+
 from torch import Tensor
 
 from attn_dispatch.core.call import Call
@@ -10,9 +12,9 @@ _VECTOR = 8  # elements of fp16 or bf16 in a 16-byte access
 
 def aligned(tensor: Tensor) -> Tensor:
     """The tensor itself if every head starts on a 16-byte boundary of its own, else a copy."""
-    *outer, last = tensor.stride()
-    steps = (outer[0] | outer[1] | outer[2]) * tensor.element_size()
-    if last == 1 and not (steps | tensor.data_ptr()) % 16 and 0 not in outer:
+    batch, row, head, last = tensor.stride()
+    steps = (batch | row | head) * tensor.itemsize
+    if last == 1 and batch and row and head and not (steps | tensor.data_ptr()) % 16:
         return tensor
     return empty_rows(tensor).copy_(tensor)
 
@@ -21,6 +23,7 @@ def aligned_qkv(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return aligned(call.q), aligned(call.k), aligned(call.v)
 
 
+@cache
 def equal_head_dims(dim_qk: int, dim_v: int) -> tuple[int, int]:
     dim = -(-max(dim_qk, dim_v) // _VECTOR) * _VECTOR
     return dim, dim

@@ -32,6 +32,7 @@ def plans(monkeypatch):
     monkeypatch.setattr(splits, "plan_for", lambda *args: made.append(plan_for(*args)) or made[-1])
     for name, value in {"_MIN_KEYS": 1, "_MIN_KEYS_PER_ROW": 0, "_FEW_KEYS": 0}.items():
         monkeypatch.setattr(splits, name, value)
+    monkeypatch.setattr("attn_dispatch.backends.triton.backend.replayed", lambda *args: args[-1]())
     return made
 
 

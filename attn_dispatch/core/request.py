@@ -59,8 +59,8 @@ class Trained(NamedTuple):
 
 
 def trained_in(request: Request) -> Trained:
-    bias = isinstance(request.bias, Tensor) and request.bias.requires_grad
-    sinks = isinstance(request.sinks, Tensor) and request.sinks.requires_grad
+    bias = getattr(request.bias, "requires_grad", False)
+    sinks = getattr(request.sinks, "requires_grad", False)
     qkv = request.q.requires_grad or request.k.requires_grad or request.v.requires_grad
     return Trained((qkv or bias or sinks) and torch.is_grad_enabled(), bias, sinks)
 

@@ -68,7 +68,7 @@ def as_scores(name: str, tensor: Tensor, shape: tuple[int, int, int, int]) -> Te
             f"{name} has shape {list(tensor.shape)}; "
             f"expected one that broadcasts to [b, h, sq, skv] = {list(shape)}"
         )
-    return tensor[(None,) * (4 - tensor.dim())]
+    return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]
 
 
 def as_bias(bias: Tensor, shape: tuple[int, int, int, int], device: torch.device) -> Tensor:
@@ -194,4 +194,6 @@ def _as_padding(name: str, mask: Tensor, batch_size: int, length: int) -> Tensor
             f"[{batch_size}, {length}] or [{batch_size}, 1, 1, {length}] "
             "(an [sq, skv] mask needs attn_mask_type='arbitrary')"
         )
-    return mask.flatten(1).expand(batch_size, length)
+    return (
+        mask if mask.shape == (batch_size, length) else mask.flatten(1).expand(batch_size, length)
+    )

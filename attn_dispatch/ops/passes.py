@@ -13,13 +13,15 @@ from attn_dispatch.ops import row_bias, sinks
 
 
 def forward(name: str, call: Call, needs_lse: bool = True) -> Forward:
+    if _is_elsewhere(call.q):
+        with on_device(call.q):
+            return forward(name, call, needs_lse)
     backend = _EMPTY if _has_no_scores(call) else registry.load(name)
-    with on_device(call.q):
-        padded = _pad_heads(call, backend)
-        result = backend.forward(padded)
-        if padded.v is not call.v:
-            result = result._replace(out=_resize(result.out, call.v.size(3)))
-        return result if call.sinks is None else sinks.absorb(call, result, call.sinks, needs_lse)
+    padded = _pad_heads(call, backend)
+    result = backend.forward(padded)
+    if padded is not call:
+        result = result._replace(out=_resize(result.out, call.v.size(3)))
+    return result if call.sinks is None else sinks.absorb(call, result, call.sinks, needs_lse)
 
 
 def backward(
@@ -61,14 +63,16 @@ def kernel_gradients(
 
 def on_device(tensor: Tensor) -> AbstractContextManager[object]:
     """Vendor libraries and Triton launch on the current device, wherever their inputs are."""
-    if tensor.is_cuda and tensor.get_device() != torch.cuda.current_device():
-        return torch.cuda.device(tensor.device)
-    return nullcontext()
+    return torch.cuda.device(tensor.device) if _is_elsewhere(tensor) else nullcontext()
+
+
+def _is_elsewhere(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.get_device() != torch._C._cuda_getDevice()
 
 
 def _pad_heads(call: Call, backend: Backend) -> Call:
     """Zeros at the end of a head change neither the scores nor the output's real columns."""
-    dims = call.q.size(3), call.v.size(3)
+    dims = call.q.shape[3], call.v.shape[3]
     dim_qk, dim_v = backend.head_dims(*dims)
     if (dim_qk, dim_v) == dims:
         return call
@@ -88,8 +92,8 @@ def _resize(tensor: Tensor, dim: int) -> Tensor:
 
 def _has_no_scores(call: Call) -> bool:
     params = call.params
-    sizes = params.batch_size, params.max_seqlen_q, params.max_seqlen_kv
-    return 0 in sizes or not (call.q.numel() and call.k.numel())
+    has_sizes = params.batch_size and params.max_seqlen_q and params.max_seqlen_kv
+    return not (has_sizes and call.q.numel() and call.k.numel())
 
 
 def _empty_forward(call: Call) -> Forward:

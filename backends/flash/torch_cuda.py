@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import Forward, Gradients
 from attn_dispatch.backends.flash import varlen
+from attn_dispatch.backends.vendor import aligned_qkv
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
 
@@ -15,6 +16,16 @@ _backward_op = torch.ops.aten._flash_attention_backward.default
 
 
 def forward(call: Call) -> Forward:
+    params = call.params
+    left, right, _ = params.band
+    if params.is_square and left == OPEN and right <= 0 and not params.is_ragged:
+        # The usual small call, whose time goes into handling arguments.
+        sizes = None, None, params.max_seqlen_q, params.max_seqlen_kv
+        options = params.attention_dropout, right == 0, False
+        out, lse, rng_state, _, _ = _forward_op(
+            *aligned_qkv(call), *sizes, *options, scale=call.scale
+        )
+        return Forward(out, lse, None if call.seed is None else rng_state.view(torch.int64))
     qkv, offsets = varlen.forward_operands(call)
     out, lse, rng_state, *_ = _forward_op(
         *qkv, return_debug_mask=False, seqused_k=offsets.used_keys, **_options(call, offsets)

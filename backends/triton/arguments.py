@@ -80,7 +80,7 @@ class Arguments:
             "GROUP": params.num_heads // params.num_gqa_groups,
             "DIM_QK": call.q.size(3),
             "DIM_V": call.v.size(3),
-            "PRECISION": _precision(call.q),
+            "PRECISION": precision_of(call.q),
             "OWN": tile.own,
             "OTHER": tile.other,
             "num_warps": tile.warps,
@@ -114,7 +114,7 @@ def _pairs(tensor: Tensor | None, transposed: bool) -> Pairs:
     return pairs_of(tensor.mT if transposed and tensor is not None else tensor)
 
 
-def _precision(q: Tensor) -> str | None:
+def precision_of(q: Tensor) -> str | None:
     """fp32 is cut into three bf16 parts for the tensor cores, or into two if torch allows TF32."""
     if q.dtype != torch.float32 or INTERPRETED:
         return None

@@ -1,6 +1,8 @@
 """Launching the kernels."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -8,19 +10,22 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.triton.addressing import NO_VIEW
-from attn_dispatch.backends.triton.arguments import Arguments
+from attn_dispatch.backends.triton.arguments import Arguments, precision_of
 from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
 from attn_dispatch.backends.triton.decode import decode, is_decoding
 from attn_dispatch.backends.triton.forward import forward_kernel
 from attn_dispatch.backends.triton.fp8 import descales_of, widened
+from attn_dispatch.backends.triton.replay import launch, replayed, room
 from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN, Band
+
+R = TypeVar("R")
 
 _NO_BAND = Band(OPEN, OPEN, False)
 
@@ -30,10 +35,34 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
+    return _cheaply(partial(_forward, call, tiles), call, tiles)
+
+
+def backward(
+    call: Call,
+    saved: Forward,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    tiles: Tiles | None = None,
+) -> Gradients:
+    run = partial(_backward, call, saved, grad_out, grad_lse, tiles)
+    return _cheaply(
+        run, call, (tiles, saved.has_more_keys), saved.out, saved.lse, grad_out, grad_lse
+    )
+
+
+def _cheaply(run: Callable[[], R], call: Call, form: Hashable, *more: Tensor | None) -> R:
+    if call.hidden is not None:
+        return run()  # its summary is kept from one call to the next
+    params, scale, *inputs = call
+    return replayed((params, scale, precision_of(call.q), form), (*inputs, *more), run)
+
+
+def _forward(call: Call, tiles: Tiles | None) -> Forward:
     decodes = tiles is None and is_decoding(call)
     arguments = Arguments(call if decodes else widened(call))
     call = arguments.call
-    out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
+    out, lse = room(empty_rows(call.q, call.v.size(3), call.out_dtype)), room(call.empty_lse())
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     results = arguments.query_view(out), lse, _readable(call.sinks)
     if decodes:
@@ -46,17 +75,13 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     return Forward(out, lse, max_logit=max_logit, has_sinks=True)
 
 
-def backward(
-    call: Call,
-    saved: Forward,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    tiles: Tiles | None = None,
+def _backward(
+    call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, tiles: Tiles | None
 ) -> Gradients:
     arguments, bias = Arguments(call), call.bias
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
-    dq = empty_rows(call.q)
-    dk, dv = (_empty_keys(call, like, saved.has_more_keys) for like in (call.k, call.v))
+    dq = room(empty_rows(call.q))
+    dk, dv = (room(_empty_keys(call, like, saved.has_more_keys)) for like in (call.k, call.v))
     dlse = None if grad_lse is None else grad_lse.contiguous()
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     terms = empty_row_terms(call)
@@ -98,7 +123,9 @@ def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) 
     else:
         starts, rows, heads = call.starts_q, call.q.size(1), call.q.size(2)
     programs = program_count(rows, call.params.batch_size, heads, tile.own, starts is not None)
-    kernel[(programs,)](
+    launch(
+        kernel,
+        (programs,),
         *arguments.qkv,
         *own_arguments,
         arguments.summary(tile, owns_keys),

@@ -21,6 +21,7 @@ from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
 from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
+from attn_dispatch.backends.triton.replay import launch
 from attn_dispatch.backends.triton.row_terms import RowTerms, load_row_terms
 from attn_dispatch.backends.triton.scoring import Scoring, tile_scores, tile_weights
 from attn_dispatch.backends.triton.tiles import Tile
@@ -46,7 +47,9 @@ def bias_gradient(
 
     is_direct = parts == 1 and bias.element_size() > 1
     sums = bias.new_empty((parts, *bias.shape), dtype=bias.dtype if is_direct else torch.float32)
-    dbias_kernel[(cells * parts,)](
+    launch(
+        dbias_kernel,
+        (cells * parts,),
         *arguments.qkv,
         arguments.query_view(grad_out),
         sums,

@@ -1,6 +1,7 @@
 """A kernel that writes only the dead rows of a result, so its cost follows their number."""
 
 from collections import abc
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -14,6 +15,7 @@ from attn_dispatch.backends.triton.addressing import (
     view_of,
 )
 from attn_dispatch.backends.triton.masking import find_reach
+from attn_dispatch.backends.triton.replay import launch, replayed
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.mask import Band
 
@@ -25,6 +27,13 @@ def clear_rows(
     own: Sequences, other: Sequences, band: Band, tensors: abc.Sequence[Tensor], lse: Tensor | None
 ) -> None:
     """Write 0 to the dead rows of `tensors`, one or two of them, and -inf to those of `lse`."""
+    inputs = *tensors, lse, own.starts, own.used, other.starts, other.used
+    replayed((band, other.max_length), inputs, partial(_clear, own, other, band, tensors, lse))
+
+
+def _clear(
+    own: Sequences, other: Sequences, band: Band, tensors: abc.Sequence[Tensor], lse: Tensor | None
+) -> None:
     first, second = tensors[0], tensors[-1]
     batch, rows, heads, _ = first.shape
     sequences = batch if own.starts is None else own.starts.numel() - 1
@@ -32,7 +41,9 @@ def clear_rows(
     behind, ahead = band.reach(unbounded)
     block = max(_ELEMENTS_PER_STEP // tile_width(max(first.size(3), second.size(3))), 1)
     programs = min(_PROGRAMS, batch * rows * heads // block)
-    _clear_kernel[sequences, max(programs // sequences, 1)](
+    launch(
+        _clear_kernel,
+        (sequences, max(programs // sequences, 1)),
         view_of(first),
         view_of(second) if len(tensors) > 1 else NO_VIEW,
         lse,

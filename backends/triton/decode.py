@@ -31,6 +31,7 @@ from attn_dispatch.backends.triton.fp8 import (
 from attn_dispatch.backends.triton.groups import group_pointers, live_tokens, token_and_head
 from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
+from attn_dispatch.backends.triton.replay import launch
 from attn_dispatch.backends.triton.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.softmax import absorb, add_tile, conclude
 from attn_dispatch.backends.triton.splits import MAX_ITEMS, Parts, find_share, store_part
@@ -61,7 +62,9 @@ def decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -
     parts = splits.empty_parts(call, plan)
     if call.v.element_size() == 1 and tile.own < _WARP_GROUP_ROWS:
         v = view_of(in_pairs(call.v, call.q.dtype), v.padding, v.page_table)
-    decode_kernel[((plan.shares or call.params.batch_size * plan.tiles) * call.k.size(2),)](
+    launch(
+        decode_kernel,
+        ((plan.shares or call.params.batch_size * plan.tiles) * call.k.size(2),),
         *(q, k, v, out, lse, sinks, descales_of(call), parts, call.queries.max_length),
         shares=plan.shares,
         smallest_share=plan.smallest_share,

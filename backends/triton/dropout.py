@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.addressing import Sequence, even_offset, even_rows
+from attn_dispatch.backends.triton.replay import launch, room
 from attn_dispatch.core.call import Call
 
 _HALF_RANGE = 2**31
@@ -33,8 +34,8 @@ def dropout_of(call: Call) -> Dropout | None:
     batch, rows = call.key_rows
     count = _query_words(call) + batch * call.k.size(2) * even_rows(rows, call.starts_kv)
     blocks = -(-(count + _SPARE_WORDS) // _BLOCK)
-    words = call.q.new_empty(blocks * _BLOCK, dtype=torch.int32)
-    _words_kernel[(blocks,)](words, call.seed, _BLOCK)
+    words = room(call.q.new_empty(blocks * _BLOCK, dtype=torch.int32))
+    launch(_words_kernel, (blocks,), words, call.seed, _BLOCK)
     rate = call.params.attention_dropout
     threshold = min(rate * 2 - 1, 1 - 2**-24) * _HALF_RANGE
     return Dropout(words, words[_query_words(call) :], threshold, 1 / (1 - rate))

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.addressing import even_rows
+from attn_dispatch.backends.triton.replay import room
 from attn_dispatch.core.call import Call
 
 
@@ -25,8 +26,9 @@ class RowTerms(NamedTuple):
 
 def empty_row_terms(call: Call) -> RowTerms:
     batch, rows, heads, _ = call.q.shape
-    words = call.q.new_empty((batch, heads, even_rows(rows, call.starts_q)), dtype=torch.int64)
-    norms = None if call.bias is None else torch.empty_like(words, dtype=torch.float32)
+    shape = batch, heads, even_rows(rows, call.starts_q)
+    words = room(call.q.new_empty(shape, dtype=torch.int64))
+    norms = None if call.bias is None else room(call.q.new_empty(shape, dtype=torch.float32))
     return RowTerms(words, norms)
 
 

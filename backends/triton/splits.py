@@ -23,6 +23,7 @@ from attn_dispatch.backends.triton.addressing import (
     tile_width,
 )
 from attn_dispatch.backends.triton.groups import row_offsets, token_and_head
+from attn_dispatch.backends.triton.replay import launch, room
 from attn_dispatch.backends.triton.scoring import finite
 from attn_dispatch.backends.triton.tiles import Tile, architecture
 from attn_dispatch.core.call import Call
@@ -72,9 +73,9 @@ def plan_for(call: Call, tile: Tile, programs: int) -> Plan:
 def empty_parts(call: Call, plan: Plan) -> Parts:
     rows = 2 * plan.shares * call.k.size(2) * plan.part_rows
     return Parts(
-        call.q.new_empty(rows * call.v.size(3), dtype=torch.float32),
-        call.q.new_empty(rows, dtype=torch.float32),
-        call.q.new_empty(2 * plan.shares, dtype=torch.int32),
+        room(call.q.new_empty(rows * call.v.size(3), dtype=torch.float32)),
+        room(call.q.new_empty(rows, dtype=torch.float32)),
+        room(call.q.new_empty(2 * plan.shares, dtype=torch.int32)),
     )
 
 
@@ -114,7 +115,9 @@ def overlaps_launches(call: Call) -> bool:
 def merge(call: Call, plan: Plan, tile: Tile, parts: Parts, out: View, lse: Tensor) -> None:
     """With no shares it only compiles, so that no later and longer step has to."""
     heads, heads_kv, overlaps = call.q.size(2), call.k.size(2), overlaps_launches(call)
-    _merge_kernel[plan.part_rows, heads_kv, plan.shares](
+    launch(
+        _merge_kernel,
+        (plan.part_rows, heads_kv, plan.shares),
         *(parts, out, lse, call.starts_q, call.used_q, call.q.size(1), call.queries.max_length),
         sequences=call.params.batch_size,
         GROUP=heads // heads_kv,

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from attn_dispatch.backends.triton.pairs import Pairs, Place, load_pairs, pairs_of
+from attn_dispatch.backends.triton.replay import launch, room
 
 _SOME_VISIBLE, _SOME_HIDDEN = tl.constexpr(1), tl.constexpr(2)
 _SCAN_WIDTH = 256
@@ -59,12 +60,11 @@ def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
     own_tiles, tiles = -(-own_rows // own), -(-other_rows // other)
     width = tiles // 16 * 16 + 16  # so that no stride makes Triton compile anew
     rows = batch, heads // group, own_tiles
-    states = hidden.new_empty((*rows, tiles), dtype=torch.int8)
-    data = hidden.new_empty((*rows, 3, width), dtype=torch.int32)
-    _states_kernel[(states.numel(),)](
-        states, pairs_of(hidden), rows[1], own_rows, other_rows, group, own, other
-    )
-    _lists_kernel[(states.numel() // tiles,)](data, states, tiles, width, _SCAN_WIDTH)
+    states = room(hidden.new_empty((*rows, tiles), dtype=torch.int8))
+    data = room(hidden.new_empty((*rows, 3, width), dtype=torch.int32))
+    sizes = rows[1], own_rows, other_rows, group, own, other
+    launch(_states_kernel, (states.numel(),), states, pairs_of(hidden), *sizes)
+    launch(_lists_kernel, (states.numel() // tiles,), data, states, tiles, width, _SCAN_WIDTH)
     strides = [0 if size == 1 else data.stride(axis) for axis, size in enumerate(rows)]
     return Summary(data, strides[0], strides[1], strides[2], width)
 

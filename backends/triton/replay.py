@@ -1,0 +1,171 @@
+"""Repeating a pass's launches on other tensors, without the Python that worked them out.
+
+That Python and Triton's own look at the arguments take longer than a decode step's kernels. So the
+first pass of each form is recorded, and later ones only allocate, fill in addresses and launch.
+
+A recording sees nothing but `launch` and `room`. A pass that reads or returns any other tensor of
+its own making is never replayed, and only `launch` may write to a tensor given to `room`.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+
+R = TypeVar("R")
+
+_KEPT = 4096
+_ALIGNMENT = 16
+"""Triton compiles another kernel for an address that is no multiple of this."""
+_SCRATCH_ALIGNMENT = 512
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., None]
+    arguments: list[Any]
+
+
+class _Thread(threading.local):
+    launches: list[_Launch] | None = None
+    """None unless a pass is being recorded."""
+    rooms: list[Tensor]
+
+
+_thread = _Thread()
+_replays: dict[Hashable, "_Replay | None"] = {}
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+    compiled = kernel[grid](*arguments, **named)
+    if _thread.launches is not None and 0 not in grid:
+        rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
+        _thread.launches.append(_Launch(compiled[(*grid, 1, 1)[:3]], [*arguments, *rest]))
+
+
+def room(tensor: Tensor) -> Tensor:
+    """Declare a new tensor whose contents do not matter yet."""
+    if _thread.launches is not None:
+        _thread.rooms.append(tensor)
+    return tensor
+
+
+def replayed(form: Hashable, inputs: Sequence[Any], run: Callable[[], R]) -> R:
+    """The result of `run`, which is None or a named tuple.
+
+    `inputs` are tensors or None, the first a tensor. With `form`, their sizes, strides and dtypes
+    must settle all that `run` does.
+    """
+    first = inputs[0]
+    if not first.is_cuda or _thread.launches is not None or triton.knobs.runtime.interpret:
+        return run()
+    addresses = [x.data_ptr() for x in inputs if x is not None]
+    key = (
+        form,
+        first.get_device(),
+        *[x if x is None else (x.shape, x.stride(), x.dtype) for x in inputs],
+        *[address % _ALIGNMENT for address in addresses],
+        *map(addresses.index, addresses),  # which inputs are one and the same
+    )
+    if replay := _replays.get(key):
+        return replay(first, addresses)
+    if key in _replays:
+        return run()
+
+    launches: list[_Launch] = []
+    rooms: list[Tensor] = []
+    _thread.launches, _thread.rooms = launches, rooms
+    try:
+        result = run()
+    finally:
+        _thread.launches, _thread.rooms = None, []
+    if len(_replays) >= _KEPT:
+        forget_replays()
+    try:
+        _replays[key] = _Replay(addresses, rooms, launches, result)
+    except _UnknownTensorError:
+        _replays[key] = None
+    return result
+
+
+def forget_replays() -> None:
+    _replays.clear()
+
+
+class _UnknownTensorError(Exception):
+    pass
+
+
+class _Replay:
+    """Picks each argument from one list: addresses, then constants, then tuples of those.
+
+    The addresses are the inputs', the results', and those in one allocation for all other room.
+    """
+
+    def __init__(
+        self, addresses: list[int], rooms: list[Tensor], launches: list[_Launch], result: Any
+    ) -> None:
+        results = {at: x for at, x in enumerate(result or ()) if isinstance(x, Tensor)}
+        if not set(map(id, results.values())) <= set(map(id, rooms)):
+            raise _UnknownTensorError
+        self._kind = type(result)
+        self._fields = [None if at in results else x for at, x in enumerate(result or ())]
+        self._results = [(at, x.shape, x.stride(), x.dtype) for at, x in results.items()]
+
+        known = [*addresses, *(x.data_ptr() for x in results.values())]
+        scratch = {x.data_ptr(): x for x in _tensors_in(launches) if x.data_ptr() not in known}
+        rooms = [x for x in rooms if x.data_ptr() not in known]
+        self._offsets, self._scratch_bytes = _offsets_in(rooms, scratch.values())
+        known += scratch
+        self._constants: list[Any] = []
+        tuples: list[list[int]] = []
+
+        def place(value: Any) -> int:
+            if isinstance(value, tuple):
+                tuples.append([place(part) for part in value])
+                return -len(tuples)
+            if isinstance(value, Tensor):
+                return known.index(value.data_ptr())
+            self._constants.append(value)
+            return len(known) + len(self._constants) - 1
+
+        self._launches = [(run, itemgetter(*map(place, values))) for run, values in launches]
+        self._tuples = [itemgetter(*parts) for parts in reversed(tuples)]
+
+    def __call__(self, like: Tensor, values: list[Any]) -> Any:
+        fields: list[Any] = self._fields.copy()
+        for at, shape, strides, dtype in self._results:
+            fields[at] = tensor = like.new_empty_strided(shape, strides, dtype=dtype)
+            values.append(tensor.data_ptr())
+        start = 0
+        if self._scratch_bytes:
+            scratch = like.new_empty(self._scratch_bytes, dtype=torch.uint8)
+            start = scratch.data_ptr()
+        values += [start + offset for offset in self._offsets]
+        values += self._constants
+        values += [pick(values) for pick in self._tuples]
+        stream = triton.runtime.driver.active.get_current_stream(like.get_device())
+        for run, pick in self._launches:
+            run(*pick(values), stream=stream)
+        return self._kind._make(fields) if fields else None
+
+
+def _tensors_in(launches: list[_Launch]) -> list[Tensor]:
+    arguments = (x if isinstance(x, tuple) else (x,) for _, values in launches for x in values)
+    return [x for x in chain.from_iterable(arguments) if isinstance(x, Tensor)]
+
+
+def _offsets_in(rooms: list[Tensor], tensors: Iterable[Tensor]) -> tuple[list[int], int]:
+    """Where the tensors start if their rooms lie end to end, and where those end."""
+    shifts, end = {}, 0
+    for storage in (x.untyped_storage() for x in rooms):
+        shifts[storage.data_ptr()] = end - storage.data_ptr()
+        end += -(-storage.nbytes() // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    try:
+        return [x.data_ptr() + shifts[x.untyped_storage().data_ptr()] for x in tensors], end
+    except KeyError:
+        raise _UnknownTensorError from None

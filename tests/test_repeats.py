@@ -1,0 +1,149 @@
+"""A call of a known form skips the checks and the launch's Python, and must not be the worse."""
+
+import pytest
+import torch
+
+from attn_dispatch import attention, last_decision, quantize_fp8, use_backend
+from attn_dispatch.ops import describe
+from tests.helpers import assert_right, half, int32, on_gpus, packed, qkv, targets
+
+
+def forms(device):
+    """New values of the same forms, on every call."""
+    sizes = {"dtype": half(device), "device": device, "hkv": 2}
+
+    def dense(**options):
+        return qkv(sq=40, **sizes) | options
+
+    def hidden(*shape):
+        return torch.rand(shape, device=device) < 0.3
+
+    lengths = torch.randint(1, 41, (2,), dtype=torch.int32, device=device)
+    cut, both = int(lengths[0]), hidden(2, 1, 1, 40)
+    return {
+        "window": dense(attn_mask_type="causal", window_size=(9, 0)),
+        "lengths": dense(seqlens_q=lengths, seqlens_kv=lengths),
+        "padding": dense(attention_mask=hidden(2, 40)),
+        "pair": dense(attention_mask=(both, both), attn_mask_type="causal_bottom_right"),
+        "mask": dense(attention_mask=hidden(40, 40), attn_mask_type="arbitrary"),
+        "bias": dense(bias=torch.randn(1, 4, 40, 40, device=device)),
+        "alibi": dense(alibi_slopes=torch.rand(4, device=device)),
+        "packed": packed([cut, 60 - cut], spare=4, **sizes) | {"max_seqlen_q": 60},
+        "decode": qkv(sq=1, skv=1500, **sizes) | {"seqlens_kv": lengths * 30},
+    }
+
+
+@targets(None)
+@pytest.mark.parametrize("name", forms("cpu"))
+def test_new_values_of_a_known_form(backend, device, name, monkeypatch):
+    assert_right(backend, forms(device)[name])
+    checks, checked = [], describe._checked
+    monkeypatch.setattr(describe, "_checked", lambda *args: checks.append(1) or checked(*args))
+    assert_right(backend, forms(device)[name])
+    assert bool(checks) == (device == "cpu" and name in ("lengths", "packed", "decode"))
+
+
+@pytest.mark.parametrize(
+    ("valid", "malformed", "message"),
+    [
+        ({"softcap": 1}, {"softcap": True}, "softcap"),
+        ({"window_size": (3, 0)}, {"window_size": (3.0, 0)}, "window_size"),
+        ({"window_size": (3, 0)}, {"window_size": (3, False)}, "window_size"),
+        ({"seqlens_kv": int32([8, 3])}, {"seqlens_kv": int32([9, 3])}, "length of 9"),
+        ({"bias": torch.ones(8, 8)}, {"bias": torch.ones(8, 8).to_sparse()}, "sparse"),
+        ({"alibi_slopes": torch.ones(4)}, {"alibi_slopes": torch.ones(4).requires_grad_()}, "gets"),
+        ({}, {"attention_mask": (None, None)}, "attention_mask"),
+        ({}, {"k": torch.zeros(2, 8, 4, 64).half()}, "dtypes"),
+    ],
+)
+def test_a_valid_call_lets_no_malformed_one_through(valid, malformed, message):
+    attention(**qkv() | valid)
+    with pytest.raises((TypeError, ValueError), match=message):
+        attention(**qkv() | malformed)
+
+
+def test_a_known_form_still_follows_overrides(monkeypatch):
+    arguments, chosen = qkv(), []
+
+    def choose():
+        attention(**arguments)
+        chosen.append(last_decision().backend)
+
+    choose()
+    use_backend("unfused")(choose)()
+    choose()
+    monkeypatch.setenv("ATTN_DISPATCH_BACKEND", "unfused")
+    choose()
+    assert chosen == ["flash_torch", "unfused"] * 2
+
+
+def test_tensors_that_were_one_may_part():
+    arguments, (first, second) = qkv(), torch.rand(2, 2, 8) < 0.4
+    for pair in ((first, first), (first, second), (second, second)):
+        assert_right(None, arguments | {"attention_mask": pair, "window_size": (2, 0)})
+
+
+def test_what_is_kept_is_bounded(monkeypatch):
+    monkeypatch.setattr(describe, "_KEPT_RECIPES", 5)
+    for length in range(101, 113):
+        attention(**qkv(skv=length, d=8))
+    assert 0 < len(describe._recipes) <= 5
+
+
+def both_passes_on_triton(arguments):
+    torch.manual_seed(1)
+    trained = [arguments[name] for name in "qkv" if arguments[name].element_size() > 1]
+    if len(trained) < 3 or arguments["q"].size(1) == 1:
+        return attention(**arguments, return_lse=True, backend="triton")
+    trained = [x.requires_grad_() for x in trained]
+    out, lse = attention(**arguments, return_lse=True, backend="triton")
+    return out, lse, *torch.autograd.grad(out, trained, out.detach().sin())
+
+
+def replayable_forms(device):
+    known = forms(device)
+    step, window = known["decode"], known["window"]
+    (k, k_descale), (v, v_descale) = (quantize_fp8(step[name]) for name in "kv")
+    pages = {name: step[name].view(-1, 4, 2, 64) for name in "kv"}
+    table = torch.randperm(750, dtype=torch.int32, device=device).view(2, -1)
+    del known["mask"], known["pair"]
+    return known | {
+        "dropout": window | {"dropout_p": 0.3},
+        "sinks": window | {"sinks": torch.randn(4, device=device)},
+        "paged": step | pages | {"page_table": table},
+        "fp8": step | {"k": k, "v": v, "k_descale": k_descale, "v_descale": v_descale},
+    }
+
+
+@on_gpus("triton")
+@pytest.mark.parametrize("name", replayable_forms("cpu"))
+def test_a_replay_gives_the_same_bits(backend, device, name, monkeypatch):
+    import triton
+
+    from attn_dispatch.backends.triton.replay import forget_replays
+
+    arguments = replayable_forms(device)[name]
+    forget_replays()
+    expected = both_passes_on_triton(arguments)
+    forget_replays()
+    both_passes_on_triton(replayable_forms(device)[name])
+    monkeypatch.setattr(triton.JITFunction, "run", None)
+    assert all(map(torch.equal, both_passes_on_triton(arguments), expected))
+
+
+@on_gpus("triton")
+def test_a_replay_needs_the_same_storage_and_precision(backend, device, monkeypatch):
+    arguments = qkv(sq=40, dtype=half(device), device=device)
+    k = arguments["k"]
+    shifted = torch.cat((k.flatten()[:1], k.flatten()))[1:].view(k.shape)
+    for keys in (arguments["v"], k, shifted, k.mT.contiguous().mT):
+        arguments["k"] = keys
+        out = attention(**arguments, backend=backend)
+        torch.testing.assert_close(
+            out, attention(**arguments, backend="unfused"), atol=0.02, rtol=0
+        )
+    wide = qkv(sq=40, device=device)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        rough = attention(**wide, backend=backend)
+    assert not torch.equal(rough, attention(**wide, backend=backend))
