@@ -75,3 +75,18 @@ def ran(monkeypatch):
 
     monkeypatch.setattr(registry, "load", spying_load)
     return calls
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The `Call` of each forward pass during the test, compiled or not."""
+    from attn_dispatch.ops import passes
+
+    made, forward = [], passes.forward
+
+    def spy(name, call, **options):
+        made.append(call)
+        return forward(name, call, **options)
+
+    monkeypatch.setattr(passes, "forward", spy)
+    return made

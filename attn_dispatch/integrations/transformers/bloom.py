@@ -1,0 +1,65 @@
+"""BLOOM, whose layers do not call transformers' attention interface."""
+
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers.models.bloom import modeling_bloom
+
+from attn_dispatch.integrations.transformers.attention import attention_forward
+from attn_dispatch.integrations.transformers.structure import NAME, Structure
+from attn_dispatch.nn.alibi import default_alibi_slopes
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class BloomAttention(modeling_bloom.BloomAttention):
+    """Has the same parameters, so checkpoints load into either."""
+
+    def forward(  # type: ignore[override]
+        self,
+        hidden_states: Tensor,
+        residual: Tensor,
+        alibi: Tensor,
+        attention_mask: Any,
+        layer_past: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        q, k, v = self._reshape(self.query_key_value(hidden_states))
+        if layer_past is not None:
+            k, v = layer_past.update(k, v, self.layer_idx)
+        if _has_plain_distances(attention_mask):
+            kwargs["alibi_slopes"] = default_alibi_slopes(self.num_heads, torch.float32, q.device)
+        else:
+            kwargs["position_bias"] = alibi.unflatten(0, (-1, self.num_heads))
+        dropout = self.attention_dropout.p * self.training
+        out, _ = attention_forward(
+            self, q, k, v, attention_mask, dropout, self.inv_norm_factor, **kwargs
+        )
+        out = self.dense(out.flatten(2))
+        return modeling_bloom.dropout_add(out, residual, self.hidden_dropout, self.training), None
+
+
+def _has_plain_distances(mask: Any) -> bool:
+    """BLOOM's own term for each key skips padding, and is a distance only behind the query."""
+    is_unmasked = isinstance(mask, Structure) and mask.mask is None
+    return is_unmasked and mask.arguments["window_size"][1] == 0
+
+
+def swap_bloom_attention(model: M) -> M:
+    """Route a BLOOM model's ALiBi attention through the dispatcher, in place."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    bodies = [x for x in modules if isinstance(x, modeling_bloom.BloomModel)]
+    if not bodies:
+        raise TypeError(f"model is a {type(model).__name__}; expected a BLOOM model")
+    layers = [x for x in modules if isinstance(x, modeling_bloom.BloomAttention)]
+    if any(layer.slow_but_exact and layer.pretraining_tp > 1 for layer in layers):
+        raise ValueError("config.slow_but_exact is True; expected False, as sums get reordered")
+    for body in bodies:
+        body.config._attn_implementation = NAME
+    for layer in layers:
+        layer.__class__ = BloomAttention
+        if hasattr(layer, "_old_forward"):  # what accelerate's hooks call
+            layer._old_forward = MethodType(BloomAttention.forward, layer)  # type: ignore[assignment]
+    return model

@@ -1,0 +1,109 @@
+"""Keeping the documents of a packed batch apart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.fake_impl import allocate_size
+
+from attn_dispatch.integrations.transformers.structure import Structure
+
+
+def starts_from_positions(structure: Structure, position_ids: Tensor, batch_size: int) -> Tensor:
+    """[b, s]: True where the position falls, or is back at its lowest. Padding is passed over."""
+    positions = position_ids.expand(batch_size, -1)
+    previous = positions.roll(1, 1)
+    index = torch.arange(positions.size(1), device=positions.device)
+    is_token = _tokens(structure, positions)
+    if is_token is not None:
+        latest = (index * is_token).cummax(1).values
+        previous = positions.gather(1, latest).roll(1, 1)
+        positions = positions.where(is_token, torch.iinfo(positions.dtype).max)
+    starts = (positions < previous) | (positions == positions.amin(1, keepdim=True))
+    if is_token is not None:
+        starts = starts & is_token & (is_token.cumsum(1) > 1)
+    return starts | (index == 0)
+
+
+def starts_from_offsets(cu_seqlens: Tensor, batch_size: int, length: int) -> Tensor:
+    starts = cu_seqlens.new_zeros(batch_size * length + 1, dtype=torch.bool)
+    return starts.index_fill(0, cu_seqlens.long(), True)[:-1].view(batch_size, length)
+
+
+def split_at(structure: Structure, starts: Tensor) -> Structure:
+    """With documents that start where `starts` is True, as it is at the start of each row.
+
+    This waits for the device. Where it cannot, or lengths do not tell all, it makes a dense mask.
+    """
+    is_compiling = torch.compiler.is_compiling()
+    if starts.is_cuda and not is_compiling and torch.cuda.is_current_stream_capturing():
+        return mask_between(structure, starts)
+    if not is_compiling and not starts.is_meta and not starts[:, 1:].any():
+        return structure.but()
+    is_token = _tokens(structure, starts)
+    is_dense = structure.mask is not None and structure.mask.dim() == 4
+    if is_dense or starts.is_meta or (is_compiling and is_token is not None):
+        return mask_between(structure, starts)
+    if is_token is not None:
+        # Padding becomes a document of its own, unless it lies within one.
+        changes = is_token != is_token.roll(1, 1)
+        if (changes & is_token & ~starts & (is_token.cumsum(1) > 1)).any():
+            return mask_between(structure, starts)
+        starts = starts | changes
+    offsets, longest = _offsets(starts.flatten())
+    return as_packed(structure, offsets, None, longest.size(0), None)
+
+
+def as_packed(
+    structure: Structure,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_kv: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_kv: int | None,
+) -> Structure:
+    """With these sequences in place of any padding."""
+    return structure.but(
+        qkv_format="thd",
+        bottom_right_diagonal=True,
+        attention_mask=None,
+        seqlens_kv=None,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_kv=cu_seqlens_kv,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_kv=max_seqlen_kv,
+    )
+
+
+def mask_between(structure: Structure, starts: Tensor) -> Structure:
+    documents = starts.cumsum(1)[:, None]
+    hidden = documents[..., None] != documents[:, :, None]
+    if (mask := structure.mask) is not None:
+        hidden = hidden | (mask if mask.dim() == 4 else mask[:, None, None])
+    return structure.but(attention_mask=hidden)
+
+
+def _tokens(structure: Structure, like: Tensor) -> Tensor | None:
+    """[b, s], False for padding. In a dense mask that is a token which does not see itself."""
+    mask, lengths = structure.mask, structure.lengths
+    if lengths is not None:
+        return torch.arange(like.size(1), device=like.device) < lengths[:, None]
+    if mask is not None and mask.dim() == 4:
+        mask = mask[:, 0].expand(*like.shape, like.size(1)).diagonal(dim1=1, dim2=2)
+    return None if mask is None else ~mask.expand_as(like)
+
+
+@torch.library.custom_op(
+    "attn_dispatch::document_offsets", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _offsets(starts: Tensor) -> tuple[Tensor, Tensor]:
+    """The running sum of the lengths, and an empty tensor with a row per token of the longest."""
+    offsets = torch.cat((starts, starts.new_ones(1))).nonzero()[:, 0].int()
+    return offsets, starts.new_empty(int(offsets.diff().max()), 0)
+
+
+@_offsets.register_fake
+def _offsets_fake(starts: Tensor) -> tuple[Tensor, Tensor]:
+    # `new_dynamic_size` would break the graph unless it is compiled with fullgraph=True.
+    shape_env: Any = torch.library.get_ctx()._shape_env
+    count, longest = allocate_size(shape_env, 2), allocate_size(shape_env, 1)
+    return starts.new_empty(count, dtype=torch.int32), starts.new_empty(longest, 0)
