@@ -1,0 +1,143 @@
+"""PyTorch's `scaled_dot_product_attention`, translated to `attention()`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attn_dispatch.core.layout import unexpanded
+from attn_dispatch.core.precision import autocast_dtype, cast_operand
+from attn_dispatch.core.request import Request
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.functional import attend
+from attn_dispatch.integrations import sdpa_arguments as arguments
+from attn_dispatch.integrations.sdpa_arguments import Options, Shape
+from attn_dispatch.selection.scope import ScopeMemory
+
+# Code written for PyTorch gives its checkpoints no context_fn, so a recompute looks here.
+_scopes = ScopeMemory()
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.scaled_dot_product_attention`, on the fastest backend.
+
+    Args:
+        query, key, value: [..., h, sq, d], [..., h, skv, d] and [..., h, skv, d_v]. The axes before
+            the last two broadcast, and may be missing.
+        attn_mask: Broadcasts to [..., h, sq, skv]. Boolean, where True means visible; or added to
+            the scores; or a causal bias from `torch.nn.attention.bias`.
+        dropout_p: The probability of dropping an attention weight, in training or not.
+        is_causal: Query i sees the keys up to i. It applies together with a mask.
+        scale: Defaults to 1 / sqrt(d).
+        enable_gqa: The heads of key, and those of value, need only divide the query's.
+
+    Raises:
+        ValueError, TypeError: An argument is malformed, or a nested tensor.
+        NoBackendError: The call is valid, but no backend that is allowed can serve it.
+    """
+    check_tensor("query", query)
+    device = query.device
+    check_tensor("key", key, device)
+    check_tensor("value", value, device)
+    leading = arguments.leading_shape(query, key, value, enable_gqa)
+    mask_type, mask = arguments.split_mask(attn_mask, is_causal, query, key, leading)
+    if (dtype := autocast_dtype(device)) is not None:
+        query, key, value, mask = (cast_operand(x, dtype) for x in (query, key, value, mask))
+    arguments.check_dtypes(query, key, value, mask)
+    options = arguments.as_options(mask_type, dropout_p, scale)
+
+    (*_, queries, dim), (*_, keys, dim_v) = query.shape, value.shape
+    if options.dropout_p == 1 or dim_v == 0 or 0 in leading:
+        return _zeros((*leading, queries, dim_v), query, key, value, mask)
+    if dim == 0:
+        query, key = F.pad(query, (0, 1)), F.pad(key, (0, 1))
+    if mask_type == "causal" and keys > queries:
+        # No query sees the other keys, and the flash kernels take a square.
+        key, value = key[..., :queries, :], value[..., :queries, :]
+        mask = None if mask is None else mask[..., :queries]
+    if len(leading) == 2 and _is_ordinary(query.shape, key.shape, value.shape, leading):
+        return _attend(query, key, value, mask, options)
+    query, key, value = _broadcast(query, key, value, leading)
+    out = _attend_batches(query, key, value, mask, options)
+    return out.reshape(*leading, queries, dim_v).contiguous()  # as PyTorch's is, for such shapes
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    request = Request(
+        q,
+        k,
+        v,
+        bias=None if is_boolean else mask,
+        attention_mask=~mask if mask is not None and is_boolean else None,
+        qkv_format="bhsd",
+        attn_mask_type=options.mask_type,
+        softmax_scale=options.scale,
+        dropout_p=options.dropout_p,
+    )
+    return attend(request, _scopes)
+
+
+def _is_ordinary(q: Shape, k: Shape, v: Shape, leading: Shape) -> bool:
+    if not len(q) == len(k) == len(v):
+        return False
+    return q[0] == k[0] == v[0] and q[1] == leading[1] and k[1] == v[1]
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, leading: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    """To the same batch axes, at least one. k and v keep as few heads as they can share."""
+    *batch, heads = arguments.with_axes(leading, 2)
+    q, k, v = (x[None] if x.dim() == 2 else x for x in (q, k, v))
+    fewer, more = min(k.size(-3), v.size(-3)), max(k.size(-3), v.size(-3))
+    heads_kv = heads if more % fewer else more
+    return _spread(q, batch, heads), _spread(k, batch, heads_kv), _spread(v, batch, heads_kv)
+
+
+def _spread(x: Tensor, batch: list[int], heads: int) -> Tensor:
+    if x.size(-3) != 1 and x.size(-3) != heads:
+        x = x.repeat_interleave(heads // x.size(-3), -3)
+    return x.expand(*batch, heads, -1, -1)
+
+
+def _attend_batches(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
+) -> Tensor:
+    """The batch axes become one, unless that would repeat the mask in memory."""
+    batch = q.shape[:-3]
+    if mask is not None and len(batch) > 1 and _varies_in_part(mask, batch):
+        axis = _shortest_axis(batch)
+        parts = (x.unbind(axis) for x in (q, k, v))
+        masks = mask.unbind(axis) * (batch[axis] // mask.size(axis))
+        calls = zip(*parts, masks, strict=True)
+        return torch.stack([_attend_batches(q, k, v, m, options) for q, k, v, m in calls], axis)
+    q, k, v = (x.flatten(0, -4) for x in (q, k, v))
+    out = _attend(q, k, v, None if mask is None else mask.flatten(0, -4), options)
+    return out.unflatten(0, batch)
+
+
+def _varies_in_part(mask: Tensor, batch: Shape) -> bool:
+    stored = unexpanded(mask).shape[:-3]
+    return stored != batch and any(size != 1 for size in mask.shape[:-3])
+
+
+def _shortest_axis(shape: Shape) -> int:
+    shortest = 0
+    for axis, size in enumerate(shape):  # Dynamo cannot trace min with a key over dynamic sizes
+        if size < shape[shortest]:
+            shortest = axis
+    return shortest
+
+
+def _zeros(shape: Shape, query: Tensor, *others: Tensor | None) -> Tensor:
+    """With gradients of 0 for the inputs."""
+    nothing = sum(x[..., :0].sum() for x in (query, *others) if x is not None)
+    return query.new_zeros(shape) + nothing

@@ -1,0 +1,127 @@
+"""The checks of `scaled_dot_product_attention`, which speak in its arguments' names."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import SymBool, Tensor
+
+from attn_dispatch.core.errors import as_finite
+from attn_dispatch.core.layout import unexpanded
+from attn_dispatch.core.tensors import check_tensor
+
+Shape = tuple[int, ...]
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Options(NamedTuple):
+    mask_type: str
+    dropout_p: float
+    scale: float | None
+
+
+def as_options(mask_type: str, dropout_p: Any, scale: Any) -> Options:
+    probability = _as_number("dropout_p", dropout_p)
+    if not 0 <= probability <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}; expected a probability, from 0 to 1")
+    return Options(mask_type, probability, None if scale is None else _as_number("scale", scale))
+
+
+def leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Shape:
+    """The output's sizes before its last two."""
+    _check_flag("enable_gqa", enable_gqa)
+    shapes = q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if min(len(q), len(k), len(v)) < (3 if enable_gqa else 2):
+        _refuse(shapes, "at least 3 axes, for enable_gqa" if enable_gqa else "at least 2 axes")
+    if q[-1] != k[-1]:
+        _refuse(shapes, "query and key to have the same head size")
+    if k[-2] != v[-2]:
+        _refuse(shapes, "key and value to have the same length")
+    if enable_gqa:
+        heads = q[-3]
+        if heads and (not k[-3] or not v[-3] or heads % k[-3] or heads % v[-3]):
+            _refuse(shapes, "the heads of key and of value to divide the query's")
+        k, v = (*k[:-3], heads, *k[-2:]), (*v[:-3], heads, *v[-2:])
+    if len(q) == len(k) == len(v) and q[:-2] == k[:-2] == v[:-2]:
+        return q[:-2]
+    axes, leading = max(len(q), len(k), len(v)), []
+    for sizes in zip(*(with_axes(shape, axes)[:-2] for shape in (q, k, v)), strict=True):
+        full = [size for size in sizes if size != 1] or [1]
+        if any(size != full[0] for size in full):
+            hint = "" if enable_gqa else " (grouped heads need enable_gqa=True)"
+            _refuse(shapes, f"the axes before the last two to broadcast{hint}")
+        leading.append(full[0])
+    return tuple(leading)
+
+
+def split_mask(
+    attn_mask: Any, is_causal: bool, query: Tensor, key: Tensor, leading: Shape
+) -> tuple[str, Tensor | None]:
+    """The mask type, and what remains as a tensor: with all the scores' axes, at least 4."""
+    _check_flag("is_causal", is_causal)
+    mask_type = "causal" if is_causal else "no_mask"
+    if attn_mask is None:
+        return mask_type, None
+    lengths = query.size(-2), key.size(-2)
+    if hasattr(attn_mask, "seq_len_kv"):  # to import CausalBias would import Dynamo
+        if is_causal:
+            raise ValueError("attn_mask is a causal bias; expected is_causal=False with it")
+        return _type_of_causal_bias(attn_mask, lengths), None
+
+    check_tensor("attn_mask", attn_mask, query.device)
+    scores = (*leading, *lengths)
+    sizes = zip(reversed(attn_mask.shape), reversed(scores), strict=False)
+    if attn_mask.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(
+            f"attn_mask has shape {list(attn_mask.shape)}; "
+            f"expected one that broadcasts to the scores', {list(scores)}"
+        )
+    if 0 in attn_mask.stride() and not attn_mask.requires_grad:
+        attn_mask = unexpanded(attn_mask)
+    missing = max(len(scores), 4) - attn_mask.dim()
+    return mask_type, attn_mask[(None,) * missing] if missing else attn_mask
+
+
+def check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    dtype = query.dtype
+    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+        raise TypeError(
+            f"query, key and value have dtypes {dtype}, {key.dtype} and {value.dtype}; "
+            "expected one floating-point dtype of 16 bits or more"
+        )
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
+        raise TypeError(
+            f"attn_mask has dtype {mask.dtype}; expected torch.bool, where True means visible, "
+            f"or one to add to the scores: torch.float32 or the query's {dtype}"
+        )
+
+
+def with_axes(shape: Shape, axes: int) -> Shape:
+    return (1,) * (axes - len(shape)) + shape
+
+
+def _type_of_causal_bias(bias: Any, lengths: Shape) -> str:
+    """As in PyTorch, its lengths matter only where they move the diagonal."""
+    made_for = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or made_for[0] == made_for[1]:
+        return "causal"
+    if made_for != lengths:
+        raise ValueError(
+            f"attn_mask is a causal bias for lengths {made_for}; query and key have {lengths}"
+        )
+    return "causal_bottom_right"
+
+
+def _as_number(name: str, value: Any) -> float:
+    is_constant = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
+    return as_finite(name, value.item() if is_constant else value)
+
+
+def _check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, (bool, SymBool)):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def _refuse(shapes: tuple[Shape, Shape, Shape], expected: str) -> NoReturn:
+    q, k, v = map(list, shapes)
+    raise ValueError(f"query, key and value have shapes {q}, {k} and {v}; expected {expected}")
