@@ -5,6 +5,7 @@ from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.core.mask import check_set_window_size
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.functional import attention, last_decision
+from attn_dispatch.integrations.intercept import intercept_sdpa
 from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
 from attn_dispatch.nn import (
     CacheFullError,
@@ -41,6 +42,7 @@ __all__ = [
     "check_set_window_size",
     "checkpoint_context_fn",
     "get_attention_backend",
+    "intercept_sdpa",
     "last_decision",
     "quantize_fp8",
     "scaled_dot_product_attention",
