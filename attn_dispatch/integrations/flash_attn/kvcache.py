@@ -1,0 +1,121 @@
+"""`flash_attn_with_kvcache`: turn the new tokens, store them, and attend over the cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.mask import as_window
+from attn_dispatch.core.precision import widened
+from attn_dispatch.core.request import Request, trained_in
+from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.functional import attend, prepared
+from attn_dispatch.integrations.flash_attn.cache import Cache, check_range
+from attn_dispatch.integrations.flash_attn.options import Options, without_autocast
+from attn_dispatch.nn.rope import rotate
+from attn_dispatch.ops.compiling import is_traced, outside_graphs
+from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.selection.settings import current_settings
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` over a cache, after writing k and v into it. It passes no gradients.
+
+    Args:
+        q: [b, sq, h, d].
+        k_cache, v_cache: [slots, capacity, h_kv, d], or with `block_table` [pages, page size,
+            h_kv, d]. A call that is refused leaves them as they were.
+        k, v: [b, new tokens, h_kv, d], stored from position `cache_seqlens` on.
+        rotary_cos, rotary_sin: [at least the capacity, rotary size / 2]. They turn k and q from
+            position `cache_seqlens` on. Without `causal` or a window, all queries take that one.
+        cache_seqlens: An int or [b]: where the cached tokens end. None is a full cache.
+        cache_batch_idx: [b], the slot of each sequence. By default they take the first b.
+        cache_leftpad: [b], where the cached tokens start.
+        block_table: [b, pages per sequence].
+        rotary_interleaved: Pairs neighbours, and not the two halves.
+        num_splits: Must be 0, which leaves it to the kernel.
+        return_softmax_lse: Also return the log-sum-exp, [b, h, sq].
+    """
+    if num_splits != 0:
+        raise ValueError(f"num_splits is {num_splits!r}; expected 0: each backend picks its own")
+    check_tensor("q", q)
+    options = Options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    cache = Cache(q, k_cache, v_cache, cache_batch_idx, block_table)
+    new = cache.count_new(k, v)
+    lengths = cache.as_lengths(cache_seqlens, new)
+
+    with torch.no_grad(), without_autocast(q.device):
+        if rotary_cos is not None or rotary_sin is not None:
+            if k is None:
+                raise ValueError("rotary_cos and rotary_sin need k and v, the new tokens")
+            rotary = _Rotary(rotary_cos, rotary_sin, rotary_interleaved, cache)
+            steps = q.size(1) if _is_ordered(options, cache.capacity) else 1
+            q, k = rotary.turn(q, lengths, steps), rotary.turn(k, lengths, new)
+        stored = cache.as_arguments(lengths + new if new else lengths, cache_leftpad)
+        request = options.request(q, return_lse=return_softmax_lse, **stored)
+        if k is not None and v is not None:
+            if not is_traced():
+                _raise_if_refused(request)
+            cache.write(cache.positions(lengths, new), k, v)
+        return attend(request)
+
+
+class _Rotary:
+    def __init__(self, cos: Any, sin: Any, interleaved: bool, cache: Cache) -> None:
+        dim = cache.k.size(3)
+        for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
+            check_tensor(name, table, cache.k.device)
+            if not table.is_floating_point():
+                raise TypeError(f"{name} has dtype {table.dtype}; expected a floating-point dtype")
+            is_alike = table.dim() == 2 and table.shape == cos.shape
+            if not is_alike or table.size(0) < cache.capacity or not 0 < table.size(1) <= dim // 2:
+                raise ValueError(
+                    f"{name} has shape {list(table.shape)}; expected both tables to have one "
+                    f"shape, [at least {cache.capacity} positions, at most {dim // 2} pairs]"
+                )
+        self._tables, self._interleaved, self._cache = (cos, sin), interleaved, cache
+
+    def turn(self, x: Tensor, first: int | Tensor, steps: int) -> Tensor:
+        reach = self._tables[0].size(0)
+        check_range("cache_seqlens", first, reach - steps, f"rotary_cos has {reach} positions")
+        positions = self._cache.positions(first, steps)
+        cos, sin = (self._for_pairs(widened(table[positions])) for table in self._tables)
+        return rotate(x, (cos, sin), self._interleaved)
+
+    def _for_pairs(self, rows: Tensor) -> Tensor:
+        """[b, s, pairs] to [b, s, 1, rotary size]."""
+        return torch.stack((rows, rows), 3 if self._interleaved else 2).flatten(2)[:, :, None]
+
+
+def _is_ordered(options: Options, capacity: int) -> bool:
+    """To flash-attn, a side of a window that spans the whole cache is an open one."""
+    sides = as_window(options.window_size) or ()
+    return options.causal or any(0 <= side < capacity for side in sides)
+
+
+@outside_graphs
+def _raise_if_refused(request: Request) -> None:
+    """All that `attention()` does short of running a kernel."""
+    request, settings = prepared(request), current_settings()
+    select(describe(request, trained_in(request), settings), None, settings, None)
