@@ -12,12 +12,11 @@ from attn_dispatch.core.request import CAST, Request, amended, draw_seed, traine
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.ops.autograd import refuse_other_derivatives, run
 from attn_dispatch.ops.compiling import is_traced, outside_graphs
-from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.plans import plan_for
 from attn_dispatch.ops.tracing import run_as_op
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.reporting import latest_decision
 from attn_dispatch.selection.scope import ScopeMemory
-from attn_dispatch.selection.settings import current_settings
 
 
 @outside_graphs
@@ -131,7 +130,9 @@ def attention(
 def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
     """`attention()`, perhaps for a module, which remembers its overrides and its decision."""
     request = prepared(request)
-    return asked_for(request, *(run_as_op if is_traced() else _run_eagerly)(request, caller))
+    if is_traced():
+        return asked_for(request, *run_as_op(request, caller))
+    return _run_eagerly(request, caller)
 
 
 def prepared(request: Request) -> Request:
@@ -158,19 +159,20 @@ def asked_for(request: Request, out: Tensor, lse: Tensor, max_logit: Any) -> Any
 
 
 @outside_graphs
-def _run_eagerly(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Any]:
-    settings = current_settings()
-    call = describe(request, trained_in(request), settings)
+def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
     if caller is None:
-        decision = select(call, request.backend, settings, None)
+        plan, addresses = plan_for(request, trained_in(request), None)
     else:
         with caller.recall():
-            decision = select(call, request.backend, settings, caller)
+            plan, addresses = plan_for(request, trained_in(request), caller)
+    if plan.is_replayable:
+        return plan.replay(request, addresses)
+    call, decision = plan.call_for(request), plan.decision
     if call.params.attention_dropout:
         call = call._replace(seed=draw_seed(call.q.device))
     chosen: Any = decision.backend
     out, lse, max_logit = run(call, chosen, decision.backward_backend or chosen)
-    return from_rows(out, request.qkv_format), lse, max_logit
+    return asked_for(request, from_rows(out, request.qkv_format), lse, max_logit)
 
 
 def _with_positive_scale(request: Request) -> Request:

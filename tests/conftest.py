@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from attn_dispatch.ops import passes, plans
 from attn_dispatch.selection.settings import VARIABLES
 
 if not torch.cuda.is_available():
@@ -43,6 +44,13 @@ def _clean_start(monkeypatch):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
     torch.manual_seed(0)
+    plans.forget_plans()
+
+
+@pytest.fixture
+def _no_shortcuts(monkeypatch):
+    """A replayed call goes past the backend's functions, and so past any spy on them."""
+    monkeypatch.setattr(plans, "_is_replayable", lambda *_: False)
 
 
 @pytest.fixture
@@ -57,7 +65,7 @@ def graphs():
 
 
 @pytest.fixture
-def ran(monkeypatch):
+def ran(monkeypatch, _no_shortcuts):
     """The (backend, pass) of each kernel call made during the test, in order."""
     from attn_dispatch.backends import registry
 
@@ -78,10 +86,8 @@ def ran(monkeypatch):
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, _no_shortcuts):
     """The `Call` of each forward pass during the test, compiled or not."""
-    from attn_dispatch.ops import passes
-
     made, forward = [], passes.forward
 
     def spy(name, call, **options):

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.gpu] if HAS_GPU else []
 
 
 @pytest.fixture
-def plans(monkeypatch):
+def plans(monkeypatch, _no_shortcuts):
     """The plan of each launch. Even the shortest sequences are cut."""
     made, plan_for = [], splits.plan_for
     monkeypatch.setattr(splits, "plan_for", lambda *args: made.append(plan_for(*args)) or made[-1])

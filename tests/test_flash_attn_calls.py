@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from attn_dispatch import NoBackendError, use_backend
+from attn_dispatch import NoBackendError, last_decision, use_backend
 from attn_dispatch.integrations import flash_attn
 from attn_dispatch.integrations.flash_attn import (
     flash_attn_func,
@@ -294,13 +294,15 @@ def test_without_lengths_the_cache_is_full(backend, device, place):
 
 @targets(None)
 @every_place
-def test_decoding_ignores_rows_that_were_never_written(backend, device, place):
-    arguments = step(place, device, queries=1, new=1)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_rows_that_were_never_written_are_ignored(backend, device, place, queries):
+    arguments = step(place, device, queries=queries, new=1)
     arguments["cache_seqlens"] = arguments["cache_seqlens"] * 0 + 10
     for name in ("k_cache", "v_cache"):
         arguments[name][:, 10:] = torch.nan
     expected, *_ = expected_of(arguments)
     assert_near([flash_attn_with_kvcache(**arguments)], [expected])
+    assert device == "cpu" or last_decision().backend == "triton"
 
 
 @every_place

@@ -1,10 +1,12 @@
 """A call of a known form skips the checks and the launch's Python, and must not be the worse."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from attn_dispatch import attention, last_decision, quantize_fp8, use_backend
-from attn_dispatch.ops import describe
+from attn_dispatch.ops import plans
 from tests.helpers import assert_right, half, int32, on_gpus, packed, qkv, targets
 
 
@@ -37,8 +39,8 @@ def forms(device):
 @pytest.mark.parametrize("name", forms("cpu"))
 def test_new_values_of_a_known_form(backend, device, name, monkeypatch):
     assert_right(backend, forms(device)[name])
-    checks, checked = [], describe._checked
-    monkeypatch.setattr(describe, "_checked", lambda *args: checks.append(1) or checked(*args))
+    checks, describe = [], plans.describe
+    monkeypatch.setattr(plans, "describe", lambda *args: checks.append(1) or describe(*args))
     assert_right(backend, forms(device)[name])
     assert bool(checks) == (device == "cpu" and name in ("lengths", "packed", "decode"))
 
@@ -84,18 +86,43 @@ def test_tensors_that_were_one_may_part():
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(describe, "_KEPT_RECIPES", 5)
+    monkeypatch.setattr(plans, "_KEPT", 5)
     for length in range(101, 113):
         attention(**qkv(skv=length, d=8))
-    assert 0 < len(describe._recipes) <= 5
+    assert 0 < len(plans._plans) <= 5
+
+
+def test_lengths_that_are_seen_often_become_steady(monkeypatch, calls):
+    asked = []
+
+    def vary(_q, _k, calls=1):
+        asked.append(calls)
+        return sum(asked) < 4
+
+    def describe(*arguments, original=plans.describe):
+        call = original(*arguments)
+        return call._replace(params=replace(call.params, varying_seqlens=vary(None, None)))
+
+    monkeypatch.setattr(plans, "CALLS_TO_EARN_A_PLAN", 3)
+    monkeypatch.setattr(plans, "seqlens_vary", vary)
+    monkeypatch.setattr(plans, "describe", describe)
+    for _ in range(6):
+        attention(**qkv())
+    assert [call.params.varying_seqlens for call in calls] == [True] * 3 + [False] * 3
+
+
+def on_triton(arguments):
+    """The output alone, which has a shorter way of its own; then both passes."""
+    torch.manual_seed(1)
+    return attention(**arguments, backend="triton"), *both_passes_on_triton(dict(arguments))
 
 
 def both_passes_on_triton(arguments):
-    torch.manual_seed(1)
     trained = [arguments[name] for name in "qkv" if arguments[name].element_size() > 1]
-    if len(trained) < 3 or arguments["q"].size(1) == 1:
+    if len(trained) < 3 or 1 in arguments["q"].shape:
         return attention(**arguments, return_lse=True, backend="triton")
-    trained = [x.requires_grad_() for x in trained]
+    trained = [x.detach().requires_grad_() for x in trained]
+    arguments |= dict(zip("qkv", trained, strict=True))
     out, lse = attention(**arguments, return_lse=True, backend="triton")
     return out, lse, *torch.autograd.grad(out, trained, out.detach().sin())
 
@@ -110,6 +137,8 @@ def replayable_forms(device):
     return known | {
         "dropout": window | {"dropout_p": 0.3},
         "sinks": window | {"sinks": torch.randn(4, device=device)},
+        "heads_first": {name: step[name].transpose(1, 2) for name in "qkv"}
+        | {"qkv_format": "bhsd"},
         "paged": step | pages | {"page_table": table},
         "fp8": step | {"k": k, "v": v, "k_descale": k_descale, "v_descale": v_descale},
     }
@@ -124,11 +153,12 @@ def test_a_replay_gives_the_same_bits(backend, device, name, monkeypatch):
 
     arguments = replayable_forms(device)[name]
     forget_replays()
-    expected = both_passes_on_triton(arguments)
+    expected = on_triton(arguments)
     forget_replays()
-    both_passes_on_triton(replayable_forms(device)[name])
+    plans.forget_plans()
+    on_triton(replayable_forms(device)[name])
     monkeypatch.setattr(triton.JITFunction, "run", None)
-    assert all(map(torch.equal, both_passes_on_triton(arguments), expected))
+    assert all(map(torch.equal, on_triton(arguments), expected))
 
 
 @on_gpus("triton")

@@ -1,6 +1,6 @@
 """From a request to a checked `Call`, and to the decision on it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -13,53 +13,19 @@ from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.sequences import Given, resolve_layout
-from attn_dispatch.ops.recipes import Recipe, form_of, recipe_of
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import seqlens_vary
-from attn_dispatch.selection.names import as_words
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.reporting import note_decision, warn_if_slow
-from attn_dispatch.selection.scope import ScopeMemory, scoped_names
+from attn_dispatch.selection.scope import ScopeMemory
 from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import Settings
 
-_KEPT_RECIPES = 4096
-
 _params = lru_cache(maxsize=1024)(AttentionParams)
-_recipes: dict[Hashable, Recipe] = {}
 
 
 def describe(request: Request, trained: Trained, settings: Settings) -> Call:
     """Any autocast is done, and the scale is positive."""
-    form = None if settings.check else form_of(request)
-    key = form, trained, settings.is_deterministic(None)
-    if (recipe := _recipes.get(key)) is not None:
-        call = recipe.call_for(request)
-        if not call.params.varying_seqlens or seqlens_vary(call.q.shape, call.k.shape):
-            return call
-    call = _checked(request, trained, settings)
-    if (
-        form is not None
-        and not _read_values(request, call)
-        and (recipe := recipe_of(call, request))
-    ):
-        if len(_recipes) >= _KEPT_RECIPES:
-            _recipes.clear()
-        _recipes[key] = recipe
-    return call
-
-
-def _read_values(request: Request, call: Call) -> bool:
-    """Whether the checks looked at lengths, or took a maximum from them."""
-    if call.q.is_cpu:
-        return call.params.has_seqlens
-    packed_keys = call.starts_kv is not None and request.cu_seqlens_kv is not None
-    return (call.starts_q is not None and request.max_seqlen_q is None) or (
-        packed_keys and request.max_seqlen_kv is None
-    )
-
-
-def _checked(request: Request, trained: Trained, settings: Settings) -> Call:
     qkv_format, mask_type = request.qkv_format, request.attn_mask_type
     bias, slopes, sinks = request.bias, request.alibi_slopes, request.sinks
     pages = request.page_table
@@ -151,25 +117,13 @@ def select(
     call: Call, backend: str | Sequence[str] | None, settings: Settings, caller: ScopeMemory | None
 ) -> Decision:
     """Decide for a forward pass, and let the user know."""
-    words = None if backend is None else tuple(as_words("backend", backend))
-    decision = _decide(call.params, call.q.device, settings, words, scoped_names())
+    decision = decide(call.params, Platform.current(call.q.device), settings, backend)
     note_decision(decision)
     if caller is not None:
         caller.decision = decision
     if call.q.is_cuda:
         warn_if_slow(decision, call.params)
     return decision
-
-
-@lru_cache(maxsize=_KEPT_RECIPES)
-def _decide(
-    params: AttentionParams,
-    device: torch.device,
-    settings: Settings,
-    backend: Sequence[str] | None,
-    _scope: Sequence[str],
-) -> Decision:
-    return decide(params, Platform.current(device), settings, backend)
 
 
 def given_lengths(of: Request) -> tuple[Given, Given]:

@@ -12,14 +12,14 @@ from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import dense_strides, from_rows, to_rows
 from attn_dispatch.core.params import AttentionParams
-from attn_dispatch.core.request import Request, Trained
+from attn_dispatch.core.request import Trained
 from attn_dispatch.ops import passes, schema
-from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.plans import call_of, plan_for
 from attn_dispatch.ops.schema import Context
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.scope import Scope, ScopeMemory, scoped_names
 from attn_dispatch.selection.selector import decide
-from attn_dispatch.selection.settings import Settings, current_settings
+from attn_dispatch.selection.settings import current_settings
 
 _IN_THE_NOTE = -1
 
@@ -41,10 +41,9 @@ _notes: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 def forward(*arguments: Any) -> tuple[Tensor, ...]:
     request, context = schema.unpack(arguments)
-    settings, caller = current_settings(), ScopeMemory.of(context.caller)
-    call = _call(request, context, settings)
     with _scope(context):
-        decision = select(call, request.backend, settings, caller)
+        plan, _ = plan_for(request, Trained(*context.trained), ScopeMemory.of(context.caller))
+    call, decision = _for_op(plan.call_for(request), context), plan.decision
     name = cast(str, decision.backend)
     out, lse, rng_state, max_logit, *_ = passes.forward(name, call)
 
@@ -66,7 +65,8 @@ def backward(
 ) -> tuple[Tensor, ...]:
     request, context = schema.unpack(arguments)
     settings, qkv_format = current_settings(), request.qkv_format
-    call, note = _call(request, context, settings), _notes.get(lse.untyped_storage())
+    call = _for_op(call_of(request, Trained(*context.trained), settings), context)
+    note = _notes.get(lse.untyped_storage())
     if note and note.backward_backend and note.trained == tuple(context.trained):
         call, name = call._replace(params=note.params), note.backward_backend
     else:
@@ -88,8 +88,7 @@ def backward(
     )
 
 
-def _call(request: Request, context: Context, settings: Settings) -> Call:
-    call = describe(request, Trained(*context.trained), settings)
+def _for_op(call: Call, context: Context) -> Call:
     # Compiled code refills its buffers with no version bump, so nothing may be kept of a mask.
     hidden = None if call.hidden is None else call.hidden.detach()
     return call._replace(hidden=hidden, seed=context.seed)

@@ -1,23 +1,25 @@
-"""Making a `Call` again from a request of the same form, without checking it again."""
+"""A request's form, and making a `Call` from another request of that form without checking it."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn, strided
 
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Request
 
-# A request is q, k and v, then optional tensors (its extras), then options, then the backend.
+# A request is q, k and v, then optional tensors (its extras), then options.
 _EXTRAS, _OPTIONS = map(Request._fields.index, ("bias", "max_seqlen_q"))
-_WINDOW = Request._fields.index("window_size") - _OPTIONS
 _MASK = Request._fields.index("attention_mask") - _EXTRAS
-_NO_EXTRAS = [type(None)] * (_OPTIONS - _EXTRAS)
-_PLAIN_TYPES = {type(None), bool, int, float, str}
-_FIRST_EXTRA = Call._fields.index("bias")
+_NO_EXTRAS = (type(None),) * (_OPTIONS - _EXTRAS)
+_FIRST_EXTRA_OF_CALL = Call._fields.index("bias")
+_OPTION_TYPES = {type(None), bool, int, float, str}
+_TENSOR_TYPES = {Tensor, nn.Parameter}
+_ALIGNMENT = 16
+"""Kernels treat an address that is a multiple of this differently."""
 
 
 class _Source(NamedTuple):
@@ -48,34 +50,48 @@ class Recipe(NamedTuple):
         return Call._make(values)
 
 
-def form_of(request: Request) -> Hashable | None:
-    """All that the checks look at, but for values in tensors. None if it cannot be told cheaply."""
+def form_of(request: Request) -> tuple[Hashable | None, list[int]]:
+    """All that checks and launches go by but the values in tensors, and those tensors' addresses.
+
+    The form is None if it cannot be told cheaply. q, k and v are dense, and on one device.
+    """
     q, k, v = request[:3]
-    options = _options(request)
-    # The types keep True from passing for 1.
-    types = tuple(map(type, options))
-    if not _PLAIN_TYPES.issuperset(types):
-        return None
-    form = q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, types, *options
-    if list(map(type, request[_EXTRAS:_OPTIONS])) == _NO_EXTRAS:
-        return form
-    forms, addresses = [], []
-    for at, x in enumerate(_extras(request)):
-        if x is None:
-            continue
-        if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
-            return None
-        is_trained = x.requires_grad and torch.is_grad_enabled()
-        is_aligned = x.storage_offset() % 4 == 0
-        forms.append((at, x.shape, x.stride(), x.dtype, x.device, is_trained, is_aligned))
-        addresses.append(x.data_ptr())
-    return None if 0 in addresses else (form, *forms, *map(addresses.index, addresses))
+    types, options = tuple(map(type, request)), request[_OPTIONS:]  # types keep True apart from 1
+    if not _OPTION_TYPES.issuperset(types[_OPTIONS:]):
+        options = _spelt_out(options)
+    if not (options and _TENSOR_TYPES.issuperset(types[:3])):
+        return None, []
+    a, b, c = addresses = [q.data_ptr(), k.data_ptr(), v.data_ptr()]
+    form: tuple[Any, ...] = (
+        (types, options, q.device),
+        (q.shape, q.stride(), q.dtype, a % _ALIGNMENT, a == b),
+        (k.shape, k.stride(), k.dtype, b % _ALIGNMENT, b == c),
+        (v.shape, v.stride(), v.dtype, c % _ALIGNMENT, c == a),
+    )
+    if types[_EXTRAS:_OPTIONS] != _NO_EXTRAS:
+        for at, x in enumerate(_extras(request)):
+            if x is None:
+                continue
+            if type(x) not in _TENSOR_TYPES or x.is_nested or x.layout != strided:
+                return None, []
+            addresses.append(address := x.data_ptr())
+            is_trained = x.requires_grad and torch.is_grad_enabled()
+            place = x.device, address % _ALIGNMENT, addresses.index(address)
+            form += ((at, x.shape, x.stride(), x.dtype, is_trained, place),)
+    return None if 0 in addresses else form, addresses
+
+
+def tensors_of(request: Request) -> list[Tensor]:
+    """In the order of `form_of`'s addresses."""
+    return [x for x in (*request[:3], *_extras(request)) if x is not None]
 
 
 def recipe_of(call: Call, request: Request) -> Recipe | None:
-    """None if a tensor of the call had to be computed."""
+    """None if the call depends on values in tensors, or one of its tensors had to be computed."""
+    if _read_values(call, request):
+        return None
     extras, sources = _extras(request), dict[int, _Source]()
-    for field, tensor in enumerate(call[_FIRST_EXTRA:], _FIRST_EXTRA):
+    for field, tensor in enumerate(call[_FIRST_EXTRA_OF_CALL:], _FIRST_EXTRA_OF_CALL):
         if not isinstance(tensor, Tensor):
             continue
         origins = [at for at, x in enumerate(extras) if x is not None and _is_view(tensor, x)]
@@ -88,19 +104,36 @@ def recipe_of(call: Call, request: Request) -> Recipe | None:
     return Recipe(call.params, call.scale, tuple(sources.values()))
 
 
-def _options(request: Request) -> tuple[Any, ...]:
-    options, window = request[_OPTIONS:-1], request.window_size
-    if isinstance(window, (tuple, list)) and len(window) == 2:
-        return *options[:_WINDOW], *options[_WINDOW + 1 :], *window
-    return options
+def _spelt_out(options: Any) -> Any:
+    """With a window or a list of backends hashable. Empty if any option is of an unusual type."""
+    options = list(options)
+    for at, option in enumerate(options):
+        if type(option) in _OPTION_TYPES:
+            continue
+        if type(option) not in (tuple, list):
+            return ()
+        options[at] = tuple(option), (types := tuple(map(type, option)))
+        if not _OPTION_TYPES.issuperset(types):
+            return ()
+    return tuple(options)
 
 
 def _extras(request: Request) -> tuple[Any, ...]:
-    """The optional tensors, with a pair of masks at the end."""
+    """With a pair of masks at the end."""
     extras, mask = request[_EXTRAS:_OPTIONS], request.attention_mask
     if isinstance(mask, (tuple, list)) and len(mask) == 2:
         return *extras[:_MASK], None, *extras[_MASK + 1 :], *mask
     return extras
+
+
+def _read_values(call: Call, request: Request) -> bool:
+    """Whether the checks looked at lengths, or took a maximum from them."""
+    if call.q.is_cpu:
+        return call.params.has_seqlens
+    packed_keys = call.starts_kv is not None and request.cu_seqlens_kv is not None
+    return (call.starts_q is not None and request.max_seqlen_q is None) or (
+        packed_keys and request.max_seqlen_kv is None
+    )
 
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:

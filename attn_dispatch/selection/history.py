@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 
 _FREE_SHAPES = 8
-_FEW_QUERIES = 15
-_CALLS_TO_EARN_A_PLAN = 1000
+FEW_QUERIES = 15
+CALLS_TO_EARN_A_PLAN = 1000
 _MAX_COUNTED_SHAPES = 4096
 
 
@@ -26,17 +26,17 @@ def forget_shapes() -> None:
     _shapes_of.cache_clear()
 
 
-def seqlens_vary(q: torch.Size, k: torch.Size) -> bool:
+def seqlens_vary(q: torch.Size, k: torch.Size, calls: int = 1) -> bool:
     """False for the first few sizes that a kind of layer sees, and for any that it sees often."""
     # Decode steps count apart, or they would use up the free shapes of the prompts.
-    is_step = q[1] <= _FEW_QUERIES and q[1] < k[1]
+    is_step = q[1] <= FEW_QUERIES and q[1] < k[1]
     shapes, sizes = _shapes_of(q[2], k[2], q[3], is_step), (q[0], q[1], k[1])
     if sizes in shapes.steady:
         return False
     if len(shapes.calls) >= _MAX_COUNTED_SHAPES:
         shapes.calls.clear()
-    shapes.calls[sizes] += 1
-    earned = shapes.calls[sizes] >= _CALLS_TO_EARN_A_PLAN
+    shapes.calls[sizes] += calls
+    earned = shapes.calls[sizes] >= CALLS_TO_EARN_A_PLAN
     if len(shapes.steady) < (_MAX_COUNTED_SHAPES if earned else _FREE_SHAPES):
         shapes.steady.add(sizes)
         return False

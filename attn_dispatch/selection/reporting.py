@@ -57,7 +57,7 @@ def warn_if_slow(decision: Decision, params: AttentionParams) -> None:
     if explanation not in _warned:
         _warned.add(explanation)
         message = f"This large attention call runs on the slow path.\n{explanation}"
-        warnings.warn(message, SlowPathWarning, stacklevel=7)
+        warnings.warn(message, SlowPathWarning, stacklevel=8)
 
 
 def _describe(traits: Traits) -> str:

@@ -23,10 +23,13 @@ _KEPT = 4096
 _ALIGNMENT = 16
 """Triton compiles another kernel for an address that is no multiple of this."""
 _SCRATCH_ALIGNMENT = 512
+_NO_HOOKS = None, None, None
 
 
 class _Launch(NamedTuple):
-    run: Callable[..., None]
+    kernel: Any
+    """Compiled."""
+    grid: tuple[int, ...]
     arguments: list[Any]
 
 
@@ -44,7 +47,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) ->
     compiled = kernel[grid](*arguments, **named)
     if _thread.launches is not None and 0 not in grid:
         rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
-        _thread.launches.append(_Launch(compiled[(*grid, 1, 1)[:3]], [*arguments, *rest]))
+        _thread.launches.append(_Launch(compiled, (*grid, 1, 1)[:3], [*arguments, *rest]))
 
 
 def room(tensor: Tensor) -> Tensor:
@@ -55,13 +58,13 @@ def room(tensor: Tensor) -> Tensor:
 
 
 def replayed(form: Hashable, inputs: Sequence[Any], run: Callable[[], R]) -> R:
-    """The result of `run`, which is None or a named tuple.
+    """The result of `run`, which is None, a tensor or a named tuple.
 
     `inputs` are tensors or None, the first a tensor. With `form`, their sizes, strides and dtypes
     must settle all that `run` does.
     """
     first = inputs[0]
-    if not first.is_cuda or _thread.launches is not None or triton.knobs.runtime.interpret:
+    if not first.is_cuda or _thread.launches is not None:
         return run()
     addresses = [x.data_ptr() for x in inputs if x is not None]
     key = (
@@ -75,7 +78,16 @@ def replayed(form: Hashable, inputs: Sequence[Any], run: Callable[[], R]) -> R:
         return replay(first, addresses)
     if key in _replays:
         return run()
+    if len(_replays) >= _KEPT:
+        forget_replays()
+    result, _replays[key] = record([x for x in inputs if x is not None], run)
+    return result
 
+
+def record(inputs: Sequence[Tensor], run: Callable[[], R]) -> tuple[R, "_Replay | None"]:
+    """The result of `run`, and what repeats it given the first input and all inputs' addresses."""
+    if triton.knobs.runtime.interpret:
+        return run(), None
     launches: list[_Launch] = []
     rooms: list[Tensor] = []
     _thread.launches, _thread.rooms = launches, rooms
@@ -83,13 +95,10 @@ def replayed(form: Hashable, inputs: Sequence[Any], run: Callable[[], R]) -> R:
         result = run()
     finally:
         _thread.launches, _thread.rooms = None, []
-    if len(_replays) >= _KEPT:
-        forget_replays()
     try:
-        _replays[key] = _Replay(addresses, rooms, launches, result)
+        return result, _Replay([x.data_ptr() for x in inputs], rooms, launches, result)
     except _UnknownTensorError:
-        _replays[key] = None
-    return result
+        return result, None
 
 
 def forget_replays() -> None:
@@ -109,11 +118,12 @@ class _Replay:
     def __init__(
         self, addresses: list[int], rooms: list[Tensor], launches: list[_Launch], result: Any
     ) -> None:
-        results = {at: x for at, x in enumerate(result or ()) if isinstance(x, Tensor)}
-        if not set(map(id, results.values())) <= set(map(id, rooms)):
+        fields = result if isinstance(result, tuple) else (result,)
+        results = {at: x for at, x in enumerate(fields) if isinstance(x, Tensor)}
+        if not set(map(_extent, results.values())) <= set(map(_extent, rooms)):
             raise _UnknownTensorError
-        self._kind = type(result)
-        self._fields = [None if at in results else x for at, x in enumerate(result or ())]
+        self._assemble = getattr(type(result), "_make", itemgetter(0))
+        self._fields = [None if at in results else x for at, x in enumerate(fields)]
         self._results = [(at, x.shape, x.stride(), x.dtype) for at, x in results.items()]
 
         known = [*addresses, *(x.data_ptr() for x in results.values())]
@@ -133,7 +143,9 @@ class _Replay:
             self._constants.append(value)
             return len(known) + len(self._constants) - 1
 
-        self._launches = [(run, itemgetter(*map(place, values))) for run, values in launches]
+        self._launches = [
+            (kernel, grid, itemgetter(*map(place, values))) for kernel, grid, values in launches
+        ]
         self._tuples = [itemgetter(*parts) for parts in reversed(tuples)]
 
     def __call__(self, like: Tensor, values: list[Any]) -> Any:
@@ -148,14 +160,20 @@ class _Replay:
         values += [start + offset for offset in self._offsets]
         values += self._constants
         values += [pick(values) for pick in self._tuples]
-        stream = triton.runtime.driver.active.get_current_stream(like.get_device())
-        for run, pick in self._launches:
-            run(*pick(values), stream=stream)
-        return self._kind._make(fields) if fields else None
+        stream = torch._C._cuda_getCurrentRawStream(like.get_device())
+        for kernel, grid, pick in self._launches:
+            kernel.run(
+                *grid, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *pick(values)
+            )
+        return self._assemble(fields)
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.nbytes
 
 
 def _tensors_in(launches: list[_Launch]) -> list[Tensor]:
-    arguments = (x if isinstance(x, tuple) else (x,) for _, values in launches for x in values)
+    arguments = (x if isinstance(x, tuple) else (x,) for *_, values in launches for x in values)
     return [x for x in chain.from_iterable(arguments) if isinstance(x, Tensor)]
 
 

@@ -61,8 +61,13 @@ class Cache:
         steps = torch.arange(count, device=self.k.device).expand(self.batch_size, count)
         return steps + (first[:, None] if isinstance(first, Tensor) else first)
 
-    def as_arguments(self, lengths: int | Tensor, leftpad: Tensor | None) -> dict[str, Any]:
-        """Those of `attention()` that read the cache in place."""
+    def as_arguments(
+        self, lengths: int | Tensor, leftpad: Tensor | None, masks_unused: bool
+    ) -> dict[str, Any]:
+        """Those of `attention()` that read the cache in place.
+
+        flash-attn allows NaN in unused rows. Only backends that allow it too take a mask.
+        """
         k, v, width, seqlens = self.k, self.v, self.capacity, None
         if self.table is None and k.size(0) > self.batch_size:
             k, v = k[: self.batch_size], v[: self.batch_size]
@@ -77,6 +82,8 @@ class Cache:
             self._check_per_sequence("cache_leftpad", leftpad)
             check_range("cache_leftpad", leftpad, self.capacity, "it is a position in the cache")
             arguments["attention_mask"] = self.positions(0, width) < leftpad[:, None]
+        elif masks_unused and seqlens is not None:
+            arguments["attention_mask"] = self.positions(0, width) >= seqlens[:, None]
         return arguments
 
     def write(self, positions: Tensor, k: Tensor, v: Tensor) -> None:

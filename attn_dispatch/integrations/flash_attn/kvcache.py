@@ -15,7 +15,9 @@ from attn_dispatch.integrations.flash_attn.cache import Cache, check_range
 from attn_dispatch.integrations.flash_attn.options import Options, without_autocast
 from attn_dispatch.nn.rope import rotate
 from attn_dispatch.ops.compiling import is_traced, outside_graphs
-from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.plans import plan_for
+from attn_dispatch.selection.history import FEW_QUERIES
+from attn_dispatch.selection.scope import scoped_names
 from attn_dispatch.selection.settings import current_settings
 
 
@@ -72,7 +74,8 @@ def flash_attn_with_kvcache(
             rotary = _Rotary(rotary_cos, rotary_sin, rotary_interleaved, cache)
             steps = q.size(1) if _is_ordered(options, cache.capacity) else 1
             q, k = rotary.turn(q, lengths, steps), rotary.turn(k, lengths, new)
-        stored = cache.as_arguments(lengths + new if new else lengths, cache_leftpad)
+        ends = lengths + new if new else lengths
+        stored = cache.as_arguments(ends, cache_leftpad, _may_meet_vendor_kernel(q))
         request = options.request(q, return_lse=return_softmax_lse, **stored)
         if k is not None and v is not None:
             if not is_traced():
@@ -114,8 +117,15 @@ def _is_ordered(options: Options, capacity: int) -> bool:
     return options.causal or any(0 <= side < capacity for side in sides)
 
 
+def _may_meet_vendor_kernel(q: Tensor) -> bool:
+    """Unasked, that is. Shorter steps are routed to `triton`."""
+    if not q.is_cuda or q.size(1) <= FEW_QUERIES or scoped_names():
+        return False
+    return is_traced() or not current_settings().forced
+
+
 @outside_graphs
 def _raise_if_refused(request: Request) -> None:
     """All that `attention()` does short of running a kernel."""
-    request, settings = prepared(request), current_settings()
-    select(describe(request, trained_in(request), settings), None, settings, None)
+    request = prepared(request)
+    plan_for(request, trained_in(request), None)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from attn_dispatch.core.errors import warn
 from attn_dispatch.core.layout import unexpanded
-from attn_dispatch.core.mask import OPEN
 from attn_dispatch.functional import attention
 from attn_dispatch.integrations.transformers import documents
 from attn_dispatch.integrations.transformers.structure import NAME, Structure
@@ -44,15 +43,16 @@ def attention_forward(
         structure = _structure_of(module, structure, kwargs)
     structure = _with_documents(structure, query, bias is not None, kwargs)
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if (keys := structure.used_keys(key.size(2))) < key.size(2):
-        k, v, bias = k[:, :keys], v[:, :keys], None if bias is None else bias[..., :keys]
-    if is_packed := "qkv_format" in structure.arguments:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    q, k, v, stored = query, key, value, key.shape[2]
+    if (keys := structure.used_keys(stored)) < stored:
+        k, v, bias = k[:, :, :keys], v[:, :, :keys], None if bias is None else bias[..., :keys]
+    if is_packed := "cu_seqlens_q" in structure.arguments:
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     out = attention(
         q,
         k,
         v,
+        qkv_format="thd" if is_packed else "bhsd",
         bias=bias,
         alibi_slopes=alibi_slopes,
         softcap=softcap or None,
@@ -62,7 +62,8 @@ def attention_forward(
         deterministic=kwargs.get("deterministic") or None,
         **structure.arguments,
     )
-    return (out.unflatten(0, (query.size(0), -1)) if is_packed else out).contiguous(), None
+    out = out.unflatten(0, (query.size(0), -1)) if is_packed else out.transpose(1, 2)
+    return out.contiguous(), None
 
 
 def _structure_of(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]) -> Structure:
@@ -70,8 +71,9 @@ def _structure_of(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]
     if mask is None:
         is_causal, size = kwargs.get("is_causal"), kwargs.get("sliding_window")
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        reach = size - 1 if size else OPEN
-        return Structure({"window_size": (reach, 0 if is_causal else reach)})
+        mask_type = "causal_bottom_right" if is_causal else "no_mask"
+        window = (size - 1, size - 1) if size else None
+        return Structure({"attn_mask_type": mask_type, "window_size": window})
     if mask.is_floating_point():
         return Structure({})
     return Structure({"attention_mask": unexpanded(mask)[(None,) * (4 - mask.dim())] == 0})

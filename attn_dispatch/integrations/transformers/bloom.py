@@ -43,8 +43,7 @@ class BloomAttention(modeling_bloom.BloomAttention):
 
 def _has_plain_distances(mask: Any) -> bool:
     """BLOOM's own term for each key skips padding, and is a distance only behind the query."""
-    is_unmasked = isinstance(mask, Structure) and mask.mask is None
-    return is_unmasked and mask.arguments["window_size"][1] == 0
+    return isinstance(mask, Structure) and mask.mask is None and mask.is_causal
 
 
 def swap_bloom_attention(model: M) -> M:

@@ -63,7 +63,7 @@ def as_packed(
 ) -> Structure:
     """With these sequences in place of any padding."""
     return structure.but(
-        qkv_format="thd",
+        attn_mask_type="causal_bottom_right" if structure.is_causal else "no_mask",
         bottom_right_diagonal=True,
         attention_mask=None,
         seqlens_kv=None,

@@ -52,7 +52,11 @@ def mask_structure(
     is_causal, is_free = window[1] == 0, window == (OPEN, OPEN)
     # A static cache's step gets compiled, so it must look the same at every length.
     is_static = is_causal and q_length == 1 and not hints.get("allow_is_causal_skip", True)
-    arguments: dict[str, Any] = {"window_size": window, "bottom_right_diagonal": not is_square}
+    arguments: dict[str, Any] = {"bottom_right_diagonal": not is_square}
+    if window[0] != OPEN:
+        arguments["window_size"] = window
+    if is_causal:
+        arguments["attn_mask_type"] = "causal" if is_square else "causal_bottom_right"
     stored = kv_length
     if is_causal and (is_static or not is_known):
         arguments["seqlens_kv"] = torch.zeros(batch_size, dtype=torch.int32, device=device) + used

@@ -32,6 +32,10 @@ class Structure:
         """The positions that the first layer was given, and what it made of them."""
 
     @property
+    def is_causal(self) -> bool:
+        return "causal" in self.arguments.get("attn_mask_type", "")
+
+    @property
     def mask(self) -> Tensor | None:
         """True means hidden: [b, skv] for padding, or with four axes."""
         return self.arguments.get("attention_mask")
