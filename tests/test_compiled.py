@@ -368,3 +368,9 @@ def test_a_captured_training_step_follows_offsets_changed_in_place(backend, devi
     arguments["cu_seqlens_q"].copy_(int32([0, 30, 30, 170]))
     graph.replay()
     assert_acceptable(Reference(arguments, grad).compare(results))
+
+
+def test_use_backend_as_a_decorator_in_a_full_graph(graphs, ran):
+    attend = use_backend("unfused")(lambda q: attention(q, q, q))
+    torch.compile(lambda q: attend(q) + 1, backend="aot_eager", fullgraph=True)(qkv()["q"])
+    assert ran == [("unfused", "forward")]

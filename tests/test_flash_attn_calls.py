@@ -302,7 +302,8 @@ def test_rows_that_were_never_written_are_ignored(backend, device, place, querie
         arguments[name][:, 10:] = torch.nan
     expected, *_ = expected_of(arguments)
     assert_near([flash_attn_with_kvcache(**arguments)], [expected])
-    assert device == "cpu" or last_decision().backend == "triton"
+    if device == "cuda" and torch.is_tensor(arguments["cache_seqlens"]):
+        assert last_decision().backend == "triton"
 
 
 @every_place

@@ -1,6 +1,7 @@
 """A call of a known form skips the checks and the launch's Python, and must not be the worse."""
 
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -109,6 +110,28 @@ def test_lengths_that_are_seen_often_become_steady(monkeypatch, calls):
     for _ in range(6):
         attention(**qkv())
     assert [call.params.varying_seqlens for call in calls] == [True] * 3 + [False] * 3
+
+
+def test_a_recording_follows_inputs_results_and_scratch(monkeypatch):
+    pytest.importorskip("triton")
+    from attn_dispatch.backends.triton import replay
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "stream", raising=False)
+    kernel, (x, y) = MagicMock(arg_names=["view", "out", "scratch", "size"]), torch.ones(2, 4)
+
+    def run(source):
+        out, scratch = replay.room(torch.empty(4)), replay.room(torch.empty(8))
+        replay.launch(kernel, (2,), (source, 1), out, (scratch, scratch[2:]), size=7)
+        return out
+
+    assert replay.record([x], lambda: run(x.clone()))[1] is None
+    assert replay.record([x], lambda: run(x) + 1)[1] is None
+    out = replay.record([x], lambda: run(x))[1](y, [y.data_ptr()])
+    launched = kernel[0].return_value.run.call_args.args
+    view, address, (scratch, within), size = launched[-4:]
+    assert launched[:4] == (2, 1, 1, "stream")
+    assert (view, address, within - scratch, size) == ((y.data_ptr(), 1), out.data_ptr(), 8, 7)
 
 
 def on_triton(arguments):

@@ -10,7 +10,8 @@ from transformers import masking_utils
 
 from attn_dispatch import NoBackendError, use_backend
 from attn_dispatch.integrations.transformers import swap_bloom_attention
-from tests.helpers import targets
+from attn_dispatch.integrations.transformers.steps import Step
+from tests.helpers import on_gpus, targets
 from tests.small_models import WINDOW, assert_same, batch, logits_and_gradients, twins
 
 DECODERS = ("llama", "mistral", "gemma2", "gpt_oss", "bloom")
@@ -71,6 +72,28 @@ def test_greedy_tokens(backend, device, name, cache, calls):
         assert_same_tokens(models, inputs, cache_implementation=cache, disable_compile=True)
     assert len(calls) == 3 * 8 * 2
     assert all(call.hidden is None for call in calls)
+
+
+@on_gpus(None)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+def test_later_layers_repeat_a_decode_step(backend, device, name, cache, monkeypatch):
+    changes = {"n_layer": 4, "scale_attn_by_inverse_layer_idx": True} if name == "gpt2" else {}
+    model = twins(name, device, **changes or {"num_hidden_layers": 4})[0].bfloat16()
+    options = GREEDY | {"cache_implementation": cache, "disable_compile": True}
+    repeats, repeated = [], Step.repeated
+
+    def spy(*arguments):
+        repeats.append((out := repeated(*arguments)) is not None)
+        return out
+
+    for padding in ("none", "left"):
+        inputs, logits = batch(padding, device), []
+        for way in (spy, lambda *_: None):
+            monkeypatch.setattr(Step, "repeated", way)
+            logits.append(torch.stack(model.generate(**inputs, **options).logits))
+        assert torch.equal(*logits)
+    assert sum(repeats) == 2 * 7 * {"llama": 3, "gemma2": 2, "gpt2": 0}[name]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

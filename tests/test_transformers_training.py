@@ -1,112 +1,21 @@
-"""Training transformers models: packed batches, autocast, recomputes, LoRA and compilers."""
+"""Training transformers models: autocast, recomputes, adapters and compilers."""
 
 import copy
-from itertools import accumulate
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers as hf
 
+from attn_dispatch import use_backend
 from attn_dispatch.bench import models
-from attn_dispatch.integrations.transformers import documents
-from tests.helpers import int32, targets
-from tests.small_models import VOCABULARY, assert_same, batch, logits_and_gradients, twins
-
-ROWS = ((7, 1, 1, 3), (2, 10))
-SPELLINGS = {
-    "defaults": {},
-    "no_cache": {"use_cache": False},
-    "all_ones": {"attention_mask": torch.ones(2, 12, dtype=torch.long), "use_cache": False},
-    "offsets": {"cu_seq_lens_q": ..., "cu_seq_lens_k": ..., "max_length_q": 10, "max_length_k": 10},
-}
-
-
-def packed_batch(rows=ROWS, device="cpu", spelling="defaults"):
-    positions = torch.tensor([[at for length in row for at in range(length)] for row in rows])
-    inputs = {"input_ids": torch.randint(3, VOCABULARY, positions.shape), "position_ids": positions}
-    for name, value in SPELLINGS[spelling].items():
-        inputs[name] = int32([0, *accumulate(sum(rows, ()))]) if value is ... else value
-    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
-
-
-def each_alone(model, ids, lengths):
-    def run():
-        alone = [model(document[None]).logits[0] for document in ids.flatten().split(lengths)]
-        return hf.modeling_outputs.CausalLMOutput(logits=torch.cat(alone).view(*ids.shape, -1))
-
-    return logits_and_gradients(model, {}, run=run)
-
-
-def assert_documents_are_apart(ours, eager, inputs, rows=ROWS, run=None):
-    expected = each_alone(eager, inputs["input_ids"], sum(rows, ()))
-    assert_same(logits_and_gradients(ours, inputs, run=run), expected)
-
-
-@targets(None)
-@pytest.mark.parametrize("spelling", SPELLINGS)
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", "gpt2"])
-def test_each_document_gives_what_it_gives_alone(backend, device, name, spelling, calls):
-    assert_documents_are_apart(*twins(name, device), packed_batch(ROWS, device, spelling))
-    assert [(call.params.qkv_format, call.params.batch_size) for call in calls] == [("thd", 6)] * 2
-
-
-@pytest.mark.parametrize("name", ["bert", "modernbert"])
-def test_documents_in_an_encoder(name):
-    assert_documents_are_apart(*twins(name), packed_batch(spelling="offsets"))
-
-
-@pytest.mark.parametrize("name", ["mistral", "gemma2"])
-def test_the_flattening_collator(name):
-    collate = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    inputs = collate([{"input_ids": list(range(3, 3 + length))} for length in (9, 1, 4)])
-    assert_documents_are_apart(*twins(name), inputs, [(9, 1, 4)])
-
-
-@pytest.mark.parametrize("spelling", ["defaults", "no_cache", "all_ones"])
-def test_documents_are_found_once_per_forward(spelling, monkeypatch):
-    found, offsets = [], documents._offsets
-    monkeypatch.setattr(documents, "_offsets", lambda x: found.append(x) or offsets(x))
-    ours, _ = twins("llama", num_hidden_layers=3)
-    if spelling != "defaults":
-        ours.train().gradient_checkpointing_enable()
-    logits_and_gradients(ours, packed_batch(spelling=spelling))
-    assert len(found) == 1
-
-
-@pytest.mark.parametrize("has_offsets", [False, True])
-@pytest.mark.parametrize(
-    ("mask", "is_dense"),
-    [
-        ([1, 1, 1, 1, 1, 1, 1, 0, 0], False),
-        ([0, 0, 1, 1, 1, 1, 1, 1, 1], False),
-        ([0, 1, 1, 1, 0, 1, 1, 1, 0], False),
-        ([1, 0, 1, 1, 1, 1, 0, 1, 1], True),
-    ],
+from tests.helpers import targets
+from tests.packed_batches import (
+    ROWS,
+    assert_documents_are_apart,
+    packed_batch,
 )
-def test_documents_with_padding(mask, is_dense, has_offsets, calls):
-    (ours, eager), mask = twins("llama"), torch.tensor([mask])
-    positions = torch.zeros_like(mask).masked_scatter(
-        mask == 1, int32([0, 1, 2, 0, 1, 2, 3]).long()
-    )
-    ids, count = torch.randint(3, VOCABULARY, (1, 9)), int(mask.sum())
-    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-    if has_offsets:
-        inputs["cu_seq_lens_q"] = int32([0, int(mask[0].nonzero()[3]), 9])
-    expected = each_alone(eager, ids[mask == 1], (3, count - 3))
-    assert_same(logits_and_gradients(ours, inputs, mask), expected)
-    assert [call.hidden is not None for call in calls] == [is_dense] * 2
-
-
-@pytest.mark.parametrize("spelling", ["no_cache", "offsets"])
-def test_documents_under_a_mask_without_structure(spelling):
-    rows = ((5, 3, 2, 2), (10, 2))  # each starts with a chunk, or ends within one
-    assert_documents_are_apart(*twins("llama4_text"), packed_batch(rows, "cpu", spelling), rows)
-
-
-@pytest.mark.parametrize("positions", [[4, 5, 9, 10, 30, 31], [0, 1, 2, 2, 2, 3]])
-def test_positions_that_skip_or_stay_start_no_document(positions):
-    inputs = {"input_ids": batch(length=6)["input_ids"], "position_ids": torch.tensor([positions])}
-    assert_same(*(logits_and_gradients(model, inputs) for model in twins("llama")))
+from tests.small_models import assert_same, batch, logits_and_gradients, twins
 
 
 @targets(None)
@@ -135,6 +44,20 @@ def test_a_recompute_repeats_documents_and_dropout(backend, device, reentrant, c
         results.append(logits_and_gradients(model, inputs))
     assert_same(*results)
     assert [call.params.attention_dropout for call in calls] == [0.3] * 6
+
+
+@targets("unfused")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_keeps_its_backend(backend, device, reentrant, ran):
+    model, ids = twins("llama", device)[0].train(), batch("none", device)["input_ids"]
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with use_backend(backend):
+        loss = model(ids, labels=ids).loss
+    with ThreadPoolExecutor() as other_thread:
+        other_thread.submit(twins("llama", device)[0], ids).result()
+    ran.clear()
+    loss.backward()
+    assert ran == [(backend, "forward"), (backend, "backward")] * 2
 
 
 @pytest.mark.parametrize("method", ["lora", "prefix"])

@@ -15,6 +15,7 @@ from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
 from attn_dispatch.bench.timing import Step, copy_bandwidth, device_ms, host_us, peak_mib
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.functional import attention
+from attn_dispatch.ops.plans import forget_plans
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.history import forget_shapes
 from attn_dispatch.testing.accuracy import DIFFERENTIABLE, evaluate
@@ -63,6 +64,7 @@ def run_workload(
 ) -> list[Result]:
     report_stage("oracle")
     forget_shapes()  # each workload stands for a program of its own
+    forget_plans()
     arguments = workload.arguments(device)
     checker = Checker(workload, arguments)
     results = {name: Result(name) for name in contenders}

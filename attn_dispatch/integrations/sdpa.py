@@ -10,11 +10,8 @@ from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.functional import attend
 from attn_dispatch.integrations import sdpa_arguments as arguments
+from attn_dispatch.integrations.scopes import SCOPES
 from attn_dispatch.integrations.sdpa_arguments import Options, Shape
-from attn_dispatch.selection.scope import ScopeMemory
-
-# Code written for PyTorch gives its checkpoints no context_fn, so a recompute looks here.
-_scopes = ScopeMemory()
 
 
 def scaled_dot_product_attention(
@@ -84,7 +81,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
         softmax_scale=options.scale,
         dropout_p=options.dropout_p,
     )
-    return attend(request, _scopes)
+    return attend(request, SCOPES)
 
 
 def _is_ordinary(q: Shape, k: Shape, v: Shape, leading: Shape) -> bool:

@@ -22,7 +22,7 @@ _KEPT = 4096
 
 
 class Plan:
-    __slots__ = ("_replay", "call_for", "decision", "is_replayable", "uses_left")
+    __slots__ = ("call_for", "decision", "is_replayable", "repeat", "uses_left")
 
     def __init__(self, decision: Decision, call: Call, recipe: Callable[[Request], Call] | None):
         """Without a recipe it serves one call."""
@@ -31,20 +31,20 @@ class Plan:
         self.uses_left = CALLS_TO_EARN_A_PLAN if call.params.varying_seqlens else -1
         """Until its lengths count as steady, which may change the decision."""
         self.is_replayable = recipe is not None and _is_replayable(call, decision)
-        self._replay: Callable[[Tensor, list[int]], Tensor] | None = None
+        self.repeat: Callable[[Tensor, list[int]], Tensor] | None = None
 
     def replay(self, request: Request, addresses: list[int]) -> Tensor:
         """The output alone, straight from the addresses of the request's tensors."""
-        if self._replay is not None:
-            return self._replay(request.q, addresses)
+        if self.repeat is not None:
+            return self.repeat(request.q, addresses)
         from attn_dispatch.backends.triton.replay import record
 
         def run() -> Tensor:
             result = passes.forward("triton", self.call_for(request), needs_lse=False)
             return from_rows(result.out, request.qkv_format)
 
-        out, self._replay = record(tensors_of(request), run)
-        self.is_replayable = self._replay is not None
+        out, self.repeat = record(tensors_of(request), run)
+        self.is_replayable = self.repeat is not None
         return out
 
 

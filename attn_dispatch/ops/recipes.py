@@ -55,19 +55,13 @@ def form_of(request: Request) -> tuple[Hashable | None, list[int]]:
 
     The form is None if it cannot be told cheaply. q, k and v are dense, and on one device.
     """
-    q, k, v = request[:3]
     types, options = tuple(map(type, request)), request[_OPTIONS:]  # types keep True apart from 1
     if not _OPTION_TYPES.issuperset(types[_OPTIONS:]):
         options = _spelt_out(options)
     if not (options and _TENSOR_TYPES.issuperset(types[:3])):
         return None, []
-    a, b, c = addresses = [q.data_ptr(), k.data_ptr(), v.data_ptr()]
-    form: tuple[Any, ...] = (
-        (types, options, q.device),
-        (q.shape, q.stride(), q.dtype, a % _ALIGNMENT, a == b),
-        (k.shape, k.stride(), k.dtype, b % _ALIGNMENT, b == c),
-        (v.shape, v.stride(), v.dtype, c % _ALIGNMENT, c == a),
-    )
+    of_qkv, addresses = form_of_qkv(request.q, request.k, request.v)
+    form: tuple[Any, ...] = types, options, of_qkv
     if types[_EXTRAS:_OPTIONS] != _NO_EXTRAS:
         for at, x in enumerate(_extras(request)):
             if x is None:
@@ -79,6 +73,17 @@ def form_of(request: Request) -> tuple[Hashable | None, list[int]]:
             place = x.device, address % _ALIGNMENT, addresses.index(address)
             form += ((at, x.shape, x.stride(), x.dtype, is_trained, place),)
     return None if 0 in addresses else form, addresses
+
+
+def form_of_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Hashable, list[int]]:
+    a, b, c = addresses = [q.data_ptr(), k.data_ptr(), v.data_ptr()]
+    form = (
+        q.get_device(),
+        q.shape, q.stride(), q.dtype, a % _ALIGNMENT, a == b,
+        k.shape, k.stride(), k.dtype, b % _ALIGNMENT, b == c,
+        v.shape, v.stride(), v.dtype, c % _ALIGNMENT, c == a,
+    )  # fmt: skip
+    return form, addresses
 
 
 def tensors_of(request: Request) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
-from torch._C._autograd import _get_sequence_nr
+from torch._C._autograd import _get_sequence_nr, _top_saved_tensors_default_hooks
 from torch.fx.experimental.sym_node import DynamicInt
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
@@ -48,11 +48,21 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _may_be_recomputed() -> bool:
+    """A checkpoint has hooks for saved tensors, or is an autograd function."""
+    if _top_saved_tensors_default_hooks(True) is not None:
+        return True
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 class Scope(ContextDecorator):
     """Holds no state of its own, so it can be entered again, and by several threads."""
 
     def __init__(self, names: Names) -> None:
         self._names = names
+
+    def _recreate_cm(self) -> "Scope":
+        return Scope(self._names)  # Dynamo enters only a block that it saw being made
 
     def __enter__(self) -> None:
         _thread.stack.append(_Block(self._names, _in_backward()))
@@ -88,8 +98,9 @@ class ScopeMemory:
     def recall(self) -> AbstractContextManager[None]:
         """Enter this around each forward pass. One within a backward pass is a recompute."""
         if not _in_backward():
-            self._seen.add(scoped_names())
-            self._changes = _thread.changes
+            self._seen.add(names := scoped_names())
+            if names or _may_be_recomputed():  # or any other thread's call would displace them
+                self._changes = _thread.changes
             return nullcontext()
         if _thread.stack[-1].opened_in_backward:
             return nullcontext()

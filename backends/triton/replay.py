@@ -9,6 +9,7 @@ its own making is never replayed, and only `launch` may write to a tensor given 
 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,7 @@ _ALIGNMENT = 16
 """Triton compiles another kernel for an address that is no multiple of this."""
 _SCRATCH_ALIGNMENT = 512
 _NO_HOOKS = None, None, None
+"""In place of a launch's metadata and its two hooks, as in Inductor's launches."""
 
 
 class _Launch(NamedTuple):
@@ -135,7 +137,7 @@ class _Replay:
         tuples: list[list[int]] = []
 
         def place(value: Any) -> int:
-            if isinstance(value, tuple):
+            if isinstance(value, tuple) and any(isinstance(part, Tensor) for part in value):
                 tuples.append([place(part) for part in value])
                 return -len(tuples)
             if isinstance(value, Tensor):
@@ -144,7 +146,8 @@ class _Replay:
             return len(known) + len(self._constants) - 1
 
         self._launches = [
-            (kernel, grid, itemgetter(*map(place, values))) for kernel, grid, values in launches
+            (partial(kernel.run, *grid), kernel, itemgetter(*map(place, (*_NO_HOOKS, *values))))
+            for kernel, grid, values in launches
         ]
         self._tuples = [itemgetter(*parts) for parts in reversed(tuples)]
 
@@ -161,10 +164,8 @@ class _Replay:
         values += self._constants
         values += [pick(values) for pick in self._tuples]
         stream = torch._C._cuda_getCurrentRawStream(like.get_device())
-        for kernel, grid, pick in self._launches:
-            kernel.run(
-                *grid, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *pick(values)
-            )
+        for run, kernel, pick in self._launches:
+            run(stream, kernel.function, kernel.packed_metadata, *pick(values))
         return self._assemble(fields)
 
 

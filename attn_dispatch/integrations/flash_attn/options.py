@@ -11,11 +11,8 @@ from attn_dispatch.core.precision import autocast_dtype
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.functional import attend
+from attn_dispatch.integrations.scopes import SCOPES
 from attn_dispatch.nn.te_arguments import te_softcap
-from attn_dispatch.selection.scope import ScopeMemory
-
-# Code written for flash-attn gives its checkpoints no context_fn, so a recompute looks here.
-_scopes = ScopeMemory()
 
 
 class Options(NamedTuple):
@@ -54,7 +51,7 @@ class Options(NamedTuple):
         check_tensor("q", q)
         request = self.request(q, k, v, return_lse=self.return_attn_probs, **layout)
         with without_autocast(q.device):
-            result = attend(request, _scopes)
+            result = attend(request, SCOPES)
         # Without dropout, flash-attn's probabilities are empty too.
         return (*result, q.new_empty(0)) if self.return_attn_probs else result
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.models.bloom import modeling_bloom
 
 from attn_dispatch.integrations.transformers.attention import attention_forward
+from attn_dispatch.integrations.transformers.packing import starts_from_positions
 from attn_dispatch.integrations.transformers.structure import NAME, Structure
 from attn_dispatch.nn.alibi import default_alibi_slopes
 
@@ -46,6 +47,17 @@ def _has_plain_distances(mask: Any) -> bool:
     return isinstance(mask, Structure) and mask.mask is None and mask.is_causal
 
 
+def _refuse_packing(_model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    """BLOOM drops both arguments, so its layers would let the documents see each other."""
+    positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
+    is_packed = kwargs.get("cu_seq_lens_q") is not None
+    if positions is not None and not is_packed:
+        is_token = mask.bool() if mask is not None and mask.shape == positions.shape else None
+        is_packed = bool(starts_from_positions(positions, is_token)[:, 1:].any())
+    if is_packed:
+        raise NotImplementedError("BLOOM cannot keep packed documents apart; pad them instead")
+
+
 def swap_bloom_attention(model: M) -> M:
     """Route a BLOOM model's ALiBi attention through the dispatcher, in place."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
@@ -55,6 +67,9 @@ def swap_bloom_attention(model: M) -> M:
     layers = [x for x in modules if isinstance(x, modeling_bloom.BloomAttention)]
     if any(layer.slow_but_exact and layer.pretraining_tp > 1 for layer in layers):
         raise ValueError("config.slow_but_exact is True; expected False, as sums get reordered")
+    for outer in (x for x in modules if isinstance(x, modeling_bloom.BloomPreTrainedModel)):
+        if _refuse_packing not in outer._forward_pre_hooks.values():
+            outer.register_forward_pre_hook(_refuse_packing, with_kwargs=True)
     for body in bodies:
         body.config._attn_implementation = NAME
     for layer in layers:

@@ -9,27 +9,6 @@ from torch._library.fake_impl import allocate_size
 from attn_dispatch.integrations.transformers.structure import Structure
 
 
-def starts_from_positions(structure: Structure, position_ids: Tensor, batch_size: int) -> Tensor:
-    """[b, s]: True where the position falls, or is back at its lowest. Padding is passed over."""
-    positions = position_ids.expand(batch_size, -1)
-    previous = positions.roll(1, 1)
-    index = torch.arange(positions.size(1), device=positions.device)
-    is_token = _tokens(structure, positions)
-    if is_token is not None:
-        latest = (index * is_token).cummax(1).values
-        previous = positions.gather(1, latest).roll(1, 1)
-        positions = positions.where(is_token, torch.iinfo(positions.dtype).max)
-    starts = (positions < previous) | (positions == positions.amin(1, keepdim=True))
-    if is_token is not None:
-        starts = starts & is_token & (is_token.cumsum(1) > 1)
-    return starts | (index == 0)
-
-
-def starts_from_offsets(cu_seqlens: Tensor, batch_size: int, length: int) -> Tensor:
-    starts = cu_seqlens.new_zeros(batch_size * length + 1, dtype=torch.bool)
-    return starts.index_fill(0, cu_seqlens.long(), True)[:-1].view(batch_size, length)
-
-
 def split_at(structure: Structure, starts: Tensor) -> Structure:
     """With documents that start where `starts` is True, as it is at the start of each row.
 
@@ -40,7 +19,7 @@ def split_at(structure: Structure, starts: Tensor) -> Structure:
         return mask_between(structure, starts)
     if not is_compiling and not starts.is_meta and not starts[:, 1:].any():
         return structure.but()
-    is_token = _tokens(structure, starts)
+    is_token = tokens_in(structure, starts)
     is_dense = structure.mask is not None and structure.mask.dim() == 4
     if is_dense or starts.is_meta or (is_compiling and is_token is not None):
         return mask_between(structure, starts)
@@ -51,7 +30,9 @@ def split_at(structure: Structure, starts: Tensor) -> Structure:
             return mask_between(structure, starts)
         starts = starts | changes
     offsets, longest = _offsets(starts.flatten())
-    return as_packed(structure, offsets, None, longest.size(0), None)
+    packed = as_packed(structure, offsets, None, longest.size(0), None)
+    packed.unsplit = structure.but(), starts
+    return packed
 
 
 def as_packed(
@@ -82,7 +63,7 @@ def mask_between(structure: Structure, starts: Tensor) -> Structure:
     return structure.but(attention_mask=hidden)
 
 
-def _tokens(structure: Structure, like: Tensor) -> Tensor | None:
+def tokens_in(structure: Structure, like: Tensor) -> Tensor | None:
     """[b, s], False for padding. In a dense mask that is a token which does not see itself."""
     mask, lengths = structure.mask, structure.lengths
     if lengths is not None:

@@ -37,9 +37,7 @@ def mask_structure(
         q_offset = int(q_offset)
     window = _window(mask_function, hints)
     used: Any = q_offset - kv_offset + q_length
-    is_known = not isinstance(used, Tensor)
-    is_square = is_known and bool(used == q_length > 1)
-
+    is_square = not isinstance(used, Tensor) and bool(used == q_length > 1)
     if window is None or not _fits(window, used, kv_length):
         hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
@@ -49,35 +47,36 @@ def mask_structure(
         may_pack = is_square and kv_length == q_length
         return Structure({"attention_mask": ~unexpanded(visible)}, may_pack=may_pack)
 
+    arguments, stored = _band(window, is_square), kv_length
     is_causal, is_free = window[1] == 0, window == (OPEN, OPEN)
+    is_plain = hints.get("allow_is_causal_skip", True)
     # A static cache's step gets compiled, so it must look the same at every length.
-    is_static = is_causal and q_length == 1 and not hints.get("allow_is_causal_skip", True)
-    arguments: dict[str, Any] = {"bottom_right_diagonal": not is_square}
-    if window[0] != OPEN:
-        arguments["window_size"] = window
-    if is_causal:
-        arguments["attn_mask_type"] = "causal" if is_square else "causal_bottom_right"
-    stored = kv_length
-    if is_causal and (is_static or not is_known):
+    if is_causal and (isinstance(used, Tensor) or (q_length == 1 and not is_plain)):
         arguments["seqlens_kv"] = torch.zeros(batch_size, dtype=torch.int32, device=device) + used
-    elif is_causal and used < kv_length:
+    elif is_causal:
         kv_length = used
-
     if attention_mask is not None:
         tokens: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        tokens = tokens[:, kv_offset : kv_offset + kv_length]
-        if "seqlens_kv" in arguments or is_tracing(tokens):
-            arguments["attention_mask"] = ~tokens.bool()
-        else:
-            arguments |= _padding(tokens.bool(), takes_lengths=is_square or is_free)
+        tokens = tokens[:, kv_offset : kv_offset + kv_length].bool()
+        may_wait = "seqlens_kv" not in arguments and not is_tracing(tokens)
+        arguments |= _padding(tokens, may_wait, takes_lengths=is_square or is_free)
     keys = None if is_free else Keys(stored, kv_length)
     structure = Structure(arguments, keys, may_pack=is_square and kv_length == q_length)
 
-    has_more_rules = mask_function.__code__ is _AND_MASKS and not hints.get("allow_is_causal_skip")
-    if is_causal and has_more_rules and structure.may_pack and attention_mask is None:
-        starts = _document_starts(mask_function, batch_size, q_length, device)
-        return split_at(structure, starts)
+    has_documents = is_causal and mask_function.__code__ is _AND_MASKS and not is_plain
+    if has_documents and structure.may_pack and attention_mask is None:
+        return split_at(structure, _document_starts(mask_function, batch_size, q_length, device))
     return structure
+
+
+def _band(window: tuple[int, int], is_square: bool) -> dict[str, Any]:
+    """A square's is aligned top left, where the keys' lengths do not move it."""
+    arguments: dict[str, Any] = {"bottom_right_diagonal": not is_square}
+    if window[0] != OPEN:
+        arguments["window_size"] = window
+    if window[1] == 0:
+        arguments["attn_mask_type"] = "causal" if is_square else "causal_bottom_right"
+    return arguments
 
 
 def _window(rule: Rule, hints: dict[str, Any]) -> tuple[int, int] | None:
@@ -107,14 +106,14 @@ def _fits(window: tuple[int, int], used: int | Tensor, keys: int) -> bool:
     return window[1] == OPEN or (not isinstance(used, Tensor) and used == keys)
 
 
-def _padding(tokens: Tensor, takes_lengths: bool) -> dict[str, Tensor]:
-    """Waits for the device, as the vendors' kernels take no padding, or lengths, but no mask.
+def _padding(tokens: Tensor, may_wait: bool, takes_lengths: bool) -> dict[str, Tensor]:
+    """It is worth waiting for the device: the vendors' kernels take lengths, but no mask.
 
     Only keys are hidden, so padded queries get the answer that eager attention gives them.
     """
-    if tokens.all():
+    if may_wait and tokens.all():
         return {}
-    if takes_lengths and not (tokens[:, 1:] > tokens[:, :-1]).any():
+    if may_wait and takes_lengths and not (tokens[:, 1:] > tokens[:, :-1]).any():
         return {"seqlens_kv": tokens.sum(1, dtype=torch.int32)}
     return {"attention_mask": ~tokens}
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from attn_dispatch.integrations.transformers.steps import Step
+
 NAME = "attn_dispatch"
 
 
@@ -28,8 +30,11 @@ class Structure:
         """None if it fits any number of keys."""
         self.may_pack = may_pack
         """Queries and keys are the same tokens, and nobody has looked for documents among them."""
-        self.packed: tuple[Tensor, Structure] | None = None
-        """The positions that the first layer was given, and what it made of them."""
+        self.packed: dict[bool, tuple[Tensor, Structure]] = {}
+        """Without a bias and with one: a layer's positions or offsets, and what it made of them."""
+        self.unsplit: tuple[Structure, Tensor] | None = None
+        """If it was split into documents: what it was before, and where they start."""
+        self.step: Step | None = None
 
     @property
     def is_causal(self) -> bool:
@@ -62,7 +67,9 @@ class Structure:
         moved = {name: x.to(device) for name, x in self.arguments.items() if isinstance(x, Tensor)}
         if all(tensor is self.arguments[name] for name, tensor in moved.items()):
             return self
-        return Structure({**self.arguments, **moved}, self.keys, self.may_pack)
+        copy = Structure({**self.arguments, **moved}, self.keys, self.may_pack)
+        copy.unsplit = self.unsplit and (self.unsplit[0].to(device), self.unsplit[1].to(device))
+        return copy
 
     # A model with attention code of its own would add the mask to its scores, or index it.
     @classmethod

@@ -1,0 +1,87 @@
+"""Packing, as a layer's own arguments tell it.
+
+The mask function hears of documents only if there is no cache and no `attention_mask`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attn_dispatch.integrations.transformers import documents
+from attn_dispatch.integrations.transformers.structure import Structure
+
+_WITH_OFFSETS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def with_documents(
+    structure: Structure, module: nn.Module, q: Tensor, k: Tensor, bias: Any, kwargs: dict[str, Any]
+) -> Structure:
+    """q and k are [b, s, h, d]. The first layer's answer is kept for the others."""
+    has_bias = bias is not None
+    if has_bias and structure.unsplit is not None:
+        structure = documents.mask_between(*structure.unsplit)  # a bias spans the whole row
+    offsets, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    if offsets is not None and not _are_own_offsets(structure, module, q.size(1) == k.size(1)):
+        offsets = None
+    if offsets is None and not (structure.may_pack and positions is not None):
+        return structure
+    source: Any = positions if offsets is None else offsets
+    if (known := structure.packed.get(has_bias)) is not None and known[0] is source:
+        return known[1]
+
+    # A compiled layer without a cache may be checkpointed, and then must change no object.
+    is_compiled_training = torch.compiler.is_compiling() and torch.is_grad_enabled()
+    may_keep = not is_compiled_training or bool(kwargs.get("use_cache"))
+    is_masked = has_bias or structure.mask is not None or structure.lengths is not None
+    if offsets is not None and not is_masked:
+        packed = documents.as_packed(structure, offsets, *(kwargs.get(x) for x in _WITH_OFFSETS))
+    elif (starts := _starts(structure, offsets, source, *q.shape[:2])) is None:
+        packed = structure.but()
+    elif has_bias or not may_keep:
+        packed = documents.mask_between(structure, starts)
+    else:
+        packed = documents.split_at(structure, starts)
+    if may_keep:
+        structure.packed[has_bias] = source, packed
+    return packed
+
+
+def starts_from_positions(positions: Tensor, is_token: Tensor | None = None) -> Tensor:
+    """[b, s]: True at the start of each row, and wherever its position is back at the lowest.
+
+    A row whose positions fall or stay in any other way is one document. Padding is passed over.
+    """
+    index = torch.arange(positions.size(1), device=positions.device)
+    if is_token is None:
+        previous, follows, lowest = positions, index > 0, positions.amin(1, keepdim=True)
+    else:
+        previous = positions.gather(1, (index * is_token).cummax(1).values)
+        follows = is_token & (is_token.cumsum(1) > 1)
+        lowest = positions.where(is_token, positions.amax()).amin(1, keepdim=True)
+    rises, is_lowest = follows & (positions > previous.roll(1, 1)), positions == lowest
+    is_packed = (rises | is_lowest | ~follows).all(1, keepdim=True) & rises.any(1, keepdim=True)
+    return (is_packed & follows & is_lowest) | (index == 0)
+
+
+def _starts(
+    structure: Structure, offsets: Tensor | None, positions: Tensor, batch_size: int, length: int
+) -> Tensor | None:
+    if offsets is not None:
+        starts = offsets.new_zeros(batch_size * length + 1, dtype=torch.bool)
+        return starts.index_fill(0, offsets.long(), True)[:-1].view(batch_size, length)
+    if positions.shape not in ((1, length), (batch_size, length)):
+        return None  # those of a grid, say
+    positions = positions.expand(batch_size, length)
+    return starts_from_positions(positions, documents.tokens_in(structure, positions))
+
+
+def _are_own_offsets(structure: Structure, module: nn.Module, is_square: bool) -> bool:
+    """Models hand the text's offsets on to cross-attention, and to towers for images or sound."""
+    if structure.is_causal:
+        if structure.keys is not None and not is_square:
+            raise NotImplementedError("cu_seq_lens_q cannot be applied to keys from a cache")
+        return True
+    config = getattr(module, "config", None)
+    reads_text = hasattr(config, "vocab_size") and not hasattr(config, "num_mel_bins")
+    return is_square and (config is None or reads_text)
