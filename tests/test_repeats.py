@@ -127,7 +127,9 @@ def test_a_recording_follows_inputs_results_and_scratch(monkeypatch):
 
     assert replay.record([x], lambda: run(x.clone()))[1] is None
     assert replay.record([x], lambda: run(x) + 1)[1] is None
-    out = replay.record([x], lambda: run(x))[1](y, [y.data_ptr()])
+    addresses = [y.data_ptr()]
+    out = replay.record([x], lambda: run(x))[1](y, addresses)
+    assert addresses == [y.data_ptr()]
     launched = kernel[0].return_value.run.call_args.args
     view, address, (scratch, within), size = launched[-4:]
     assert launched[:4] == (2, 1, 1, "stream")

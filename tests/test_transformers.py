@@ -89,11 +89,11 @@ def test_later_layers_repeat_a_decode_step(backend, device, name, cache, monkeyp
 
     for padding in ("none", "left"):
         inputs, logits = batch(padding, device), []
-        for way in (spy, lambda *_: None):
+        for way in (spy, lambda *_: None, spy):  # with new plans, then with known ones
             monkeypatch.setattr(Step, "repeated", way)
             logits.append(torch.stack(model.generate(**inputs, **options).logits))
-        assert torch.equal(*logits)
-    assert sum(repeats) == 2 * 7 * {"llama": 3, "gemma2": 2, "gpt2": 0}[name]
+        assert all(torch.equal(x, logits[1]) for x in logits)
+    assert sum(repeats) == 4 * 7 * {"llama": 3, "gemma2": 2, "gpt2": 0}[name]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

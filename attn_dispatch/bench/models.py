@@ -63,7 +63,7 @@ def training(model: Any, lengths: tuple[int, ...]) -> Step:
 
 
 def generation(model: Any, lengths: tuple[int, ...], cache: str = "dynamic") -> Step:
-    """Prompts of these lengths, padded on the left. The step returns its first logits."""
+    """Prompts of these lengths, padded on the left. The step returns its last logits."""
     ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)))
     mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
     generate = partial(
@@ -74,11 +74,17 @@ def generation(model: Any, lengths: tuple[int, ...], cache: str = "dynamic") -> 
         do_sample=False,
         eos_token_id=None,
         pad_token_id=0,
+        logits_processor=[_same_token_each_time],
         cache_implementation=cache,
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return lambda: generate().logits[0]
+    return lambda: generate().logits[-1]
+
+
+def _same_token_each_time(_ids: Tensor, scores: Tensor) -> Tensor:
+    """Random weights leave near ties, on which the two runs would part."""
+    return torch.zeros_like(scores)
 
 
 class Case(NamedTuple):

@@ -151,8 +151,9 @@ class _Replay:
         ]
         self._tuples = [itemgetter(*parts) for parts in reversed(tuples)]
 
-    def __call__(self, like: Tensor, values: list[Any]) -> Any:
+    def __call__(self, like: Tensor, addresses: Sequence[int]) -> Any:
         fields: list[Any] = self._fields.copy()
+        values: list[Any] = [*addresses]
         for at, shape, strides, dtype in self._results:
             fields[at] = tensor = like.new_empty_strided(shape, strides, dtype=dtype)
             values.append(tensor.data_ptr())
