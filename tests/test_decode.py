@@ -22,17 +22,16 @@ from tests.fences import forward_between_fences, wrong_offsets
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
-pytestmark = [pytest.mark.gpu] if HAS_GPU else []
+pytestmark = [pytest.mark.usefixtures("_no_replays"), *[pytest.mark.gpu] * HAS_GPU]
 
 
 @pytest.fixture
-def plans(monkeypatch, _no_shortcuts):
+def plans(monkeypatch):
     """The plan of each launch. Even the shortest sequences are cut."""
     made, plan_for = [], splits.plan_for
     monkeypatch.setattr(splits, "plan_for", lambda *args: made.append(plan_for(*args)) or made[-1])
     for name, value in {"_MIN_KEYS": 1, "_MIN_KEYS_PER_ROW": 0, "_FEW_KEYS": 0}.items():
         monkeypatch.setattr(splits, name, value)
-    monkeypatch.setattr("attn_dispatch.backends.triton.backend.replayed", lambda *args: args[-1]())
     return made
 
 

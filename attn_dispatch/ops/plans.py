@@ -1,7 +1,7 @@
 """What is kept of a call, so that the next of its form needs no checks and no selection."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from attn_dispatch.selection.reporting import note_decision
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
 from attn_dispatch.selection.settings import Settings, current_settings
 
+if TYPE_CHECKING:
+    from attn_dispatch.backends.triton.replay import Replay
+
 _KEPT = 4096
 
 
@@ -31,7 +34,7 @@ class Plan:
         self.uses_left = CALLS_TO_EARN_A_PLAN if call.params.varying_seqlens else -1
         """Until its lengths count as steady, which may change the decision."""
         self.is_replayable = recipe is not None and _is_replayable(call, decision)
-        self.repeat: Callable[[Tensor, list[int]], Tensor] | None = None
+        self.repeat: Replay | None = None
 
     def replay(self, request: Request, addresses: list[int]) -> Tensor:
         """The output alone, straight from the addresses of the request's tensors."""

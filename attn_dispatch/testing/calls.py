@@ -1,18 +1,18 @@
 """Looking behind `attention()`: the `Call` that it made, and the backends that it chose."""
 
 from typing import Any
-from unittest.mock import patch
 
 from attn_dispatch import functional
 from attn_dispatch.core.call import Call
-from attn_dispatch.ops.autograd import run
+from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.ops.plans import plan_for
 
 
 def call_of(backend: str = "unfused", **arguments: Any) -> Call:
-    """Runs `attention()` once on `backend`, and gives the checked call that it was handed."""
-    with patch.object(functional, "run", wraps=run) as spy:
-        functional.attention(**arguments, backend=backend)
-    return spy.call_args.args[0]
+    """The checked call that `attention()` would hand to `backend`."""
+    request = functional.prepared(Request(**arguments, backend=backend))
+    call = plan_for(request, trained_in(request), None)[0].call_for(request)
+    return call._replace(seed=draw_seed(call.q.device)) if request.dropout_p else call
 
 
 def latest_backends() -> tuple[str, ...]:

@@ -42,7 +42,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_replays: dict[Hashable, "_Replay | None"] = {}
+_replays: dict[Hashable, "Replay | None"] = {}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
@@ -86,7 +86,7 @@ def replayed(form: Hashable, inputs: Sequence[Any], run: Callable[[], R]) -> R:
     return result
 
 
-def record(inputs: Sequence[Tensor], run: Callable[[], R]) -> tuple[R, "_Replay | None"]:
+def record(inputs: Sequence[Tensor], run: Callable[[], R]) -> tuple[R, "Replay | None"]:
     """The result of `run`, and what repeats it given the first input and all inputs' addresses."""
     if triton.knobs.runtime.interpret:
         return run(), None
@@ -98,7 +98,7 @@ def record(inputs: Sequence[Tensor], run: Callable[[], R]) -> tuple[R, "_Replay 
     finally:
         _thread.launches, _thread.rooms = None, []
     try:
-        return result, _Replay([x.data_ptr() for x in inputs], rooms, launches, result)
+        return result, Replay([x.data_ptr() for x in inputs], rooms, launches, result)
     except _UnknownTensorError:
         return result, None
 
@@ -111,7 +111,7 @@ class _UnknownTensorError(Exception):
     pass
 
 
-class _Replay:
+class Replay:
     """Picks each argument from one list: addresses, then constants, then tuples of those.
 
     The addresses are the inputs', the results', and those in one allocation for all other room.
@@ -151,16 +151,21 @@ class _Replay:
         ]
         self._tuples = [itemgetter(*parts) for parts in reversed(tuples)]
 
-    def __call__(self, like: Tensor, addresses: Sequence[int]) -> Any:
+    def empty_scratch(self, like: Tensor) -> Tensor | None:
+        """Replays that never overlap can share one."""
+        size = self._scratch_bytes
+        return like.new_empty(size, dtype=torch.uint8) if size else None
+
+    def __call__(
+        self, like: Tensor, addresses: Sequence[int], scratch: Tensor | None = None
+    ) -> Any:
         fields: list[Any] = self._fields.copy()
         values: list[Any] = [*addresses]
         for at, shape, strides, dtype in self._results:
             fields[at] = tensor = like.new_empty_strided(shape, strides, dtype=dtype)
             values.append(tensor.data_ptr())
-        start = 0
-        if self._scratch_bytes:
-            scratch = like.new_empty(self._scratch_bytes, dtype=torch.uint8)
-            start = scratch.data_ptr()
+        scratch = self.empty_scratch(like) if scratch is None else scratch
+        start = 0 if scratch is None else scratch.data_ptr()
         values += [start + offset for offset in self._offsets]
         values += self._constants
         values += [pick(values) for pick in self._tuples]

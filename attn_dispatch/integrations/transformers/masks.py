@@ -57,9 +57,10 @@ def mask_structure(
         kv_length = used
     if attention_mask is not None:
         tokens: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        tokens = tokens[:, kv_offset : kv_offset + kv_length].bool()
+        if tokens.size(1) != kv_length:
+            tokens = tokens[:, kv_offset : kv_offset + kv_length]
         may_wait = "seqlens_kv" not in arguments and not is_tracing(tokens)
-        arguments |= _padding(tokens, may_wait, takes_lengths=is_square or is_free)
+        arguments |= _padding(tokens.bool(), may_wait, takes_lengths=is_square or is_free)
     keys = None if is_free else Keys(stored, kv_length)
     structure = Structure(arguments, keys, may_pack=is_square and kv_length == q_length)
 

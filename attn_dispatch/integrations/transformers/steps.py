@@ -22,8 +22,9 @@ class Step(NamedTuple):
 
     form: Hashable
     decision: Decision
-    repeat: Callable[[Tensor, list[int]], Tensor]
+    repeat: Callable[..., Tensor]
     addresses_of_mask: list[int]
+    scratch: Tensor | None
 
     def repeated(self, qkv: QKV, options: Hashable) -> Tensor | None:
         """None for a layer that is not like the first."""
@@ -31,7 +32,7 @@ class Step(NamedTuple):
         if (form, options, scoped_names()) != self.form:
             return None
         note_decision(self.decision)
-        return self.repeat(qkv[0], addresses + self.addresses_of_mask)
+        return self.repeat(qkv[0], addresses + self.addresses_of_mask, self.scratch)
 
 
 def first_step(request: Request, qkv: QKV, options: Hashable) -> tuple[Tensor, Step | None]:
@@ -44,4 +45,5 @@ def first_step(request: Request, qkv: QKV, options: Hashable) -> tuple[Tensor, S
     out, (form, own) = plan.replay(request, addresses), form_of_qkv(*qkv)
     if plan.repeat is None or own != addresses[:3] or not out.is_contiguous():
         return out, None
-    return out, Step((form, options, scoped_names()), plan.decision, plan.repeat, addresses[3:])
+    form, scratch = (form, options, scoped_names()), plan.repeat.empty_scratch(out)
+    return out, Step(form, plan.decision, plan.repeat, addresses[3:], scratch)
