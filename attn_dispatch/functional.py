@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import from_rows
@@ -167,6 +168,9 @@ def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
             plan, addresses = plan_for(request, trained_in(request), caller)
     if plan.is_replayable:
         return plan.replay(request, addresses)
+    # A recompute must save what its forward pass saved, and the two may get different plans.
+    if plan.direct is not None and _top_saved_tensors_default_hooks(True) is None:
+        return plan.direct(request.q, request.k, request.v)
     call, decision = plan.call_for(request), plan.decision
     if call.params.attention_dropout:
         call = call._replace(seed=draw_seed(call.q.device))

@@ -47,6 +47,10 @@ class Gradients(NamedTuple):
     """
 
 
+Direct = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From q, k and v to the output, with a backward pass of its own."""
+
+
 class Backend(NamedTuple):
     forward: Callable[[Call], Forward]
     backward: Callable[[Call, Forward, Tensor, Tensor | None], Gradients]
@@ -57,4 +61,9 @@ class Backend(NamedTuple):
     """A library's own objection to a call that the matrix allows.
 
     The answer is kept for all calls with the same traits, so it must not turn on an exact length.
+    """
+    direct: Callable[[Call], Direct | None] = lambda call: None
+    """A cheaper way to run dense calls that differ from this one only in their values.
+
+    It is asked only about calls that have no tensor but q, k and v, and no result but the output.
     """

@@ -10,13 +10,15 @@ from attn_dispatch.core.layout import empty_rows
 _VECTOR = 8  # elements of fp16 or bf16 in a 16-byte access
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """The tensor itself if every head starts on a 16-byte boundary of its own, else a copy."""
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether every head starts on a 16-byte boundary of its own."""
     batch, row, head, last = tensor.stride()
     steps = (batch | row | head) * tensor.itemsize
-    if last == 1 and batch and row and head and not (steps | tensor.data_ptr()) % 16:
-        return tensor
-    return empty_rows(tensor).copy_(tensor)
+    return last == 1 and 0 not in (batch, row, head) and not (steps | tensor.data_ptr()) % 16
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    return tensor if is_aligned(tensor) else empty_rows(tensor).copy_(tensor)
 
 
 def aligned_qkv(call: Call) -> tuple[Tensor, Tensor, Tensor]:

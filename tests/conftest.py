@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from attn_dispatch.ops import passes, plans
+from attn_dispatch.selection import first_calls
 from attn_dispatch.selection.settings import VARIABLES
 
 if not torch.cuda.is_available():
@@ -43,13 +44,16 @@ def pytest_runtest_logfinish():
 def _clean_start(monkeypatch):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("ATTN_DISPATCH_PROFILE", "off")
+    monkeypatch.setattr(first_calls, "_STAND_INS", -1)  # or routing would turn on the tests' order
     torch.manual_seed(0)
     plans.forget_plans()
 
 
 @pytest.fixture
 def _no_shortcuts(monkeypatch):
-    """A replayed call goes past the backend's functions, and so past any spy on them."""
+    """A replayed or direct call goes past the backend's passes, and so past any spy on them."""
+    monkeypatch.setattr(plans, "_direct", lambda *_: None)
     monkeypatch.setattr(plans, "_is_replayable", lambda *_: False)
 
 
@@ -57,6 +61,13 @@ def _no_shortcuts(monkeypatch):
 def _no_replays(monkeypatch, _no_shortcuts):
     """For tests that change how Triton's kernels are launched, which a recording would outlive."""
     monkeypatch.setattr("attn_dispatch.backends.triton.backend.replayed", lambda *args: args[-1]())
+
+
+@pytest.fixture
+def profile(tmp_path, monkeypatch):
+    """The path of the profile in force, which is yet to be written."""
+    monkeypatch.setenv("ATTN_DISPATCH_PROFILE", str(tmp_path / "profile.json"))
+    return tmp_path / "profile.json"
 
 
 @pytest.fixture

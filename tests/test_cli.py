@@ -6,12 +6,13 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from attn_dispatch import Platform, __version__
+from attn_dispatch import Platform, __version__, configs
 from attn_dispatch.backends import registry
 from attn_dispatch.bench.runner import run_workload
-from attn_dispatch.bench.timing import copy_bandwidth
-from attn_dispatch.bench.workloads import Workload, shipped_workloads
+from attn_dispatch.bench.workload_files import find_workloads, shipped_workloads
+from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.cli import app
+from attn_dispatch.core.timing import copy_bandwidth
 
 OWN_SHAPE = "bench --seqlen 128 --heads 4 --kv-heads 2 --repeats 1"
 
@@ -85,6 +86,8 @@ def test_explain_exits_1_without_a_backend():
         ("bench gpt2 --heads 3", "add --seqlen"),
         ("bench --seqlen 1 --page-size 16", "need --inference"),
         ("bench --seqlen 1 --inference --fp8 q", "'kv' or 'qkv'"),
+        ("bench gpt2 --plot chart.docx", "expected a .png"),
+        ("bench gpt2 --plot chart.png --only triton", "must keep both"),
         ("bench --seqlen 0", "--seqlen"),
         ("bench --seqlen 8 --kv-heads 5", "--kv-heads is 5"),
     ],
@@ -142,6 +145,40 @@ def test_each_workload_means_the_same_to_us_and_to_sdpa(name, monkeypatch):
     assert ours.status == "ok", ours.note
     is_beyond_sdpa = workload.softcap or workload.sinks or workload.page_size or workload.fp8
     assert sdpa.status == ("unsupported" if is_beyond_sdpa else "ok"), sdpa.note
+
+
+def test_bench_sums_up_and_draws_a_file_of_workloads(tmp_path):
+    sizes = "seqlen = 64\nheads = 2\nhead_dim = 64\n"
+    (tmp_path / "a.toml").write_text(f"[a]\n{sizes}[b]\n{sizes}batch = 2\n[c]\n{sizes}sinks = true")
+    flags = f"--only dispatcher,peer:sdpa --repeats 1 --plot {tmp_path}/a.svg --json"
+    found = run(f"bench {tmp_path}/a.toml {flags}")
+    first, second, _ = (record["results"][0]["vs_best_peer"] for record in found["workloads"])
+    for summary in found["summaries"]:
+        assert (summary["workloads"], summary["lowest"]) == (2, min(first, second))
+        assert summary["geometric_mean"] == pytest.approx((first * second) ** 0.5)
+    assert len(found["summaries"]) == 2
+    assert f"{first:.2f}x" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ("colour = 1", "[mine] unknown key colour"),
+        ("kv_heads = 3", "[mine] kv_heads is 3"),
+        ("lengths = [4, 2]", "expected 1 lengths"),
+        ("packed = [4, 2]\nbias = true", "packed does not go with bias"),
+        ("page_size = 16", "need train = false"),
+        ("=", "line 5"),
+    ],
+)
+def test_a_malformed_workload_exits_2(tmp_path, fields, words):
+    (tmp_path / "a.toml").write_text(f"[mine]\nseqlen = 8\nheads = 4\nhead_dim = 8\n{fields}")
+    assert words in run(f"bench {tmp_path}/a.toml", exit_code=2)
+
+
+def test_the_odd_workloads_share_no_length_with_the_others():
+    odd = find_workloads([str(configs.ROOT / "odd_workloads.toml")], torch.device("cpu"))
+    assert all(max(workload.packed or workload.rows) % 2 for workload in odd)
 
 
 def test_flops_count_visible_pairs():

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from attn_dispatch import attention, last_decision, quantize_fp8, use_backend
-from attn_dispatch.ops import plans
+from attn_dispatch.core.layout import from_rows
+from attn_dispatch.ops import passes, plans
 from tests.helpers import assert_right, half, int32, on_gpus, packed, qkv, targets
 
 
@@ -84,6 +85,35 @@ def test_tensors_that_were_one_may_part():
     arguments, (first, second) = qkv(), torch.rand(2, 2, 8) < 0.4
     for pair in ((first, first), (first, second), (second, second)):
         assert_right(None, arguments | {"attention_mask": pair, "window_size": (2, 0)})
+
+
+@targets("flash_torch")
+@pytest.mark.parametrize("qkv_format", ["bshd", "sbhd", "bhsd"])
+@pytest.mark.parametrize("mask_type", ["no_mask", "causal"])
+def test_a_plain_call_goes_straight_to_the_kernel(
+    backend, device, qkv_format, mask_type, monkeypatch
+):
+    monkeypatch.setattr(passes, "forward", None)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    for _ in range(2):
+        tensors = qkv(sq=40, hkv=2, dtype=dtype, device=device)
+        arguments = {name: from_rows(x, qkv_format).contiguous() for name, x in tensors.items()}
+        arguments |= {"qkv_format": qkv_format, "attn_mask_type": mask_type}
+        q = arguments["q"]
+        shifted = torch.randn(q.numel() + 1, dtype=dtype, device=device)[1:].view(q.shape)
+        for grad in (None, shifted, shifted[:1, :1].expand(q.shape)):
+            assert_right(backend, arguments, grad)
+            assert last_decision().backend == backend
+
+
+@targets("flash_torch")
+def test_a_plain_call_has_no_second_order_gradients_either(backend, device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    q, k, v = (x.requires_grad_() for x in qkv(dtype=dtype, device=device).values())
+    out = attention(q, k, v, backend=backend)
+    for grad in torch.autograd.grad(out.sum(), (q, k, v), create_graph=True):
+        with pytest.raises(RuntimeError, match="no second-order"):
+            grad.square().sum().backward()
 
 
 def test_what_is_kept_is_bounded(monkeypatch):

@@ -134,6 +134,7 @@ def test_a_librarys_own_refusal_narrows_the_choice(backend, device, monkeypatch)
     assert "not today" in str(decision.rejected[first][0])
 
 
+@pytest.mark.usefixtures("_no_shortcuts")
 def test_a_failing_kernel_is_not_retried(monkeypatch):
     def fail(call):
         raise RuntimeError("launch failed")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from attn_dispatch.backends.flash.shared_name import import_flash4
 from attn_dispatch.bench.workloads import Workload, prefix_docs_visible
 
 Attend = Callable[..., Tensor]
@@ -119,6 +120,7 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
 def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
     require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs", "fp8")
+    import_flash4()
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
     options = {

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.bench.timing import device_ms, peak_mib
 from attn_dispatch.core.request import Request
+from attn_dispatch.core.timing import device_ms, peak_mib
 from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.parallel.attention import attend_across
 from attn_dispatch.parallel.group import ContextGroup

@@ -12,8 +12,8 @@ from attn_dispatch.bench import peers
 from attn_dispatch.bench.checking import Checker
 from attn_dispatch.bench.cudnn_peer import cudnn_graphs
 from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
-from attn_dispatch.bench.timing import Step, copy_bandwidth, device_ms, host_us, peak_mib
 from attn_dispatch.bench.workloads import Workload
+from attn_dispatch.core.timing import Step, copy_bandwidth, device_ms, host_us, peak_mib
 from attn_dispatch.functional import attention
 from attn_dispatch.ops.plans import forget_plans
 from attn_dispatch.selection.decision import NoBackendError
@@ -104,6 +104,8 @@ def _admit(
     try:
         # No oracle knows a kernel's random mask, so the check runs without dropout.
         attend = build(workload.model_copy(update={"dropout": 0.0}), arguments)
+        if name == DISPATCHER:  # a first call may go to a stand-in, and later ones are timed
+            evaluate(attend, checker.inputs, checker.grad_out)
         if faults := checker.faults(attend, is_peer=name in PEERS):
             result.status, result.note = "wrong", "; ".join(map(str, faults))
             return None

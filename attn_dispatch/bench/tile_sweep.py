@@ -15,9 +15,10 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from attn_dispatch.backends.triton import backend
 from attn_dispatch.backends.triton.addressing import tile_width
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
-from attn_dispatch.bench.timing import Step, device_ms
-from attn_dispatch.bench.workloads import Workload, shipped_workloads
+from attn_dispatch.bench.workload_files import shipped_workloads
+from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.timing import Step, device_ms
 from attn_dispatch.testing.calls import call_of
 
 _SHOWN = 6

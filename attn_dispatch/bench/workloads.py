@@ -1,6 +1,6 @@
 """Benchmark workloads, and the `attention()` arguments that each stands for."""
 
-import tomllib
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -9,13 +9,18 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn_dispatch import configs
 from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.nn.alibi import default_alibi_slopes
 from attn_dispatch.selection.conditions import Record
 
 _CPU_BATCH, _CPU_KV_HEADS, _CPU_GROUP, _CPU_SEQLEN = 2, 2, 2, 1024
 _FEW_QUERIES = 16
+_EXCLUDED = {
+    "page_size": ("lengths", "prefix_docs", "bias"),
+    "fp8": ("lengths", "prefix_docs", "bias"),
+    "packed": ("lengths", "cached", "page_size", "prefix_docs", "bias"),
+    "cached": ("lengths",),
+}
 
 
 class Workload(Record):
@@ -65,6 +70,30 @@ class Workload(Record):
     @property
     def is_decoding(self) -> bool:
         return not self.train and self.rows[0] <= _FEW_QUERIES
+
+    def checked(self, spell: Callable[[str], str] = str) -> "Workload":
+        """That its fields fit together. `spell` gives a field's name as the user knows it."""
+        (rows, keys), lengths = self.rows, self.lengths or self.cached
+        if self.heads % (self.kv_heads or self.heads):
+            divisor = f"expected a divisor of {self.heads}"
+            raise ValueError(f"{spell('kv_heads')} is {self.kv_heads}; {divisor}")
+        if self.prefix_docs > rows:
+            raise ValueError(
+                f"{spell('prefix_docs')} is {self.prefix_docs}; expected at most {rows}"
+            )
+        if lengths and (len(lengths) != self.batch or max(lengths) > keys):
+            raise ValueError(f"expected {self.batch} lengths, one per sequence, of at most {keys}")
+        for field, others in _EXCLUDED.items():
+            for other in others:
+                if getattr(self, field) and getattr(self, other):
+                    raise ValueError(f"{spell(field)} does not go with {spell(other)}")
+        for field in ("lengths", "packed", "prefix_docs"):
+            if getattr(self, field) and rows != keys:
+                raise ValueError(f"{spell(field)} needs as many keys as queries")
+        if (self.page_size or self.fp8) and self.train:
+            needed = spell("train = false")
+            raise ValueError(f"{spell('page_size')} and {spell('fp8')} need {needed}")
+        return self
 
     def flops(self) -> float:
         """Of the matrix products over visible pairs; the backward pass counts 2.5 times more."""
@@ -171,8 +200,3 @@ def _in_pages(arguments: dict[str, Any], size: int, generator: torch.Generator) 
 
 def prefix_docs_visible(i: Tensor, j: Tensor, size: int) -> Tensor:
     return (i // size == j // size) & ((j <= i) | (j % size < size // 4))
-
-
-def shipped_workloads() -> dict[str, Workload]:
-    tables = tomllib.loads((configs.ROOT / "workloads.toml").read_text("utf-8"))
-    return {name: Workload(name=name, **table) for name, table in tables.items()}

@@ -10,6 +10,7 @@ from attn_dispatch import __version__
 from attn_dispatch.cli.bench import bench
 from attn_dispatch.cli.explain import explain
 from attn_dispatch.cli.report import report
+from attn_dispatch.cli.tune import tune
 from attn_dispatch.cli.verify import verify
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (report, explain, verify, bench):
+for _command in (report, explain, verify, bench, tune):
     app.command()(_command)
 
 

@@ -2,6 +2,8 @@
 
 import warnings
 from dataclasses import asdict
+from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import torch
@@ -10,7 +12,9 @@ from rich.table import Table
 
 from attn_dispatch.backends import registry
 from attn_dispatch.bench.runner import DISPATCHER, PEERS, Result, run_workload
-from attn_dispatch.bench.workloads import Workload, shipped_workloads
+from attn_dispatch.bench.summary import summaries
+from attn_dispatch.bench.workload_files import find_workloads, shipped_workloads
+from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.cli import common
 from attn_dispatch.cli.common import call_option
 from attn_dispatch.core.errors import SlowPathWarning, check_choice
@@ -18,6 +22,7 @@ from attn_dispatch.core.params import dtype_name
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
 
+_FLAGS = {"lengths": "--padded", "train = false": "--inference"}
 _COLUMNS = {
     "forward_ms": ("fwd ms", ".3f"),
     "total_ms": ("total ms", ".3f"),
@@ -32,7 +37,8 @@ _COLUMNS = {
 def bench(
     context: typer.Context,
     workloads: Annotated[
-        list[str] | None, typer.Argument(help="Names of workloads. By default all of them.")
+        list[str] | None,
+        typer.Argument(help="Names of workloads, or TOML files. By default all names."),
     ] = None,
     only: Annotated[
         str | None,
@@ -40,6 +46,7 @@ def bench(
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs per contender.")] = 15,
     as_json: common.Json = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results into this file.")] = None,
     seqlen: Annotated[
         int | None, call_option("Queries per sequence: times your own shape.", "--seqlen", "-s")
     ] = None,
@@ -74,41 +81,50 @@ def bench(
         shape = {name: x for name, x in context.params.items() if name in Workload.model_fields}
         if seqlen is None:
             _refuse_stray_flags(context, [*shape, "inference", "padded"])
-        chosen = _named(workloads or ([] if seqlen else list(shipped_workloads())), device)
+        chart = plot and _chart(plot, contenders)
+        chosen = find_workloads(workloads or ([] if seqlen else [*shipped_workloads()]), device)
         if seqlen is not None:
             shape["dtype"] = dtype_name(common.parse_dtype(dtype))
-            if (padded or prefix_docs) and seqlen_kv not in (None, seqlen):
-                raise ValueError("--padded and --prefix-docs need as many keys as queries")
-            if prefix_docs > seqlen:
-                raise ValueError(f"--prefix-docs is {prefix_docs}; expected at most {seqlen}")
-            if (page_size or fp8) and (padded or prefix_docs or bias or not inference):
-                raise ValueError("--page-size and --fp8 need --inference, and no padding or mask")
             if padded:
                 shape["lengths"] = [seqlen - seqlen * n // (2 * batch) for n in range(batch)]
-            chosen.append(Workload(name="custom", train=not inference, **shape))
-            if heads % (kv_heads or heads):
-                raise ValueError(f"--kv-heads is {kv_heads}; expected a divisor of {heads}")
+            chosen.append(Workload(name="custom", train=not inference, **shape).checked(_flag))
 
     warnings.simplefilter("ignore", SlowPathWarning)  # the table says as much
-    console, records, failed, timed = common.console(), [], False, False
+    console, runs = common.console(), []
     if not as_json:
         scaled = ", named workloads scaled down" if device.type == "cpu" else ""
         console.print(f"On {platform}{scaled}. Total is forward plus backward, if it trains.\n")
     for number, workload in enumerate(chosen):
         try:
-            results = _run_with_progress(workload, contenders, device, repeats, number, len(chosen))
+            with common.working_on(workload.name, number, len(chosen)) as report_stage:
+                results = run_workload(workload, contenders, device, repeats, report_stage)
         except torch.OutOfMemoryError:
             note = "out of memory: the check needs the fp64 scores of one head, several times over"
             results = [Result(DISPATCHER, "error", note)]
-        failed |= any(result.is_our_failure for result in results)
-        timed |= any(result.status == "ok" for result in results)
-        records.append({"workload": workload.model_dump(), "results": list(map(asdict, results))})
+        runs.append((workload, results))
         if not as_json:
             console.print(_table(workload, results))
+
+    rows = [(workload.name, results) for workload, results in runs]
     if as_json:
-        common.print_json({"platform": common.platform_record(platform), "workloads": records})
-    if failed or not timed:
+        common.print_json(
+            {
+                "platform": common.platform_record(platform),
+                "workloads": [_record(*run) for run in runs],
+                "summaries": [summary._asdict() for summary in summaries(rows)],
+            }
+        )
+    else:
+        console.print(*map(str, summaries(rows)), sep="\n")
+    if chart:
+        chart.draw(rows, str(platform)).savefig(plot, dpi=120)
+    results = [result for _, of_workload in runs for result in of_workload]
+    if any(x.is_our_failure for x in results) or not any(x.status == "ok" for x in results):
         raise typer.Exit(common.FAILED)
+
+
+def _record(workload: Workload, results: list[Result]) -> dict[str, Any]:
+    return {"workload": workload.model_dump(), "results": list(map(asdict, results))}
 
 
 def _contenders(only: str | None) -> list[str]:
@@ -128,34 +144,20 @@ def _refuse_stray_flags(context: Any, names: list[str]) -> None:
             raise ValueError(f"the flag for {name} describes your own shape: add --seqlen")
 
 
-def _named(names: list[str], device: torch.device) -> list[Workload]:
-    shipped = shipped_workloads()
-    for name in names:
-        check_choice("the workload", name, shipped)
-    return [
-        shipped[name].scaled_down() if device.type == "cpu" else shipped[name] for name in names
-    ]
+def _flag(field: str) -> str:
+    return _FLAGS.get(field) or f"--{field.replace('_', '-')}"
 
 
-def _run_with_progress(
-    workload: Workload,
-    contenders: list[str],
-    device: torch.device,
-    repeats: int,
-    done: int,
-    of: int,
-) -> list[Result]:
-    with common.progress() as progress:
-        if progress.disable:
-            typer.echo(f"{done + 1}/{of} {workload.name}", err=True)
-        task = progress.add_task(workload.name, total=of, completed=done)
-        return run_workload(
-            workload,
-            contenders,
-            device,
-            repeats,
-            lambda stage: progress.update(task, description=f"{workload.name}: {stage}"),
-        )
+def _chart(path: Path, contenders: list[str]) -> ModuleType:
+    """Whatever would stop the chart shows before the run."""
+    if DISPATCHER not in contenders or PEERS.keys().isdisjoint(contenders):
+        raise ValueError("--plot compares the dispatcher with peers: --only must keep both")
+    try:
+        from attn_dispatch.bench import chart
+    except ImportError as error:
+        raise ValueError(f"--plot needs matplotlib, the 'plot' extra: {error}") from None
+    chart.check_path(path)
+    return chart
 
 
 def _table(workload: Workload, results: list[Result]) -> Table:

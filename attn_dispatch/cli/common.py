@@ -2,15 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import torch
 import typer
 from pydantic import ValidationError
 from rich import box
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
@@ -59,11 +60,14 @@ def usage_errors() -> Iterator[None]:
         yield
     except ValidationError as error:
         flags = [f"--{e['loc'][0]}".replace("_", "-") + f": {e['msg']}" for e in error.errors()]
-        typer.echo(f"Error: {'; '.join(flags)}", err=True)
-        raise typer.Exit(BAD_USAGE) from None
+        fail("; ".join(flags), BAD_USAGE)
     except ValueError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(BAD_USAGE) from None
+        fail(str(error), BAD_USAGE)
+
+
+def fail(message: str, code: int = FAILED) -> NoReturn:
+    typer.echo(f"Error: {message}", err=True)
+    raise typer.Exit(code)
 
 
 def parse_dtype(name: str) -> torch.dtype:
@@ -102,6 +106,16 @@ def progress() -> Progress:
         redirect_stdout=sys.stdout.isatty(),
         disable=not errors.is_terminal,
     )
+
+
+@contextmanager
+def working_on(name: str, done: int, of: int) -> Iterator[Callable[[str], None]]:
+    """Shows one item of several, and gives a function that names its current stage."""
+    with progress() as shown:
+        if shown.disable:
+            typer.echo(f"{done + 1}/{of} {name}", err=True)
+        task = shown.add_task(escape(name), total=of, completed=done)
+        yield lambda stage: shown.update(task, description=escape(f"{name}: {stage}"))
 
 
 def new_table(title: str, *columns: str) -> Table:

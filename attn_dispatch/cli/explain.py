@@ -115,6 +115,7 @@ def _record(decision: Decision) -> dict[str, Any]:
         "backend": decision.backend,
         "backward_backend": decision.backward_backend,
         "why": decision.why,
+        "decided_by": decision.decided_by,
         "context_parallel": decision.context_parallel,
         "available": decision.available,
         "rejected": {
@@ -137,4 +138,5 @@ def _print(decision: Decision) -> None:
         table.add_row(name, verdict, style="green" if chosen else None)
     for name, reasons in decision.rejected.items():
         table.add_row(name, "rejected", "\n".join(map(str, reasons)))
-    common.console().print(decision.summary(), table)
+    source = f"\nDecided by: {decision.decided_by}" if decision.backend else ""
+    common.console().print(decision.summary() + source, table)

@@ -11,6 +11,8 @@ from torch import SymInt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+NO_SECOND_ORDER = "attn_dispatch.attention has no second-order gradients"
+
 
 class SlowPathWarning(UserWarning):
     """A large GPU call runs on `unfused` because no fused kernel may serve it."""

@@ -8,10 +8,9 @@ from torch.autograd import forward_ad
 
 from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.errors import NO_SECOND_ORDER
 from attn_dispatch.core.request import Request
 from attn_dispatch.ops import passes
-
-NO_SECOND_ORDER = "attn_dispatch.attention has no second-order gradients"
 
 
 def run(call: Call, backend: str, backward_backend: str) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -1,6 +1,5 @@
-"""From a request to a checked `Call`, and to the decision on it."""
+"""From a request to a checked `Call`."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -13,12 +12,7 @@ from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.sequences import Given, resolve_layout
-from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import seqlens_vary
-from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.reporting import note_decision, warn_if_slow
-from attn_dispatch.selection.scope import ScopeMemory
-from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import Settings
 
 _params = lru_cache(maxsize=1024)(AttentionParams)
@@ -113,19 +107,6 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
     )
 
 
-def select(
-    call: Call, backend: str | Sequence[str] | None, settings: Settings, caller: ScopeMemory | None
-) -> Decision:
-    """Decide for a forward pass, and let the user know."""
-    decision = decide(call.params, Platform.current(call.q.device), settings, backend)
-    note_decision(decision)
-    if caller is not None:
-        caller.decision = decision
-    if call.q.is_cuda:
-        warn_if_slow(decision, call.params)
-    return decision
-
-
 def given_lengths(of: Request) -> tuple[Given, Given]:
     return (
         Given("q", of.seqlens_q, of.cu_seqlens_q, of.cu_seqlens_q_padded, of.max_seqlen_q),
@@ -133,12 +114,17 @@ def given_lengths(of: Request) -> tuple[Given, Given]:
     )
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether work on it goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _is_per_head(descale: Tensor | None) -> bool:
     return descale is not None and descale.numel() > 1
 
 
 def _can_sync(q: Tensor) -> bool:
-    return not q.is_meta and not (q.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (q.is_meta or is_captured(q))
 
 
 def _spell_shape(bias: Tensor) -> str:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.errors import NO_SECOND_ORDER
 from attn_dispatch.core.precision import cast_operand
 from attn_dispatch.core.request import CAST, TRAINABLE, Request
 from attn_dispatch.ops import op_fakes, op_kernels, schema
-from attn_dispatch.ops.autograd import NO_SECOND_ORDER
 
 _rules = torch.library.Library("attn_dispatch", "FRAGMENT")
 

@@ -14,6 +14,7 @@ from attn_dispatch.core.layout import dense_strides, from_rows, to_rows
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Trained
 from attn_dispatch.ops import passes, schema
+from attn_dispatch.ops.describe import is_captured
 from attn_dispatch.ops.plans import call_of, plan_for
 from attn_dispatch.ops.schema import Context
 from attn_dispatch.selection.platform import Platform
@@ -72,7 +73,7 @@ def backward(
     else:
         backend = (rng_state.numel() and _dropout_backend(rng_state, note)) or request.backend
         with _scope(context):
-            decision = decide(call.params, Platform.current(out.device), settings, backend)
+            decision = decide(call.params, Platform.current(out.device), settings, backend, "call")
         name = cast(str, decision.backward_backend)
     saved = Forward(to_rows(out, qkv_format), lse, _unpacked_state(name, rng_state, note))
     grads = passes.backward(name, call, saved, to_rows(grad_out, qkv_format), grad_lse)
@@ -108,7 +109,7 @@ def _dropout_backend(rng_state: Tensor, note: _Note | None) -> str | None:
     """Only the backend that drew a mask can repeat it, whatever the overrides say by now."""
     if note is not None:
         return note.backend
-    if rng_state.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_captured(rng_state):
         return None
     return registry.names()[int(rng_state[-1])]
 

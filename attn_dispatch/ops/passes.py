@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.backends import registry
-from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.ops import row_bias, sinks
@@ -59,6 +59,17 @@ def kernel_gradients(
         return Gradients(
             _resize(dq, dim_qk), _resize(dk, dim_qk), _resize(dv, dim_v), grad_bias, deltas
         )
+
+
+def direct(name: str, call: Call) -> Direct | None:
+    """Only for a call that needs none of the extensions above."""
+    params, backend, dims = call.params, registry.load(name), (call.q.size(3), call.v.size(3))
+    has_more_tensors = sum(isinstance(value, Tensor) for value in call) > 3
+    has_more_results = params.return_lse or params.return_max_logit
+    if has_more_tensors or has_more_results or params.attention_dropout or _has_no_scores(call):
+        return None
+    is_as_given = backend.head_dims(*dims) == dims and not _is_elsewhere(call.q)
+    return backend.direct(call) if is_as_given else None
 
 
 def on_device(tensor: Tensor) -> AbstractContextManager[object]:

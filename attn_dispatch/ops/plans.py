@@ -1,17 +1,19 @@
 """What is kept of a call, so that the next of its form needs no checks and no selection."""
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends.contract import Direct
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import from_rows
+from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.ops import passes
-from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.describe import describe
 from attn_dispatch.ops.recipes import form_of, recipe_of, tensors_of
+from attn_dispatch.ops.select import is_provisional, select
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import CALLS_TO_EARN_A_PLAN, seqlens_vary
 from attn_dispatch.selection.reporting import note_decision
@@ -25,7 +27,7 @@ _KEPT = 4096
 
 
 class Plan:
-    __slots__ = ("call_for", "decision", "is_replayable", "repeat", "uses_left")
+    __slots__ = ("call_for", "decision", "direct", "is_replayable", "repeat", "uses_left")
 
     def __init__(self, decision: Decision, call: Call, recipe: Callable[[Request], Call] | None):
         """Without a recipe it serves one call."""
@@ -35,6 +37,8 @@ class Plan:
         """Until its lengths count as steady, which may change the decision."""
         self.is_replayable = recipe is not None and _is_replayable(call, decision)
         self.repeat: Replay | None = None
+        self.direct = _direct(call, decision) if recipe else None
+        """It takes the request's own q, k and v."""
 
     def replay(self, request: Request, addresses: list[int]) -> Tensor:
         """The output alone, straight from the addresses of the request's tensors."""
@@ -72,7 +76,8 @@ def plan_for(
 
     call = describe(request, trained, settings)
     decision = select(call, request.backend, settings, caller)
-    recipe = None if key is None else recipe_of(call, request)
+    may_be_kept = key is not None and not is_provisional(decision, call, settings)
+    recipe = recipe_of(call, request) if may_be_kept else None
     plan = Plan(decision, call, recipe and recipe.call_for)
     if recipe is not None:
         if len(_plans) >= _KEPT:
@@ -101,6 +106,16 @@ def _key(request: Request, trained: Trained, settings: Settings) -> tuple[Any, l
     current = torch._C._cuda_getDevice() if is_cuda else None
     deterministic = torch._C._get_deterministic_algorithms()
     return (form, trained, settings, scoped_names(), deterministic, current), addresses
+
+
+def _direct(call: Call, decision: Decision) -> Direct | None:
+    name, axes = cast(str, decision.backend), call.params.qkv_format
+    attend = passes.direct(name, call) if decision.backward_backend in (None, name) else None
+    if attend is None or axes == "bshd":
+        return attend
+    return lambda q, k, v: from_rows(
+        attend(to_rows(q, axes), to_rows(k, axes), to_rows(v, axes)), axes
+    )
 
 
 def _is_replayable(call: Call, decision: Decision) -> bool:

@@ -14,7 +14,8 @@ from attn_dispatch.core.request import Request, draw_seed, trained_in
 from attn_dispatch.functional import asked_for, attend, prepared
 from attn_dispatch.ops.autograd import run
 from attn_dispatch.ops.compiling import always_recomputed, is_traced, outside_graphs
-from attn_dispatch.ops.describe import describe, select
+from attn_dispatch.ops.describe import describe
+from attn_dispatch.ops.select import select
 from attn_dispatch.parallel.agreement import agreement
 from attn_dispatch.parallel.blockwise import Plan, run_blockwise
 from attn_dispatch.parallel.group import ContextGroup, CPGroup, as_context_group

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from attn_dispatch.selection.traits import CHOICES, ROUNDED, Facts, Traits
 
@@ -63,6 +63,29 @@ Condition = Annotated[dict[str, Range | tuple[Any, ...]], BeforeValidator(_parse
 
 def holds(condition: Condition, facts: Facts) -> bool:
     return all(facts[field] in allowed for field, allowed in condition.items())
+
+
+def written(condition: Condition) -> dict[str, Any]:
+    """As a file gives it."""
+    return {field: _written(allowed) for field, allowed in condition.items()}
+
+
+def _written(allowed: Range | tuple[Any, ...]) -> Any:
+    if isinstance(allowed, Range):
+        return allowed.model_dump(mode="json", exclude_defaults=True)
+    return allowed[0] if len(allowed) == 1 else list(allowed)
+
+
+def describe_errors(error: ValidationError, most: int | None = None) -> str:
+    """Of a file that does not fit its record."""
+    return "; ".join(map(_describe, error.errors()[:most]))
+
+
+def _describe(error: Any) -> str:
+    where = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {where}"
+    return f"{where or 'the file'}: {error['msg'].removeprefix('Value error, ')}"
 
 
 def spell(allowed: object) -> str:

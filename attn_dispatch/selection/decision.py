@@ -2,10 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from attn_dispatch.selection.conditions import spell
 from attn_dispatch.selection.platform import Platform
+
+Source = Literal["rule", "measurement", "override", "first call"]
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,15 @@ class Decision:
     platform: Platform
     context_parallel: str | None = None
     """How the call is shared among ranks, if it is."""
+    decided_by: Source = "rule"
+    """A route, a tuned profile, an override, or the wish to spare a first call a long wait."""
 
     def explain(self) -> str:
         lines = [self.summary()]
-        if others := self.available[1:]:
+        if others := [name for name in self.available if name != self.backend]:
             lines.append(f"  also available: {', '.join(others)}")
+        if self.backend is not None:
+            lines.append(f"  decided by: {self.decided_by}")
         for name, reasons in self.rejected.items():
             lines.append(f"  rejected {name}:")
             lines.extend(f"    - {reason}" for reason in reasons)

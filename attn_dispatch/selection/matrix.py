@@ -64,6 +64,10 @@ class Capabilities(Record):
     """Whether NaN in padded rows stays out of the results."""
     rounds_to_fp8: bool = False
     """Whether, with FP8 queries, the weights and the output are rounded to FP8 too."""
+    slow_start: bool = False
+    """Whether its import and its first call of each kind take many seconds."""
+    plan_per_shape: bool = False
+    """Whether each new length costs it a build, which a timing of one length does not show."""
     devices: dict[str, Support]
     """By `Platform.device`, or "any"."""
 

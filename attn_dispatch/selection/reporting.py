@@ -1,16 +1,15 @@
 """Telling the user: the latest decision, the log of new ones, and the slow-path warning."""
 
 import logging
-import sys
 import threading
 import warnings
 
+from attn_dispatch.core import log
 from attn_dispatch.core.errors import SlowPathWarning
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.traits import FEATURES, Traits, traits_of
 
-_logger = logging.getLogger("attn_dispatch")
 _LARGE_FLOPS = 2**30
 _warned: set[str] = set()
 _thread = threading.local()
@@ -24,27 +23,11 @@ def note_decision(decision: Decision) -> None:
     _thread.decision = decision
 
 
-def log_decision(decision: Decision, traits: Traits, asked_level: int) -> None:
-    """Log at the level that the variables or the application ask for, changing no logger."""
-    level = min(asked_level, _logger.getEffectiveLevel())
-    if level > logging.INFO:
-        return
-    detailed = level <= logging.DEBUG
-    record = _logger.makeRecord(
-        _logger.name,
-        logging.DEBUG if detailed else logging.INFO,
-        __file__,
-        0,
-        "[%s] %s",
-        (_describe(traits), decision.explain() if detailed else decision.summary()),
-        None,
-    )
-    if _logger.hasHandlers():
-        _logger.handle(record)
+def log_decision(decision: Decision, traits: Traits) -> None:
+    if log.shows(logging.DEBUG):
+        log.write(f"[{describe_traits(traits)}] {decision.explain()}", logging.DEBUG)
     else:
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(logging.Formatter("%(name)s: %(message)s"))
-        handler.handle(record)
+        log.write(f"[{describe_traits(traits)}] {decision.summary()}")
 
 
 def warn_if_slow(decision: Decision, params: AttentionParams) -> None:
@@ -60,7 +43,7 @@ def warn_if_slow(decision: Decision, params: AttentionParams) -> None:
         warnings.warn(message, SlowPathWarning, stacklevel=8)
 
 
-def _describe(traits: Traits) -> str:
+def describe_traits(traits: Traits) -> str:
     sizes = f"b={traits.batch_size} h={traits.num_heads} d={traits.head_dim_qk}"
     words = [traits.qkv_dtype, traits.qkv_format, sizes, traits.heads, traits.sequences]
     words.append(f"mask={traits.mask}")

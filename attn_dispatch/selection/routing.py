@@ -32,10 +32,22 @@ class Route(Record):
     reason: str = "a route in ATTN_DISPATCH_CONFIG"
 
 
+class ShippedRoute(Route):
+    for_accuracy: bool = False
+    """It is not about speed, so it comes before any measurement."""
+
+
 class Routing(Record):
     when: Condition
     """The platforms that it is for."""
-    routes: tuple[Route, ...]
+    routes: tuple[ShippedRoute, ...]
+
+
+class Ranking(NamedTuple):
+    """Measured: (backend, microseconds) in each pass, the cheapest first."""
+
+    forward: tuple[tuple[str, float], ...]
+    backward: tuple[tuple[str, float], ...]
 
 
 class Preference(NamedTuple):
@@ -43,6 +55,12 @@ class Preference(NamedTuple):
     backward: tuple[str, ...]
     reasons: dict[str, str]
     """For each backend, the reason of the route that placed it."""
+    settled: tuple[str, ...]
+    """Those that were placed before a measurement could."""
+    measured: tuple[str, ...]
+    """Those that a measurement placed."""
+    is_shipped: bool
+    """Neither the user's routes nor a measurement had a say."""
 
 
 @cache
@@ -51,17 +69,45 @@ def shipped() -> tuple[Routing, ...]:
     return tuple(Routing.model_validate(tomllib.loads(file.read_text("utf-8"))) for file in files)
 
 
-def preference(facts: Facts, user_routes: Sequence[Route]) -> Preference:
+def preference(
+    facts: Facts, user_routes: Sequence[Route], ranking: Ranking | None = None
+) -> Preference:
     """Matching routes apply in order. Each places the backends that no earlier one has."""
-    routes = [*user_routes]
-    for routing in shipped():
-        if holds(routing.when, facts):
-            routes += routing.routes
-    routes = [route for route in routes if holds(route.when, facts)]
-    routes.append(Route(forward=registry.names(), reason="nothing faster can serve the call"))
+    own = [route for route in user_routes if holds(route.when, facts)]
+    ours = [
+        route
+        for routing in shipped()
+        if holds(routing.when, facts)
+        for route in routing.routes
+        if holds(route.when, facts)
+    ]
+    first = [*own, *(route for route in ours if route.for_accuracy)]
+    measured = _as_routes(ranking) if ranking else []
+    last = Route(forward=registry.names(), reason="nothing faster can serve the call")
+    routes = [*first, *measured, *ours, last]
     reasons = {name: route.reason for route in reversed(routes) for name in members(route.forward)}
+    settled = _forward(first)
     return Preference(
-        members([name for route in routes for name in route.forward]),
+        _forward(routes),
         members([name for route in routes for name in route.backward or route.forward]),
         reasons,
+        settled,
+        _forward(first + measured)[len(settled) :],
+        is_shipped=not (own or measured),
     )
+
+
+def _forward(routes: Sequence[Route]) -> tuple[str, ...]:
+    return members([name for route in routes for name in route.forward])
+
+
+def _as_routes(ranking: Ranking) -> list[Route]:
+    passes = {"forward": ranking.forward, "backward": ranking.backward}
+    figures = (
+        f"{which} {', '.join(f'{name} {cost:.0f}' for name, cost in costs)}"
+        for which, costs in passes.items()
+        if costs
+    )
+    forward, backward = (tuple(name for name, _ in costs) for costs in passes.values())
+    reason = f"the fastest in your profile, in microseconds: {'; '.join(figures)}"
+    return [Route(forward=forward, backward=backward, reason=reason)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -12,17 +12,21 @@ from attn_dispatch.backends import registry
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection import matrix
 from attn_dispatch.selection.across_ranks import AcrossRanks, across_ranks
-from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
+from attn_dispatch.selection.decision import Decision, NoBackendError, Reason, Source
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.profile import profile_for
 from attn_dispatch.selection.reporting import log_decision
-from attn_dispatch.selection.routing import Preference, preference
+from attn_dispatch.selection.routing import Preference, Ranking, preference
 from attn_dispatch.selection.scope import scoped_names
 from attn_dispatch.selection.settings import Settings, current_settings
 from attn_dispatch.selection.traits import Traits, facts_of, traits_of
 
 DECISION_CACHE_SIZE = 2048
 _VARIABLE = "ATTN_DISPATCH_BACKEND"
+
+Occasion = Literal["inquiry", "call", "first call"]
+"""A call imports a backend that is slow to start only to run it, and a first call avoids that."""
 
 
 class _Force(NamedTuple):
@@ -40,6 +44,8 @@ class _Question:
     settings: Settings
     force: _Force | None
     ranks: AcrossRanks | None
+    ranking: Ranking | None
+    occasion: Occasion
     examples: tuple[AttentionParams, ...] = field(compare=False)
     """Calls with these traits, for a library's own support check. Not part of the key."""
 
@@ -62,18 +68,26 @@ def decide(
     platform: Platform,
     settings: Settings,
     backend: str | Sequence[str] | None = None,
+    occasion: Occasion = "inquiry",
 ) -> Decision:
     if params.deterministic is None:
         params = replace(params, deterministic=settings.is_deterministic(None))
     ranks, calls = across_ranks(params) if params.context_parallel else (None, (params,))
-    traits, force = ranks.traits[0] if ranks else traits_of(params), _force(backend, settings)
-    decision = _answer(_Question(traits, platform, settings, force, ranks, calls))
+    traits, force = ranks.traits[0] if ranks else traits_of(params), force_of(backend, settings)
+    # All ranks must get one answer, and their machines' profiles may differ.
+    ranking = None if ranks else profile_for(settings, platform).ranking(traits)
+    question = _Question(traits, platform, settings, force, ranks, ranking, occasion, calls)
+    decision = _answer(question)
     if decision.backend is None:
         raise NoBackendError(decision)
     return decision
 
 
-def _force(backend: str | Sequence[str] | None, settings: Settings) -> _Force | None:
+def is_slow_to_start(*names: str | None) -> bool:
+    return any(matrix.capabilities(name).slow_start for name in names if name)
+
+
+def force_of(backend: str | Sequence[str] | None, settings: Settings) -> _Force | None:
     if backend is not None and (names := parse_names("backend", backend)):
         return _Force("the backend argument", names)
     if names := scoped_names():
@@ -84,24 +98,20 @@ def _force(backend: str | Sequence[str] | None, settings: Settings) -> _Force | 
 @lru_cache(maxsize=DECISION_CACHE_SIZE)
 def _answer(question: _Question) -> Decision:
     traits, platform, force = question.traits, question.platform, question.force
-    order = preference(facts_of(traits, platform), question.settings.routes)
+    order = preference(facts_of(traits, platform), question.settings.routes, question.ranking)
     rejected = {name: _objections(name, question) for name in registry.names()}
 
     while True:
         able = [name for name in order.forward if not rejected[name]]
         able.sort(key=lambda name: _rank(name, question))
-        chosen = _choose(able, order, question)
+        best = _choose(able, order, question)
+        chosen = _stand_ins(best, able, order, question) or best
         refusals = {name: found for name in chosen if (found := _library_refusal(name, question))}
         if not refusals:
             break
         rejected |= refusals
 
-    if not chosen:
-        why = _remedy(question)
-    elif force:
-        why = f"forced by {force}"
-    else:
-        why = order.reasons[chosen[0]]
+    why, source = _grounds(chosen, best, order, question)
     decision = Decision(
         backend=chosen[0] if chosen else None,
         backward_backend=chosen[-1] if chosen and traits.is_training else None,
@@ -111,23 +121,43 @@ def _answer(question: _Question) -> Decision:
         forced_by=force.source if force else None,
         platform=platform,
         context_parallel=question.ranks.summary if question.ranks else None,
+        decided_by=source,
     )
-    log_decision(decision, traits, question.settings.log_level)
+    log_decision(decision, traits)
     return decision
 
 
+def _grounds(
+    chosen: tuple[str, ...], best: tuple[str, ...], order: Preference, question: _Question
+) -> tuple[str, Source]:
+    if question.force:
+        return f"forced by {question.force}" if chosen else _remedy(question), "override"
+    if not chosen:
+        return _remedy(question), "rule"
+    if chosen != best:
+        slow = " and ".join(filter(is_slow_to_start, best))
+        return f"the first call of its kind does not wait for {slow} to compile", "first call"
+    return order.reasons[chosen[0]], "measurement" if chosen[0] in order.measured else "rule"
+
+
 def _objections(name: str, question: _Question) -> tuple[Reason, ...]:
-    platform, entry = question.platform, matrix.capabilities(name)
+    platform = question.platform
     overrides = _override_objections(name, question)
     absences = list(matrix.platform_objections(name, platform))
     limits = _call_objections(name, question)
     # An import can take seconds, so only a candidate gets one. A missing package fails at once.
     is_missing = platform.device == "cuda" and any(reason.asked is None for reason in absences)
-    worth_importing = is_missing or not (overrides or absences or limits)
-    if platform.local_device and worth_importing and (error := registry.import_error(name)):
-        note = f"cannot be imported: {error} ({entry.install})"
-        absences = [Reason("import", error, "a library that imports", note)]
-    return (*overrides, *absences, *limits)
+    can_wait = question.occasion != "inquiry" and is_slow_to_start(name)
+    worth_importing = is_missing or not (overrides or absences or limits or can_wait)
+    failure = _import_failure(name) if platform.local_device and worth_importing else ()
+    return (*overrides, *(failure or absences), *limits)
+
+
+def _import_failure(name: str) -> tuple[Reason, ...]:
+    if not (error := registry.import_error(name)):
+        return ()
+    note = f"cannot be imported: {error} ({matrix.capabilities(name).install})"
+    return (Reason("import", error, "a library that imports", note),)
 
 
 def _call_objections(name: str, question: _Question) -> list[Reason]:
@@ -174,10 +204,23 @@ def _choose(able: list[str], order: Preference, question: _Question) -> tuple[st
     return tuple(dict.fromkeys((able[0], backward)))
 
 
+def _stand_ins(
+    best: tuple[str, ...], able: list[str], order: Preference, question: _Question
+) -> tuple[str, ...]:
+    """Empty unless other fused kernels can spare a first call the wait."""
+    if question.occasion != "first call" or question.force or not order.is_shipped:
+        return ()
+    fused = (name for name in able if name in registry.BUILT_IN and name != "unfused")
+    quick = [name for name in fused if not is_slow_to_start(name)]
+    return _choose(quick, order, question) if is_slow_to_start(*best) else ()
+
+
 def _library_refusal(name: str, question: _Question) -> tuple[Reason, ...]:
     device = question.platform.local_device
     if device is None:
         return ()
+    if failure := _import_failure(name):
+        return failure
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         calls = (replace(x, is_training=question.traits.is_training) for x in question.examples)
         refusal = next((x for x in map(registry.load(name).refusal, calls) if x is not None), None)

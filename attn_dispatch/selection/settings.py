@@ -5,10 +5,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from attn_dispatch.core import log
+from attn_dispatch.core.storage import cache_directory
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.routing import Route
 from attn_dispatch.selection.user_config import UserConfig, load_config
@@ -25,6 +28,9 @@ VARIABLES = (
     "ATTN_DISPATCH_LOG",
     "ATTN_DISPATCH_CHECK",
     "ATTN_DISPATCH_CONFIG",
+    "ATTN_DISPATCH_PROFILE",
+    "ATTN_DISPATCH_AUTOTUNE",
+    "ATTN_DISPATCH_RECORD",
     *_NVTE_SWITCHES,
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO",
     "NVTE_DEBUG",
@@ -35,6 +41,7 @@ _RAW_NAMES = tuple(map(getattr(os.environ, "encodekey", str), VARIABLES))
 
 _FLAGS = dict.fromkeys(("1", "true", "on", "yes"), True)
 _FLAGS |= dict.fromkeys(("0", "false", "off", "no"), False)
+_OFF = "off"
 _QUIET = logging.WARNING
 _LOG_LEVELS = {"info": logging.INFO, "debug": logging.DEBUG} | {
     word: logging.INFO if on else _QUIET for word, on in _FLAGS.items()
@@ -54,9 +61,19 @@ class Settings:
     switched_off_by_nvte: frozenset[str]
     """The part of `disabled` that ATTN_DISPATCH_BACKEND outranks."""
     deterministic: bool
-    log_level: int
     check: bool
     routes: tuple[Route, ...]
+    profile: Path | None
+    """None if profiles are switched off."""
+    names_profile: bool
+    """The user gave its path, and so expects a file there."""
+    autotune: bool
+    record: Path | None
+    """The folder in which `tune` collects the calls of a command."""
+
+    @property
+    def watches_calls(self) -> bool:
+        return self.autotune or self.record is not None
 
     def is_deterministic(self, asked: bool | None) -> bool:
         if asked is not None:
@@ -91,15 +108,30 @@ def _read(_values: tuple[object, ...]) -> Settings:
     deterministic = _choice(env, "ATTN_DISPATCH_DETERMINISTIC", _FLAGS)
     nvte_level = _choice(env, "NVTE_DEBUG_LEVEL", _NVTE_LOG_LEVELS)
     nvte_level = nvte_level if _choice(env, "NVTE_DEBUG", _FLAGS) else None
-    return Settings(
+    profile = _profile(env["ATTN_DISPATCH_PROFILE"], Path()) or _profile(
+        config.profile.strip(), Path(path).expanduser().parent
+    )
+    settings = Settings(
         forced=parse_names("ATTN_DISPATCH_BACKEND", env["ATTN_DISPATCH_BACKEND"]),
         disabled=by_nvte | by_ours,
         switched_off_by_nvte=frozenset(by_nvte.keys() - by_ours.keys()),
         deterministic=nvte_deterministic if deterministic is None else deterministic,
-        log_level=_choice(env, "ATTN_DISPATCH_LOG", _LOG_LEVELS) or nvte_level or _QUIET,
         check=bool(_choice(env, "ATTN_DISPATCH_CHECK", _FLAGS)),
         routes=config.routes,
+        profile=None if profile == _OFF else Path(profile or cache_directory() / "profile.json"),
+        names_profile=profile not in ("", _OFF),
+        autotune=bool(_choice(env, "ATTN_DISPATCH_AUTOTUNE", _FLAGS)),
+        record=Path(env["ATTN_DISPATCH_RECORD"]) if env["ATTN_DISPATCH_RECORD"] else None,
     )
+    log.ask_for(_choice(env, "ATTN_DISPATCH_LOG", _LOG_LEVELS) or nvte_level or _QUIET)
+    return settings
+
+
+def _profile(given: str, within: Path) -> str:
+    """A full path, `_OFF`, or empty for the default place."""
+    if (is_on := _FLAGS.get(given.lower())) is not None:
+        return "" if is_on else _OFF
+    return given and os.path.abspath(within / os.path.expanduser(given))
 
 
 def _choice(env: Mapping[str, str], variable: str, meanings: Mapping[str, T]) -> T | None:

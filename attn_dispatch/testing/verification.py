@@ -31,10 +31,16 @@ class Check(NamedTuple):
     device: str
     sizes: dict[str, int]
 
+    @property
+    def calls(self) -> int:
+        """The routing may give a first call to a stand-in."""
+        return 1 if self.backend else 2
+
     def script(self) -> str:
         """A program that repeats this check, and fails if the answer is wrong."""
         fields = "".join(f"    {name}={value!r},\n" for name, value in self.case._asdict().items())
         sizes = "".join(f", {name}={size}" for name, size in self.sizes.items())
+        call = f"conformance.deviations({self.backend!r}, inputs)"
         return (
             "import torch\n"
             "from attn_dispatch.testing import conformance\n"
@@ -43,7 +49,7 @@ class Check(NamedTuple):
             f"case = Case(\n{fields})\n"
             "# inputs.arguments are those of attn_dispatch.attention()\n"
             f"inputs = conformance.inputs_for({self.backend!r}, case, device{sizes})\n"
-            f"found = conformance.deviations({self.backend!r}, inputs)\n"
+            f"found = {' + '.join([call] * self.calls)}\n"
             'print(*found, sep="\\n")\n'
             "raise SystemExit(not all(deviation.is_acceptable for deviation in found))\n"
         )
@@ -106,7 +112,6 @@ def run_checks(checks: Sequence[Check], jobs: int) -> Iterator[Verdict]:
 
 
 def _prepare_worker() -> None:
-    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # or no run is ever quick
     os.dup2(2, 1)  # what a library prints must not mix with the results
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -117,7 +122,10 @@ def _judge(check: Check) -> Verdict:
     backend, device = check.backend, torch.device(check.device)
     try:
         inputs = conformance.inputs_for(backend, check.case, device, **check.sizes)
-        found = conformance.deviations(backend, inputs)
+        for _ in range(check.calls):
+            found = conformance.deviations(backend, inputs)
+            if faults := [str(deviation) for deviation in found if not deviation.is_acceptable]:
+                return Verdict("WRONG", "; ".join(faults), latest_backends())
     except NoBackendError as error:
         reasons = error.decision.rejected[backend] if backend else [error.decision.why]
         return Verdict("refused", "; ".join(map(str, reasons)))
@@ -128,8 +136,6 @@ def _judge(check: Check) -> Verdict:
         return Verdict("WRONG", note, latest_backends(), not _still_works(device))
     finally:
         faulthandler.cancel_dump_traceback_later()
-    if faults := [str(deviation) for deviation in found if not deviation.is_acceptable]:
-        return Verdict("WRONG", "; ".join(faults), latest_backends())
     return Verdict("pass", "" if backend else " + ".join(latest_backends()))
 
 

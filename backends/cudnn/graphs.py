@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import cudnn
 import torch
 from torch import Tensor
 
+from attn_dispatch.core import log
 from attn_dispatch.core.mask import OPEN, Band
 
 PLAN_CACHE_SIZE = 256
@@ -102,8 +104,10 @@ def objection(problem: Problem) -> str | None:
 
 @lru_cache(maxsize=PLAN_CACHE_SIZE)
 def plan(problem: Problem) -> Plan:
+    began = time.perf_counter()
     graph, uids = _supported_graph(problem)
     graph.build_plans()
+    log.first_use("cudnn_frontend's plan for a new shape", began)
     return Plan(graph, uids, graph.get_workspace_size())
 
 

@@ -1,7 +1,7 @@
 """`flash4`: the flash-attn-4 package, through the entry points below its autograd functions."""
 
 import sys
-from collections.abc import Callable
+import time
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from attn_dispatch.backends import dead_rows, pages
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.flash.shared_name import import_flash4
 from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
+from attn_dispatch.core import log
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN
@@ -55,17 +56,19 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     return dead_rows.clear_gradients(call, dq, dk, dv)
 
 
-def _call(kernel: Callable[..., object], **arguments: Any) -> None:
-    """FA4's compiler parses the program's command line, and exits on a flag such as `-d 128`."""
-    argv = sys.argv
-    if not any(word.startswith(_COMPILER_FLAGS) for word in argv):
-        kernel(**arguments)
-        return
-    sys.argv = argv[:1]
+def _call(kernel: Any, **arguments: Any) -> None:
+    compiled, argv = kernel.compile_cache.cache, sys.argv
+    known, began = len(compiled), time.perf_counter()
+    # FA4's compiler parses the program's command line, and exits on a flag such as `-d 128`.
+    if hides_flags := any(word.startswith(_COMPILER_FLAGS) for word in argv):
+        sys.argv = argv[:1]
     try:
         kernel(**arguments)
     finally:
-        sys.argv = argv
+        if hides_flags:
+            sys.argv = argv
+    if len(compiled) > known:
+        log.first_use(f"flash4's {kernel.__name__}", began)
 
 
 def _keys(call: Call) -> dict[str, Tensor | None]:

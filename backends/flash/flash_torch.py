@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients
 from attn_dispatch.backends.flash import torch_cpu, torch_cuda
 from attn_dispatch.backends.vendor import equal_head_dims
 from attn_dispatch.core.call import Call
@@ -16,4 +16,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
     return (torch_cuda if call.q.is_cuda else torch_cpu).backward(call, saved, grad_out)
 
 
-BACKEND = Backend(forward, backward, equal_head_dims)
+def direct(call: Call) -> Direct | None:
+    return (torch_cuda if call.q.is_cuda else torch_cpu).direct(call)
+
+
+BACKEND = Backend(forward, backward, equal_head_dims, direct=direct)

@@ -1,4 +1,4 @@
-"""flash-attn 2 and flash-attn-4 both install a `flash_attn` package.
+"""Importing flash-attn-4, though flash-attn 2 installs a `flash_attn` package too.
 
 Their distributions have different names, which is how the matrix tells them apart. But flash-attn
 2.8 also ships an early `flash_attn.cute`, which replaces flash-attn-4's if it is installed later
@@ -7,11 +7,17 @@ or comes first on the path.
 
 import base64
 import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module, metadata, util
 from pathlib import Path
 from types import ModuleType
 
+from attn_dispatch.core.storage import cache_directory
+
 _INTERFACE = "flash_attn/cute/interface.py"
+_KEEPS, _KEEPS_IN = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
 
 
 def import_flash4() -> ModuleType:
@@ -21,7 +27,21 @@ def import_flash4() -> ModuleType:
             "flash_attn.cute is the early copy inside flash-attn 2, not flash-attn-4's: "
             "reinstall flash-attn-4 after it, with pip's --force-reinstall --no-deps"
         )
-    return import_module("flash_attn.cute.interface")
+    with _keeping_kernels():
+        return import_module("flash_attn.cute.interface")
+
+
+@contextmanager
+def _keeping_kernels() -> Iterator[None]:
+    """Unless the user has said otherwise. flash-attn-4 reads these variables as it is imported."""
+    defaults = {_KEEPS: "1", _KEEPS_IN: str(cache_directory() / "flash4")}
+    unset = [] if _KEEPS in os.environ else [name for name in defaults if name not in os.environ]
+    os.environ.update({name: defaults[name] for name in unset})
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def _is_from_flash2() -> bool:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Forward, Gradients
+from attn_dispatch.backends.contract import Direct, Forward, Gradients
+from attn_dispatch.backends.flash.torch_autograd import guarded
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
 
@@ -62,6 +63,20 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     return Gradients(dq, dk, dv)
 
 
+def direct(call: Call) -> Direct | None:
+    is_causal, scale = call.params.band.is_bounded, call.scale
+    if not _is_one_block(call) or not all(map(_has_whole_rows, (call.q, call.k, call.v))):
+        return None
+    if call.params.is_training and _has_slow_backward(call.q.dtype):
+        return None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return guarded(_forward_op(q, k, v, is_causal=is_causal, scale=scale)[0]).transpose(1, 2)
+
+    return attend
+
+
 def _forward(call: Call, is_causal: bool, *qkv: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v = map(_heads_first, qkv)
     out, lse = _forward_op(q, k, v, is_causal=is_causal, scale=call.scale)
@@ -70,9 +85,7 @@ def _forward(call: Call, is_causal: bool, *qkv: Tensor) -> tuple[Tensor, Tensor]
 
 def _backward(call: Call, is_causal: bool, *tensors: Tensor) -> list[Tensor]:
     *matrices, lse = tensors
-    dtype = matrices[0].dtype
-    # Without matrix units for it, the half-precision kernel is ten times slower than fp32's.
-    if dtype == torch.float16 or (dtype == torch.bfloat16 and not _has_amx()):
+    if _has_slow_backward(matrices[0].dtype):
         matrices = [matrix.float() for matrix in matrices]
     grads = _backward_op(
         *map(_heads_first, matrices),
@@ -85,13 +98,20 @@ def _backward(call: Call, is_causal: bool, *tensors: Tensor) -> list[Tensor]:
 
 
 @cache
-def _has_amx() -> bool:
-    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+def _has_slow_backward(dtype: torch.dtype) -> bool:
+    """Without matrix units for it, a half-precision kernel is ten times slower than fp32's."""
+    if dtype == torch.bfloat16:
+        return not torch.cpu.get_capabilities().get("amx_bf16")
+    return dtype == torch.float16
+
+
+def _has_whole_rows(tensor: Tensor) -> bool:
+    """The kernel ignores the last stride, and hands the row stride to BLAS."""
+    return tensor.stride(3) == 1 and tensor.stride(1) >= tensor.size(3)
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
-    # The kernel ignores the last stride, and hands the row stride to BLAS, which needs whole rows.
-    if tensor.stride(3) != 1 or tensor.stride(1) < tensor.size(3):
+    if not _has_whole_rows(tensor):
         tensor = tensor.new_empty(tensor.shape).copy_(tensor)
     return tensor.transpose(1, 2)
 

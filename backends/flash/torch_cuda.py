@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Forward, Gradients
+from attn_dispatch.backends.contract import Direct, Forward, Gradients
 from attn_dispatch.backends.flash import varlen
-from attn_dispatch.backends.vendor import aligned_qkv
+from attn_dispatch.backends.flash.torch_autograd import guarded
+from attn_dispatch.backends.vendor import aligned_qkv, is_aligned
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
 
@@ -16,15 +17,8 @@ _backward_op = torch.ops.aten._flash_attention_backward.default
 
 
 def forward(call: Call) -> Forward:
-    params = call.params
-    left, right, _ = params.band
-    if params.is_square and left == OPEN and right <= 0 and not params.is_ragged:
-        # The usual small call, whose time goes into handling arguments.
-        sizes = None, None, params.max_seqlen_q, params.max_seqlen_kv
-        options = params.attention_dropout, right == 0, False
-        out, lse, rng_state, _, _ = _forward_op(
-            *aligned_qkv(call), *sizes, *options, scale=call.scale
-        )
+    if options := _plain_options(call):
+        out, lse, rng_state, _, _ = _forward_op(*aligned_qkv(call), *options, scale=call.scale)
         return Forward(out, lse, None if call.seed is None else rng_state.view(torch.int64))
     qkv, offsets = varlen.forward_operands(call)
     out, lse, rng_state, *_ = _forward_op(
@@ -42,6 +36,23 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
         **_options(call, varlen.offsets_of(call)),
     )
     return varlen.backward_result(call, *grads)
+
+
+def direct(call: Call) -> Direct | None:
+    options, scale = _plain_options(call), call.scale
+    if not (options and all(map(is_aligned, (call.q, call.k, call.v)))):
+        return None
+    return lambda q, k, v: guarded(_forward_op(q, k, v, *options, scale=scale)[0])
+
+
+def _plain_options(call: Call) -> tuple[Any, ...] | None:
+    """For the usual small call, whose time goes into handling arguments: the op's, by position."""
+    params = call.params
+    left, right, _ = params.band
+    if not params.is_square or params.is_ragged or left != OPEN or right > 0:
+        return None
+    sizes = None, None, params.max_seqlen_q, params.max_seqlen_kv
+    return *sizes, params.attention_dropout, right == 0, False
 
 
 def _options(call: Call, offsets: varlen.Offsets) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn_dispatch.backends.triton.replay import launch
 from attn_dispatch.backends.triton.scoring import INTERPRETED
 from attn_dispatch.core.call import Call
 
@@ -124,9 +125,8 @@ def dequantize(rows: Tensor, descale: Tensor | None) -> Tensor:
     factors, stride = _factors(descale)
     groups = 1 if descale is None else descale.numel()
     group_size = None if groups == 1 else rows.stride(2) * (rows.size(2) // groups)
-    _dequantize_kernel[(triton.cdiv(rows.numel(), _ELEMENTS_PER_PROGRAM),)](
-        rows, out, factors, stride, rows.numel(), group_size, groups, _ELEMENTS_PER_PROGRAM
-    )
+    arguments = rows, out, factors, stride, rows.numel(), group_size, groups, _ELEMENTS_PER_PROGRAM
+    launch(_dequantize_kernel, (triton.cdiv(rows.numel(), _ELEMENTS_PER_PROGRAM),), *arguments)
     return out
 
 

@@ -8,6 +8,7 @@ its own making is never replayed, and only `launch` may write to a tensor given 
 """
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import chain
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import triton
 from torch import Tensor
+
+from attn_dispatch.core import log
 
 R = TypeVar("R")
 
@@ -42,11 +45,16 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_used: set[Any] = set()
 _replays: dict[Hashable, "Replay | None"] = {}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+    began = time.perf_counter()
     compiled = kernel[grid](*arguments, **named)
+    if compiled is not None and compiled not in _used:
+        _used.add(compiled)
+        log.first_use(f"triton's {compiled.name}", began)
     if _thread.launches is not None and 0 not in grid:
         rest = [named[name] for name in kernel.arg_names[len(arguments) :]]
         _thread.launches.append(_Launch(compiled, (*grid, 1, 1)[:3], [*arguments, *rest]))

@@ -11,6 +11,7 @@ from attn_dispatch.backends.triton.addressing import (
     statistics_offset,
     view_of,
 )
+from attn_dispatch.backends.triton.replay import launch
 
 _ROWS = 32
 
@@ -19,7 +20,8 @@ def row_dots(out: Tensor, grad_out: Tensor, dots: Tensor) -> Tensor:
     """Fills `dots`, which is shaped like the LSE."""
     batch, rows, heads, dim = out.shape
     programs = batch * heads * -(-rows // _ROWS)
-    _row_dots_kernel[(programs,)](view_of(out), view_of(grad_out), dots, rows, heads, dim, _ROWS)
+    arguments = view_of(out), view_of(grad_out), dots, rows, heads, dim, _ROWS
+    launch(_row_dots_kernel, (programs,), *arguments)
     return dots
 
 

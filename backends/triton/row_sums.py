@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_dispatch.backends.triton.addressing import tile_width
+from attn_dispatch.backends.triton.replay import launch
 
 _ELEMENTS = 2048
 
@@ -39,9 +40,8 @@ def sum_rows(
     terms = [_term(*part) for part in (*parts, *[parts[0]] * (4 - len(parts)))]
     sizes = [part[0].size(1) for part in parts] + [0] * (4 - len(parts))
     before = _Term(None, 0, 0, 0, 0, None, None) if earlier is None else _term(*earlier)
-    _sum_rows_kernel[(-(-vectors // block),)](
-        _term(result, None, lse), before, *terms, *sizes, vectors, rows, heads, dim, block
-    )
+    arguments = _term(result, None, lse), before, *terms, *sizes, vectors, rows, heads, dim, block
+    launch(_sum_rows_kernel, (-(-vectors // block),), *arguments)
 
 
 def _term(data: Tensor, slots: Tensor | None, lse: Tensor | None) -> _Term:

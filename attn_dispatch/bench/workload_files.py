@@ -1,0 +1,49 @@
+"""Workloads by name, or from a TOML file with a table for each."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+
+from attn_dispatch import configs
+from attn_dispatch.bench.workloads import Workload
+from attn_dispatch.core.errors import check_choice
+from attn_dispatch.selection.conditions import describe_errors
+
+
+def shipped_workloads() -> dict[str, Workload]:
+    return _parse((configs.ROOT / "workloads.toml").read_text("utf-8"))
+
+
+def find_workloads(words: Sequence[str], device: torch.device) -> list[Workload]:
+    """Each word is a name or a path. Named workloads are scaled down for a CPU."""
+    shipped, found = shipped_workloads(), list[Workload]()
+    for word in words:
+        if word.lower().endswith(".toml"):
+            found += _read(word)
+        else:
+            check_choice("the workload", word, (*shipped, "or a .toml file"))
+            found.append(shipped[word].scaled_down() if device.type == "cpu" else shipped[word])
+    return found
+
+
+def _read(path: str) -> list[Workload]:
+    try:
+        return list(_parse(Path(path).read_text("utf-8-sig")).values())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Workload]:
+    tables, workloads = tomllib.loads(text), {}
+    if not tables or not all(isinstance(table, dict) for table in tables.values()):
+        raise ValueError("expected a [table] for each workload")
+    for name, table in tables.items():
+        try:
+            workloads[name] = Workload.model_validate({**table, "name": name}).checked()
+        except ValueError as error:
+            problem = describe_errors(error) if isinstance(error, ValidationError) else error
+            raise ValueError(f"[{name}] {problem}") from None
+    return workloads

@@ -1,0 +1,71 @@
+"""What ATTN_DISPATCH_AUTOTUNE and `attn-dispatch tune --run` do on first sight of a call."""
+
+import threading
+import uuid
+import warnings
+from functools import lru_cache
+
+import torch
+
+from attn_dispatch.core import log
+from attn_dispatch.core.call import Call
+from attn_dispatch.ops import samples
+from attn_dispatch.ops.measure import candidates, measure, measurement_of
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.profile import Profile, ProfileError, condition_for, profile_for
+from attn_dispatch.selection.profile_store import store
+from attn_dispatch.selection.reporting import describe_traits
+from attn_dispatch.selection.settings import Settings
+from attn_dispatch.selection.traits import traits_of
+
+_lock = threading.RLock()
+
+
+def on_sight(call: Call, platform: Platform, settings: Settings) -> None:
+    """Of a call that no override decides, outside a graph capture."""
+    if call.params.context_parallel or platform.device not in ("cuda", "rocm", "cpu"):
+        return
+    profile, traits = profile_for(settings, platform), traits_of(call.params)
+    with _lock:
+        if (kind := repr(condition_for(traits))) in _seen_by(profile):
+            return
+        _seen_by(profile).add(kind)
+        if settings.record is not None:
+            path = settings.record / f"{uuid.uuid4()}.pt"
+            samples.save(samples.outline(call), call.q.device, path)
+        # A choice by timing could differ from run to run.
+        elif not traits.deterministic and profile.ranking(traits) is None:
+            _tune(call, profile, settings)
+
+
+@lru_cache(maxsize=32)
+def _seen_by(_profile: Profile) -> set[str]:
+    return set()
+
+
+def _tune(call: Call, profile: Profile, settings: Settings) -> None:
+    names = candidates(call.params, profile.platform, settings)
+    if len(names) < 2:
+        return
+    what = f"[{describe_traits(traits_of(call.params))}]"
+    log.write(f"{what} measuring {', '.join(names)}")
+    try:
+        trials = measure(samples.outline(call), call.q.device, names)
+    except torch.OutOfMemoryError:
+        _warn(f"{what} keeps the default routing: there is no memory to spare for measuring it")
+        return
+    for trial in trials:
+        if trial.has_failed:
+            _warn(f"{what} {trial.backend} failed its check: {trial.fault}")
+    if (measurement := measurement_of(call.params, trials)) is None:
+        return
+    if settings.profile is not None:
+        try:  # ranks that measured side by side all take the first one's result
+            measurement = store(settings.profile, profile.platform, measurement, replace=False)
+        except (OSError, ProfileError) as error:
+            _warn(f"measurements last for this process only, as {settings.profile}: {error}")
+    profile.add(measurement)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"ATTN_DISPATCH_AUTOTUNE: {message}", stacklevel=1)

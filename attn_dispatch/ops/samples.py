@@ -1,0 +1,69 @@
+"""A call to measure: a real one's sizes, strides, lengths and masks, with random values."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.params import AttentionParams
+
+_DRAWN = ("q", "k", "v", "bias")
+
+
+def outline(call: Call) -> Call:
+    """With q, k, v and the bias on the meta device, and no more pages than the call reads."""
+    hollow = {name: _hollow(x) for name in _DRAWN if (x := getattr(call, name)) is not None}
+    sinks = None if call.sinks is None else call.sinks.detach()
+    call = call._replace(**hollow, sinks=sinks, seed=None)  # type: ignore[arg-type]
+    if call.page_table is None:
+        return call
+    pages, table = call.page_table.unique(return_inverse=True)
+    k, v = (pool.new_empty(len(pages), *pool.shape[1:]) for pool in (call.k, call.v))
+    return call._replace(k=k, v=v, page_table=table.to(call.page_table.dtype))
+
+
+def drawn(call: Call, generator: torch.Generator) -> Call:
+    """An outline, filled on the generator's device."""
+    # A sharp softmax would let rounding pass for a wrong answer.
+    spread = {"q": min(1.0, call.q.size(3) ** -0.5 / call.scale)}
+    tensors: dict[str, Any] = {
+        name: random_like(x, generator, spread.get(name, 1.0))
+        for name in _DRAWN
+        if (x := getattr(call, name)) is not None
+    }
+    return call._replace(**tensors)
+
+
+def random_like(like: Tensor, generator: torch.Generator, spread: float = 1.0) -> Tensor:
+    axes = zip(like.shape, like.stride(), strict=True)
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in axes)
+    dtype = like.dtype if like.element_size() > 1 else torch.bfloat16
+    values = torch.empty(span, dtype=dtype, device=generator.device)
+    values.normal_(std=spread, generator=generator)
+    return values.to(like.dtype).as_strided(like.shape, like.stride())
+
+
+def save(call: Call, device: torch.device, path: Path) -> None:
+    """An outline. The file appears whole or not at all."""
+    draft = path.with_suffix(".new")
+    torch.save((device.type, asdict(call.params), *call[1:]), draft)
+    draft.replace(path)
+
+
+def load(path: Path) -> tuple[Call, str]:
+    """An outline on the CPU, and the type of device that it is for."""
+    device, params, *rest = torch.load(path, map_location="cpu", weights_only=True)
+    return Call(AttentionParams(**params), *rest), device
+
+
+def moved(call: Call, device: torch.device) -> Call:
+    """An outline's real tensors. Those that were one and the same still are."""
+    copies = {id(x): x.to(device) for x in call if isinstance(x, Tensor) and not x.is_meta}
+    return Call._make(copies.get(id(value), value) for value in call)
+
+
+def _hollow(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

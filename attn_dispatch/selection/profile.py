@@ -1,0 +1,142 @@
+"""A tuned profile: what each backend cost on a platform. docs/tuning.md gives the format."""
+
+import json
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, ValidationError
+
+from attn_dispatch.backends import registry
+from attn_dispatch.selection.conditions import Condition, Record, describe_errors, holds
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.routing import Ranking
+from attn_dispatch.selection.settings import Settings
+from attn_dispatch.selection.traits import ROUNDED, Traits, facts_of
+
+FORMAT_VERSION = 1
+_OF_NO_COST = ("qkv_format", "half_key_tile")
+"""Traits that bear on what a backend can do, but not on its speed."""
+
+
+class Measurement(Record):
+    when: Condition
+    forward: dict[str, PositiveFloat]
+    """Microseconds, for each backend whose answer was right."""
+    backward: dict[str, PositiveFloat] = Field(default_factory=dict)
+
+
+class Section(Record):
+    device: str
+    name: str
+    sm: int
+    libraries: dict[str, str]
+    measurements: tuple[Measurement, ...] = ()
+
+    @classmethod
+    def of(cls, platform: Platform) -> "Section":
+        libraries = dict(platform.libraries)
+        return cls(device=platform.device, name=platform.name, sm=platform.sm, libraries=libraries)
+
+    def differences(self, platform: Platform) -> list[str]:
+        """Empty if it was measured on a platform like this one."""
+        then, now = self._identity(), self.of(platform)._identity()
+        return [
+            f"{key} was {then.get(key, 'absent')} and is {now.get(key, 'absent')}"
+            for key in then | now
+            if then.get(key) != now.get(key)
+        ]
+
+    def _identity(self) -> dict[str, object]:
+        return {"the device": self.name or self.device, "sm": self.sm, **self.libraries}
+
+
+class ProfileFile(Record):
+    format_version: Literal[1]
+    platforms: tuple[Section, ...]
+
+
+class ProfileError(ValueError):
+    pass
+
+
+class DamagedProfileError(ProfileError):
+    pass
+
+
+def read_profile(path: Path) -> ProfileFile:
+    """Raises `ProfileError`, or an `OSError`."""
+    try:
+        data = json.loads(path.read_bytes())
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if not (isinstance(version, int) and version > FORMAT_VERSION):
+            return ProfileFile.model_validate(data)
+    except ValidationError as error:
+        raise DamagedProfileError(f"it is damaged: {describe_errors(error, most=1)}") from None
+    except (ValueError, RecursionError) as error:
+        raise DamagedProfileError(f"it is damaged: {error}") from None
+    raise ProfileError(f"it has format version {version}, which needs a newer attn-dispatch")
+
+
+def condition_for(traits: Traits) -> dict[str, Any]:
+    """The calls that one measurement stands for: sizes within the same power of two."""
+    when = {name: x for name, x in traits._asdict().items() if name not in _OF_NO_COST}
+    for name in (*ROUNDED, "batch_size"):
+        least = 1 << when[name].bit_length() >> 1
+        when[name] = {"min": least, "max": max(2 * least - 1, 0)}
+    return when
+
+
+class Profile:
+    """The measurements of one platform, as this process knows them."""
+
+    def __init__(self, platform: Platform, measurements: tuple[Measurement, ...] = ()) -> None:
+        self.platform, self._measurements = platform, list(measurements)
+        self.ranking = lru_cache(maxsize=1024)(self._ranking)
+
+    def add(self, measurement: Measurement) -> None:
+        self._measurements.append(measurement)
+        self.ranking.cache_clear()
+
+    def _ranking(self, traits: Traits) -> Ranking | None:
+        facts = facts_of(traits, self.platform)
+        found = next((x for x in reversed(self._measurements) if holds(x.when, facts)), None)
+        if found is None:
+            return None
+        # With dropout one backend runs both passes.
+        forward = _cheapest_first(found.forward, found.backward if traits.dropout else {})
+        return Ranking(forward, _cheapest_first(found.backward, {}))
+
+
+def _cheapest_first(
+    costs: dict[str, float], more: dict[str, float]
+) -> tuple[tuple[str, float], ...]:
+    known = (pair for pair in costs.items() if pair[0] in registry.names())
+    return tuple(sorted(known, key=lambda pair: pair[1] + more.get(pair[0], 0)))
+
+
+@lru_cache(maxsize=32)
+def profile_for(settings: Settings, platform: Platform) -> Profile:
+    """Empty, with a warning, if the file is damaged or was measured on something else."""
+    path = settings.profile
+    if path is None or platform.local_device is None:
+        return Profile(platform)
+    try:
+        sections = [x for x in read_profile(path).platforms if x.device == platform.device]
+    except (OSError, ProfileError) as error:
+        is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError))
+        if not (is_absent and (settings.autotune or not settings.names_profile)):
+            _warn(path, str(error))
+        return Profile(platform)
+    nearest = min(sections, key=lambda section: len(section.differences(platform)), default=None)
+    if nearest and (differences := nearest.differences(platform)):
+        _warn(path, f"it is stale: {'; '.join(differences)}")
+        return Profile(platform)
+    return Profile(platform, nearest.measurements if nearest else ())
+
+
+def _warn(path: Path, problem: str) -> None:
+    remedy = "Run attn-dispatch tune again, or set ATTN_DISPATCH_PROFILE=off"
+    message = f"Using the default routing and not the profile {path}: {problem}. {remedy}"
+    warnings.warn(message, stacklevel=1)
