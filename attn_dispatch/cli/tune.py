@@ -4,6 +4,7 @@ import shlex
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -105,7 +106,8 @@ def _tune(
 ) -> _Outcome:
     try:
         _, outline, platform = make()
-        names = candidates(outline.params, platform, settings)
+        # Without the profile, so that a missing or stale one is no cause for a warning.
+        names = candidates(outline.params, platform, replace(settings, profile=None))
         if len(names) < 2:
             return _Outcome(name, [], "nothing to choose: one backend fits, or a route settles it")
         device = torch.device(platform.local_device or "cpu")

@@ -126,7 +126,7 @@ def profile_for(settings: Settings, platform: Platform) -> Profile:
         sections = [x for x in read_profile(path).platforms if x.device == platform.device]
     except (OSError, ProfileError) as error:
         is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError, PermissionError))
-        if not (is_absent and (settings.autotune or not settings.names_profile)):
+        if not (is_absent and (settings.watches_calls or not settings.names_profile)):
             _warn(path, str(error))
         return Profile(platform)
     nearest = min(sections, key=lambda section: len(section.differences(platform)), default=None)
