@@ -286,3 +286,8 @@ def test_a_causal_bias_compiles(graphs):
     bias = causal_lower_right(9, 12)
     compiled = torch.compile(sdpa, fullgraph=True, backend="eager")
     assert_near([compiled(q, k, v, bias)], [F.scaled_dot_product_attention(q, k, v, bias)])
+
+
+def test_a_dropout_rate_of_false_is_none():
+    q = torch.randn(1, 2, 5, 8)
+    assert torch.equal(sdpa(q, q, q, dropout_p=False), sdpa(q, q, q))

@@ -259,3 +259,6 @@ def test_what_cannot_be_served_is_refused():
         hf.AttentionInterface()["attn_dispatch"](None, q, more_keys, more_keys, mask)
     with pytest.warns(UserWarning, match="no attention weights"):
         llama(**batch(), output_attentions=True)
+    config = hf.LlamaConfig(**{**llama.config.to_dict(), "output_attentions": True})
+    with pytest.warns(UserWarning, match="no attention weights"):
+        hf.AutoModel.from_config(config, attn_implementation="attn_dispatch")(**batch())

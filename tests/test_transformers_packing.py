@@ -145,6 +145,45 @@ def test_documents_under_a_bias(spelling):
         torch.testing.assert_close(weights[0, :, 0], expected)
 
 
+@pytest.mark.parametrize(
+    ("offsets", "mask"),
+    [
+        ([0, 3, 8], None),
+        ([0, 8, 20], [[1] * 8, [1] * 5 + [0] * 3]),
+        ([0, 5, 13], [[1] * 5 + [0] * 3, [1] * 8]),
+        ([0, 8, 11, 14], [[1] * 8, [0] * 2 + [1] * 6]),
+    ],
+)
+def test_offsets_that_do_not_fit_the_batch_are_refused(offsets, mask):
+    inputs = {"cu_seq_lens_q": int32(offsets), "attention_mask": mask and torch.tensor(mask)}
+    with pytest.raises(ValueError, match="expected offsets into all 2 x 8"):
+        twins("llama")[0](torch.ones(2, 8, dtype=torch.long), **inputs)
+
+
+@pytest.mark.parametrize("told", ["cu_seq_lens_q", "position_ids"])
+@pytest.mark.parametrize("kind", ["bart", "gpt2", "bert"])
+def test_cross_attention_sees_a_source_that_is_as_long_as_the_row(kind, told):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.AutoConfig.for_model(kind, **sizes, is_decoder=True, add_cross_attention=True)
+    config.decoder_layers = 1
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="attn_dispatch").eval()
+    ids, source = torch.randint(3, 50, (1, 8)), {"encoder_hidden_states": torch.randn(1, 8, 32)}
+    given = {"cu_seq_lens_q": int32([0, 3, 8]), "position_ids": torch.arange(8)[None] % 5}
+    first = model(ids, **source, **{told: given[told]}).logits[:, :3]
+    torch.testing.assert_close(first, model(ids[:, :3], **source).logits)
+
+
+def test_compiled_bloom_tells_positions_from_packing(graphs):
+    bloom, inputs = twins("bloom")[0], batch("right")
+    compiled = torch.compile(bloom, fullgraph=True, backend="eager")
+    positions = torch.arange(inputs["input_ids"].size(1)).expand_as(inputs["input_ids"])
+    torch.testing.assert_close(
+        compiled(**inputs, position_ids=positions).logits, bloom(**inputs).logits
+    )
+    with pytest.raises(RuntimeError, match="BLOOM cannot keep"):
+        compiled(**inputs, position_ids=(positions % 3).expand_as(positions))
+
+
 def test_packing_that_cannot_be_applied_is_refused():
     bloom, llama = twins("bloom")[0], twins("llama")[0]
     for spelling in ("defaults", "offsets"):

@@ -21,7 +21,8 @@ class Options(NamedTuple):
 
 
 def as_options(mask_type: str, dropout_p: Any, scale: Any) -> Options:
-    probability = _as_number("dropout_p", dropout_p)
+    # False comes from `self.training and p`.
+    probability = 0.0 if dropout_p is False else _as_number("dropout_p", dropout_p)
     if not 0 <= probability <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; expected a probability, from 0 to 1")
     return Options(mask_type, probability, None if scale is None else _as_number("scale", scale))

@@ -12,7 +12,7 @@ from attn_dispatch.functional import attend
 from attn_dispatch.integrations.scopes import SCOPES
 from attn_dispatch.integrations.transformers.packing import with_documents
 from attn_dispatch.integrations.transformers.steps import first_step
-from attn_dispatch.integrations.transformers.structure import NAME, Structure
+from attn_dispatch.integrations.transformers.structure import NAME, NO_WEIGHTS, Structure
 from attn_dispatch.ops.compiling import is_traced
 
 _REFUSED = ("indices", "block_indices", "head_mask", "cache")
@@ -82,7 +82,7 @@ def _check_unusual(kwargs: dict[str, Any]) -> None:
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"attn_implementation={NAME!r} cannot apply {name}")
     if kwargs.get("output_attentions"):
-        warn(f"{NAME!r} gives no attention weights; use attn_implementation='eager' for them", 3)
+        warn(NO_WEIGHTS, 3)
 
 
 def _structure_of(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]) -> Structure:

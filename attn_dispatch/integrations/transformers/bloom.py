@@ -14,6 +14,8 @@ from attn_dispatch.nn.alibi import default_alibi_slopes
 
 M = TypeVar("M", bound=nn.Module)
 
+_NO_PACKING = "BLOOM cannot keep packed documents apart; pad them instead"
+
 
 class BloomAttention(modeling_bloom.BloomAttention):
     """Has the same parameters, so checkpoints load into either."""
@@ -50,12 +52,14 @@ def _has_plain_distances(mask: Any) -> bool:
 def _refuse_packing(_model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
     """BLOOM drops both arguments, so its layers would let the documents see each other."""
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
-    is_packed = kwargs.get("cu_seq_lens_q") is not None
+    is_packed: Any = kwargs.get("cu_seq_lens_q") is not None
     if positions is not None and not is_packed:
         is_token = mask.bool() if mask is not None and mask.shape == positions.shape else None
-        is_packed = bool(starts_from_positions(positions, is_token)[:, 1:].any())
-    if is_packed:
-        raise NotImplementedError("BLOOM cannot keep packed documents apart; pad them instead")
+        is_packed = starts_from_positions(positions, is_token)[:, 1:].any()
+    if isinstance(is_packed, Tensor) and torch.compiler.is_compiling():
+        torch._assert_async(~is_packed, _NO_PACKING)
+    elif is_packed:
+        raise NotImplementedError(_NO_PACKING)
 
 
 def swap_bloom_attention(model: M) -> M:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._library.fake_impl import allocate_size
 
 from attn_dispatch.integrations.transformers.structure import Structure
+from attn_dispatch.ops.describe import is_captured
 
 
 def split_at(structure: Structure, starts: Tensor) -> Structure:
@@ -15,7 +16,7 @@ def split_at(structure: Structure, starts: Tensor) -> Structure:
     This waits for the device. Where it cannot, or lengths do not tell all, it makes a dense mask.
     """
     is_compiling = torch.compiler.is_compiling()
-    if starts.is_cuda and not is_compiling and torch.cuda.is_current_stream_capturing():
+    if not is_compiling and is_captured(starts):
         return mask_between(structure, starts)
     if not is_compiling and not starts.is_meta and not starts[:, 1:].any():
         return structure.but()

@@ -8,10 +8,11 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attn_dispatch.core.errors import warn
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.mask import OPEN
 from attn_dispatch.integrations.transformers.documents import split_at
-from attn_dispatch.integrations.transformers.structure import Keys, Structure
+from attn_dispatch.integrations.transformers.structure import NO_WEIGHTS, Keys, Structure
 
 Rule = Callable[..., Any]
 
@@ -33,6 +34,8 @@ def mask_structure(
     """Queries and keys count from their offsets, and so does `attention_mask`: True is a token."""
     if isinstance(attention_mask, Structure):
         return attention_mask  # `generate` made it ahead, for a static cache
+    if getattr(hints.get("config"), "output_attentions", False):
+        warn(NO_WEIGHTS, 3)  # the layers hear of it only as an argument
     if isinstance(q_offset, Tensor) and q_length > 1 and not is_tracing(q_offset):
         q_offset = int(q_offset)
     window = _window(mask_function, hints)

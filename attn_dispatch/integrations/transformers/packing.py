@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from attn_dispatch.integrations.transformers import documents
 from attn_dispatch.integrations.transformers.structure import Structure
+from attn_dispatch.ops.compiling import is_traced
+from attn_dispatch.ops.describe import is_captured
 
 _WITH_OFFSETS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -26,9 +28,13 @@ def with_documents(
         offsets = None
     if offsets is None and not (structure.may_pack and positions is not None):
         return structure
+    if not structure.is_causal and _is_cross_attention(module):
+        return structure
     source: Any = positions if offsets is None else offsets
     if (known := structure.packed.get(has_bias)) is not None and known[0] is source:
         return known[1]
+    if offsets is not None and not (is_traced() or q.is_meta or is_captured(q)):
+        _check_offsets(offsets, structure, q)
 
     # A compiled layer without a cache may be checkpointed, and then must change no object.
     is_compiled_training = torch.compiler.is_compiling() and torch.is_grad_enabled()
@@ -74,6 +80,28 @@ def _starts(
         return None  # those of a grid, say
     positions = positions.expand(batch_size, length)
     return starts_from_positions(positions, documents.tokens_in(structure, positions))
+
+
+def _check_offsets(offsets: Tensor, structure: Structure, q: Tensor) -> None:
+    """Offsets of one row, or of the tokens without their padding, would cut in the wrong places."""
+    (batch_size, length), ends = q.shape[:2], offsets.tolist()
+    rows, is_token = (
+        range(0, batch_size * length, length),
+        documents.tokens_in(structure, q[:, :, 0, 0]),
+    )
+    has_every_row = set(rows) <= set(ends) and rows[-1] < ends[-1] <= rows.stop
+    if not has_every_row or (is_token is not None and is_token.flatten()[ends[-1] :].any()):
+        raise ValueError(
+            f"cu_seq_lens_q is {ends}; expected offsets into all {batch_size} x {length} "
+            "positions, padding included, with one at the start of each row"
+        )
+
+
+def _is_cross_attention(module: nn.Module) -> bool:
+    """It may have as many keys as queries by chance. transformers has no one mark for it."""
+    looks_ahead = getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
+    is_marked = getattr(module, "is_cross_attention", False) or "Cross" in type(module).__name__
+    return bool(looks_ahead or is_marked)
 
 
 def _are_own_offsets(structure: Structure, module: nn.Module, is_square: bool) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from attn_dispatch.integrations.transformers.steps import Step
 
 NAME = "attn_dispatch"
+NO_WEIGHTS = f"{NAME!r} gives no attention weights; use attn_implementation='eager' for them"
 
 
 class Keys(NamedTuple):
