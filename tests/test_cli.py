@@ -168,6 +168,8 @@ def test_bench_sums_up_and_draws_a_file_of_workloads(tmp_path):
         ("lengths = [4, 2]", "expected 1 lengths"),
         ("packed = [4, 2]\nbias = true", "packed does not go with bias"),
         ("page_size = 16", "need train = false"),
+        ("softcap = inf", "finite"),
+        ("packed = [4, 2]\nbatch = 2", "batch is 2"),
         ("=", "line 5"),
     ],
 )

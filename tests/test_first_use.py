@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import AttentionParams, Platform, attention, last_decision
 from attn_dispatch.backends import registry
@@ -69,6 +70,18 @@ def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
     (tmp_path / "routes.toml").write_text('routes = [{forward = "flash4"}]')
     monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(tmp_path / "routes.toml"))
     assert chosen(replace(LARGE, num_gqa_groups=2)) == ("flash4", "rule")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_call_and_its_recompute_get_the_same_backend(imported, reentrant):
+    choices = []
+
+    def block(x):
+        choices.append(chosen(replace(LARGE, is_training=torch.is_grad_enabled())))
+        return x.sin()
+
+    checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
+    assert choices == [("flash4", "rule")] * 2
 
 
 def test_a_late_import_that_fails_is_a_rejection(imported, monkeypatch):

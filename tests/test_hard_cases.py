@@ -243,3 +243,11 @@ def test_a_key_with_nearly_all_the_weight_does_not_hide_the_others(backend, devi
     arguments["v"][:, 0] *= 1e-3
     arguments["attention_mask"] = torch.arange(200, device=device)[None] == 5
     right_or_refused(backend, arguments, ran, (), 1024 * grad_for(arguments))
+
+
+@targets(*EVERY)
+@pytest.mark.parametrize("strides", [(99, 11, 1, 1), (1, 32, 8, 1)])
+def test_queries_that_overlap_by_all_but_one_element(backend, device, strides, ran):
+    arguments = qkv(sq=9, d=8, dtype=half(device), device=device)
+    arguments["q"] = arguments["q"].as_strided((2, 9, 4, 8), strides)
+    right_or_refused(backend, arguments, ran)

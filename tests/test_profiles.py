@@ -22,10 +22,11 @@ RELEASED = Path(__file__).parent / "data" / "profile_v1.json"
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def measured(params=CALL, forward=None, backward=None):
+def measured(params=CALL, forward=None, backward=None, left_out=()):
     forward = forward or {"unfused": 1, "flash_torch": 2}
     when = condition_for(traits_of(params))
-    return Measurement(when=when, forward=forward, backward=backward or {})
+    failed = set(registry.BUILT_IN) - forward.keys() - set(left_out)
+    return Measurement(when=when, forward=forward, backward=backward or {}, failed=sorted(failed))
 
 
 def routed(params=CALL, platform=CPU):
@@ -130,13 +131,13 @@ def test_where_the_profile_is_found(tmp_path, monkeypatch):
     [
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "damaged"),
-        (lambda text: "[]", "damaged"),
+        (lambda text: "[]", "no profile"),
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: text.replace('"unfused": 1.0', '"unfused": NaN'), "damaged"),
         (lambda text: text.replace('"mha"', '"many"'), "heads is 'many'"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2"),
         (lambda text: text.replace(torch.__version__, "2.0.0"), "stale: torch was 2.0.0 and is"),
-        (lambda text: text.replace('"name": ""', '"name": "Other"'), "the device was Other"),
+        (lambda text: text.replace('"name": "', '"name": "Other'), "the device was Other"),
     ],
 )
 def test_an_unusable_profile_gives_one_warning_and_the_default(profile, spoil, words):
@@ -169,6 +170,12 @@ def test_a_measurement_is_replaced_only_when_asked(profile):
     assert read_profile(profile).platforms[0].measurements == (second,)
 
 
+def test_a_measurement_without_the_default_does_not_count(profile):
+    store(profile, CPU, measured(forward={"unfused": 1}, left_out=["flash_torch"]), replace=True)
+    assert routed() == DEFAULT
+    assert store(profile, CPU, measured(), replace=False) == measured()
+
+
 def test_writers_lose_nothing_and_readers_see_whole_files(profile):
     def add(heads):
         store(profile, CPU, measured(AttentionParams(num_heads=heads)), replace=False)
@@ -180,12 +187,15 @@ def test_writers_lose_nothing_and_readers_see_whole_files(profile):
 
 
 def test_writing_keeps_what_it_cannot_read(profile):
-    profile.write_text(newer := '{"format_version": 2}')
-    with pytest.raises(ProfileError, match="newer"):
-        store(profile, CPU, measured(), replace=True)
-    assert profile.read_text() == newer
+    others = {"newer.json": '{"format_version": 2}', "a.json": '{"a": 1}', "a.toml": "[a]\nb = 1"}
+    for name, text in others.items():
+        profile.with_name(name).write_text(text)
+        with pytest.raises(ProfileError, match=r"newer|no profile"):
+            store(profile.with_name(name), CPU, measured(), replace=True)
+        assert profile.with_name(name).read_text() == text
     profile.write_text("{half")
-    store(profile, CPU, measured(), replace=True)
+    with pytest.warns(UserWarning, match="anew"):
+        store(profile, CPU, measured(), replace=True)
     assert routed() == TUNED
     assert Path(f"{profile}.damaged").read_text() == "{half"
 
@@ -207,6 +217,7 @@ def test_a_file_of_version_1_opens_whole(profile, h100):
     platform = replace(h100, name=section["name"], libraries=tuple(section["libraries"].items()))
     gpt2 = AttentionParams(batch_size=16, num_heads=12, max_seqlen_q=1024, attn_mask_type="causal")
     (costs,) = section["measurements"]
+    assert costs["when"].keys() == condition_for(traits_of(gpt2)).keys(), "raise FORMAT_VERSION"
     fastest = (min(costs[which], key=costs[which].get) for which in ("forward", "backward"))
     assert routed(gpt2, platform) == (*fastest, "measurement")
 

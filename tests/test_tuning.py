@@ -12,7 +12,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from typer.testing import CliRunner
 
-from attn_dispatch import attention, last_decision, quantize_fp8
+from attn_dispatch import Platform, attention, last_decision, quantize_fp8
 from attn_dispatch.backends import registry
 from attn_dispatch.cli import app
 from attn_dispatch.ops import autotune, measure, samples
@@ -165,7 +165,7 @@ def test_a_backend_that_is_wrong_in_small_rows_loses(measured, profile, monkeypa
 
 def test_without_memory_the_default_stays(measured, profile, monkeypatch):
     def out_of_memory(*_):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError("no memory")
 
     monkeypatch.setattr(samples, "drawn", out_of_memory)
     with pytest.warns(UserWarning, match="no memory") as warned:
@@ -187,11 +187,26 @@ def test_an_outline_holds_only_the_pages_that_are_read(tmp_path):
     for name in "kv":
         arguments[name], arguments[f"{name}_descale"] = quantize_fp8(arguments[name])
     call = call_of(**arguments)
-    samples.save(samples.outline(call), call.q.device, tmp_path / "call.pt")
+    samples.save(samples.outline(call), Platform.current("cpu"), tmp_path / "call.pt")
     sample = samples.drawn(samples.load(tmp_path / "call.pt")[0], torch.Generator())
     assert (sample.k.shape, sample.k.dtype) == ((6, 16, 2, 64), call.k.dtype)
     assert sorted(sample.page_table.flatten().tolist()) == list(range(6))
     assert sample.params == call.params
+
+
+def test_an_outline_of_a_cache_holds_only_the_rows_in_use():
+    cache = torch.zeros(2, 4, 4096, 64).transpose(1, 2)[:, :32]
+    outline = samples.outline(call_of(**qkv() | {"k": cache, "v": cache}))
+    sample = samples.drawn(outline, torch.Generator())
+    assert sample.k.untyped_storage().nbytes() == cache.nbytes
+    assert sample.k.transpose(1, 2).is_contiguous()
+
+
+def test_measuring_does_not_rewind_what_another_thread_drew(measured, monkeypatch):
+    others, drawn = [], samples.drawn
+    monkeypatch.setattr(samples, "drawn", lambda *x: others.append(torch.rand(4)) or drawn(*x))
+    attention(**qkv())
+    assert not torch.equal(others[0], torch.rand(4))
 
 
 def tune(*words, exit_code=0):
@@ -230,6 +245,14 @@ def test_tuning_the_calls_of_a_command(profile):
     (call,) = tune("--run", shlex.join([sys.executable, "-c", SCRIPT]), "--json")["calls"]
     assert "padded" in call["name"]
     assert measurements_in(profile)[0].when["sequences"] == ("padded",)
+
+
+def test_a_command_with_other_libraries_is_refused(profile):
+    script = f"import torch; torch.__version__ = '2.12.0'{SCRIPT}"
+    assert "torch was 2.12.0" in tune(
+        "--run", shlex.join([sys.executable, "-c", script]), exit_code=1
+    )
+    assert not profile.exists()
 
 
 def test_ctrl_c_ends_the_recording_and_not_the_tuning(profile):

@@ -47,11 +47,12 @@ def draw(rows: Rows, platform: str) -> Figure:
             x, y = zip(*theirs, strict=True)
             axes.plot(x, y, marker, color=color, label=label, markersize=5)
     axes.axvline(1, color="black", linewidth=0.8, zorder=1.5)
-    axes.set_yticks(range(len(speeds)), [name for name, _ in speeds])
+    axes.set_yticks(range(len(speeds)), [name for name, _ in speeds], parse_math=False)
     axes.set(xlim=(0, max([1, *widths]) * 1.13), ylim=(len(speeds) - 0.4, -0.6))
     axes.set_xlabel("Speed over the best peer: forward plus backward, if the workload trains")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("\n".join([platform, *map(str, summaries(rows)[:1])]), fontsize="medium")
+    title = [platform, *map(str, summaries(rows)[:1])] if speeds else ["No peer could be timed"]
+    figure.suptitle("\n".join(title), fontsize="medium", parse_math=False)
     figure.legend(
         loc="outside lower center", ncols=len(_PEERS) + 1, frameon=False, fontsize="small"
     )

@@ -45,6 +45,7 @@ def subjects_of_run(command: Sequence[str]) -> list[Subject]:
 
     Raises:
         OSError, CalledProcessError: It could not be started, or it failed.
+        ValueError: It ran on another device, or with other libraries.
     """
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "ATTN_DISPATCH_RECORD": folder}
@@ -61,9 +62,12 @@ def subjects_of_run(command: Sequence[str]) -> list[Subject]:
 def _recorded_in(folder: Path) -> Iterator[Subject]:
     seen = set()  # each rank records its own
     for path in sorted(folder.glob("*.pt"), key=os.path.getmtime):
-        call, device = samples.load(path)
+        call, theirs = samples.load(path)
+        platform = Platform.current("cpu" if theirs.device == "cpu" else None)
+        if differences := theirs.differences(platform):
+            raise ValueError(f"run tune in the command's environment: {'; '.join(differences)}")
         params, traits = call.params, traits_of(call.params)
-        if (kind := (device, repr(condition_for(traits)))) not in seen:
+        if (kind := (platform, repr(condition_for(traits)))) not in seen:
             seen.add(kind)
             name = f"{describe_traits(traits)} sq={params.max_seqlen_q} skv={params.max_seqlen_kv}"
-            yield Subject(name, call, Platform.current(device))
+            yield Subject(name, call, platform)

@@ -48,7 +48,7 @@ class Workload(Record):
     """A trained [1, h, sq, skv] bias."""
     alibi: bool = False
     sinks: bool = False
-    softcap: PositiveFloat | None = None
+    softcap: PositiveFloat | None = Field(default=None, allow_inf_nan=False)
     dropout: float = Field(default=0.0, ge=0, lt=1)
     cached: tuple[PositiveInt, ...] = ()
     """The valid keys of each sequence, under queries that are all valid."""
@@ -81,6 +81,8 @@ class Workload(Record):
             raise ValueError(
                 f"{spell('prefix_docs')} is {self.prefix_docs}; expected at most {rows}"
             )
+        if self.packed and self.batch > 1:
+            raise ValueError(f"batch is {self.batch}; expected 1, as packed gives one row")
         if lengths and (len(lengths) != self.batch or max(lengths) > keys):
             raise ValueError(f"expected {self.batch} lengths, one per sequence, of at most {keys}")
         for field, others in _EXCLUDED.items():

@@ -96,7 +96,7 @@ def _recorded(command: list[str]) -> list[Subject]:
         problem = "it made no call that was left to the routing"
     except subprocess.CalledProcessError as error:
         problem = f"it exited with {error.returncode}"
-    except OSError as error:
+    except (OSError, ValueError) as error:
         problem = str(error)
     common.fail(f"nothing is measured of {shlex.join(command)}: {problem}")
 
@@ -114,8 +114,8 @@ def _tune(
         trials = measure(samples.moved(outline, device), device, names, repeats)
     except NoBackendError as error:
         return _Outcome(name, [], error.decision.summary(), failed=True)
-    except torch.OutOfMemoryError:
-        return _Outcome(name, [], "out of memory", failed=True)
+    except RuntimeError as error:  # out of memory, which on a CPU has no type of its own
+        return _Outcome(name, [], f"it could not be measured: {error}", failed=True)
     if measurement := measurement_of(outline.params, trials):
         try:
             store(path, platform, measurement, replace=True)

@@ -5,8 +5,6 @@ import uuid
 import warnings
 from functools import lru_cache
 
-import torch
-
 from attn_dispatch.core import log
 from attn_dispatch.core.call import Call
 from attn_dispatch.ops import samples
@@ -15,6 +13,7 @@ from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.profile import Profile, ProfileError, condition_for, profile_for
 from attn_dispatch.selection.profile_store import store
 from attn_dispatch.selection.reporting import describe_traits
+from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import Settings
 from attn_dispatch.selection.traits import traits_of
 
@@ -32,10 +31,14 @@ def on_sight(call: Call, platform: Platform, settings: Settings) -> None:
         _seen_by(profile).add(kind)
         if settings.record is not None:
             path = settings.record / f"{uuid.uuid4()}.pt"
-            samples.save(samples.outline(call), call.q.device, path)
+            samples.save(samples.outline(call), platform, path)
         # A choice by timing could differ from run to run.
-        elif not traits.deterministic and profile.ranking(traits) is None:
+        elif not traits.deterministic and not _is_measured(call, platform, settings):
             _tune(call, profile, settings)
+
+
+def _is_measured(call: Call, platform: Platform, settings: Settings) -> bool:
+    return decide(call.params, platform, settings, occasion="call").decided_by == "measurement"
 
 
 @lru_cache(maxsize=32)
@@ -51,8 +54,8 @@ def _tune(call: Call, profile: Profile, settings: Settings) -> None:
     log.write(f"{what} measuring {', '.join(names)}")
     try:
         trials = measure(samples.outline(call), call.q.device, names)
-    except torch.OutOfMemoryError:
-        _warn(f"{what} keeps the default routing: there is no memory to spare for measuring it")
+    except RuntimeError as error:  # out of memory, which on a CPU has no type of its own
+        _warn(f"{what} keeps the default routing, as it could not be measured: {error}")
         return
     for trial in trials:
         if trial.has_failed:

@@ -1,6 +1,7 @@
 """Checking and timing each pass of the backends that could serve a call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -67,11 +68,12 @@ def measure(
     outline: Call, device: torch.device, names: Sequence[str], repeats: int = REPEATS
 ) -> list[Trial]:
     """It leaves the random generators as they were, and no mode or autocast sees it."""
+    draws = device.type == "cuda" and outline.params.attention_dropout  # as the vendors' kernels do
     with (
         _disable_current_modes(),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        _keeping_random_state(device) if draws else nullcontext(),
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
         sample = _Sample(outline, torch.Generator(device).manual_seed(0))
@@ -95,8 +97,20 @@ def measurement_of(params: AttentionParams, trials: Sequence[Trial]) -> Measurem
     """None if no backend was right."""
     forward = {trial.backend: trial.forward_us for trial in trials if trial.forward_us}
     backward = {trial.backend: trial.backward_us for trial in trials if trial.backward_us}
-    when = condition_for(traits_of(params))
-    return Measurement(when=when, forward=forward, backward=backward) if forward else None
+    if not forward:
+        return None
+    when, failed = condition_for(traits_of(params)), tuple(x.backend for x in trials if x.fault)
+    return Measurement(when=when, forward=forward, backward=backward, failed=failed)
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Not `fork_rng`, which would also rewind the CPU's generator under other threads."""
+    state = torch.cuda.get_rng_state(device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_rng_state(state, device)
 
 
 class _Sample:

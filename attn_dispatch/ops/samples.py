@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import dense_strides
 from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.profile import Section
 
 _DRAWN = ("q", "k", "v", "bias")
+_MOST_ROOM = 4
 
 
 def outline(call: Call) -> Call:
@@ -38,25 +42,23 @@ def drawn(call: Call, generator: torch.Generator) -> Call:
 
 
 def random_like(like: Tensor, generator: torch.Generator, spread: float = 1.0) -> Tensor:
-    axes = zip(like.shape, like.stride(), strict=True)
-    span = 1 + sum(max(size - 1, 0) * stride for size, stride in axes)
     dtype = like.dtype if like.element_size() > 1 else torch.bfloat16
-    values = torch.empty(span, dtype=dtype, device=generator.device)
+    values = torch.empty(_span(like), dtype=dtype, device=generator.device)
     values.normal_(std=spread, generator=generator)
     return values.to(like.dtype).as_strided(like.shape, like.stride())
 
 
-def save(call: Call, device: torch.device, path: Path) -> None:
+def save(call: Call, platform: Platform, path: Path) -> None:
     """An outline. The file appears whole or not at all."""
     draft = path.with_suffix(".new")
-    torch.save((device.type, asdict(call.params), *call[1:]), draft)
+    torch.save((Section.of(platform).model_dump(), asdict(call.params), *call[1:]), draft)
     draft.replace(path)
 
 
-def load(path: Path) -> tuple[Call, str]:
-    """An outline on the CPU, and the type of device that it is for."""
-    device, params, *rest = torch.load(path, map_location="cpu", weights_only=True)
-    return Call(AttentionParams(**params), *rest), device
+def load(path: Path) -> tuple[Call, Section]:
+    """An outline on the CPU, and the platform that it was seen on."""
+    platform, params, *rest = torch.load(path, map_location="cpu", weights_only=True)
+    return Call(AttentionParams(**params), *rest), Section(**platform)
 
 
 def moved(call: Call, device: torch.device) -> Call:
@@ -66,4 +68,12 @@ def moved(call: Call, device: torch.device) -> Call:
 
 
 def _hollow(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    """A small part of a large tensor, such as of a cache, loses its gaps."""
+    has_room = _span(tensor) <= _MOST_ROOM * tensor.numel()
+    strides = tensor.stride() if has_room else dense_strides(tensor, tensor.size(3))
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
+
+
+def _span(tensor: Tensor) -> int:
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in axes)

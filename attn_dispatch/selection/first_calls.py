@@ -7,6 +7,7 @@ from operator import attrgetter
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.scope import in_backward, may_be_recomputed
 from attn_dispatch.selection.selector import decide, is_slow_to_start
 from attn_dispatch.selection.settings import Settings
 from attn_dispatch.selection.traits import traits_of
@@ -32,6 +33,8 @@ def decide_for_call(
     traits = traits_of(params)
     kind = _kind_of(traits)
     must_agree = traits.dropout or traits.deterministic or params.context_parallel
+    # So must a recompute: other last bits can send tokens to other experts, and change shapes.
+    must_agree = must_agree or may_be_recomputed() or in_backward()
     # A capture gets the backend that its warm-up had.
     is_first = not must_agree and _calls[kind] < _STAND_INS + is_captured
     decision = decide(params, platform, settings, backend, "first call" if is_first else "call")

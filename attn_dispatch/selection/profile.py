@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from pydantic import Field, PositiveFloat, ValidationError
 
 from attn_dispatch.backends import registry
@@ -16,8 +17,7 @@ from attn_dispatch.selection.settings import Settings
 from attn_dispatch.selection.traits import ROUNDED, Traits, facts_of
 
 FORMAT_VERSION = 1
-_OF_NO_COST = ("qkv_format", "half_key_tile")
-"""Traits that bear on what a backend can do, but not on its speed."""
+"""A new trait needs a new version too, or earlier releases would take the file for damaged."""
 
 
 class Measurement(Record):
@@ -25,6 +25,11 @@ class Measurement(Record):
     forward: dict[str, PositiveFloat]
     """Microseconds, for each backend whose answer was right."""
     backward: dict[str, PositiveFloat] = Field(default_factory=dict)
+    failed: tuple[str, ...] = ()
+
+    @property
+    def tried(self) -> frozenset[str]:
+        return frozenset((*self.forward, *self.failed))
 
 
 class Section(Record):
@@ -36,8 +41,10 @@ class Section(Record):
 
     @classmethod
     def of(cls, platform: Platform) -> "Section":
-        libraries = dict(platform.libraries)
-        return cls(device=platform.device, name=platform.name, sm=platform.sm, libraries=libraries)
+        libraries, name = dict(platform.libraries), platform.name
+        if platform.device == "cpu":
+            name = torch.cpu.get_capabilities().get("cpu_name", "")
+        return cls(device=platform.device, name=name, sm=platform.sm, libraries=libraries)
 
     def differences(self, platform: Platform) -> list[str]:
         """Empty if it was measured on a platform like this one."""
@@ -58,30 +65,35 @@ class ProfileFile(Record):
 
 
 class ProfileError(ValueError):
-    pass
+    """The file cannot be used."""
 
 
 class DamagedProfileError(ProfileError):
-    pass
+    """Nor is there anything in it that writing should spare."""
 
 
 def read_profile(path: Path) -> ProfileFile:
     """Raises `ProfileError`, or an `OSError`."""
+    text = path.read_bytes()
     try:
-        data = json.loads(path.read_bytes())
-        version = data.get("format_version") if isinstance(data, dict) else None
-        if not (isinstance(version, int) and version > FORMAT_VERSION):
-            return ProfileFile.model_validate(data)
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if path.suffix == ".json" or text.lstrip()[:1] in b"{":
+            raise DamagedProfileError(f"it is damaged: {error}") from None
+        data = None
+    if not isinstance(data, dict) or not data.keys() & ProfileFile.model_fields.keys():
+        raise ProfileError("it is no profile")
+    if isinstance(version := data.get("format_version"), int) and version > FORMAT_VERSION:
+        raise ProfileError(f"it has format version {version}, which needs a newer attn-dispatch")
+    try:
+        return ProfileFile.model_validate(data)
     except ValidationError as error:
         raise DamagedProfileError(f"it is damaged: {describe_errors(error, most=1)}") from None
-    except (ValueError, RecursionError) as error:
-        raise DamagedProfileError(f"it is damaged: {error}") from None
-    raise ProfileError(f"it has format version {version}, which needs a newer attn-dispatch")
 
 
 def condition_for(traits: Traits) -> dict[str, Any]:
     """The calls that one measurement stands for: sizes within the same power of two."""
-    when = {name: x for name, x in traits._asdict().items() if name not in _OF_NO_COST}
+    when = {name: x for name, x in traits._asdict().items() if name != "qkv_format"}
     for name in (*ROUNDED, "batch_size"):
         least = 1 << when[name].bit_length() >> 1
         when[name] = {"min": least, "max": max(2 * least - 1, 0)}
@@ -106,7 +118,7 @@ class Profile:
             return None
         # With dropout one backend runs both passes.
         forward = _cheapest_first(found.forward, found.backward if traits.dropout else {})
-        return Ranking(forward, _cheapest_first(found.backward, {}))
+        return Ranking(forward, _cheapest_first(found.backward, {}), found.tried)
 
 
 def _cheapest_first(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _PATIENCE_SECONDS = 60
 
 
 def store(path: Path, platform: Platform, new: Measurement, replace: bool) -> Measurement:
-    """What the file now holds for these calls: without `replace`, an earlier measurement stays.
+    """The measurement that now counts: without `replace`, an earlier one as full stays.
 
     Raises:
         OSError, ProfileError: The file is left as it was.
@@ -32,7 +33,7 @@ def store(path: Path, platform: Platform, new: Measurement, replace: bool) -> Me
         sections = _sections_in(path)
         own = next((x for x in sections if not x.differences(platform)), Section.of(platform))
         earlier = next((x for x in own.measurements if x.when == new.when), None)
-        if earlier and not replace:
+        if earlier and not replace and earlier.tried >= new.tried:
             return earlier
         measurements = *(x for x in own.measurements if x is not earlier), new
         others = [section for section in sections if section is not own]
@@ -45,8 +46,9 @@ def _sections_in(path: Path) -> tuple[Section, ...]:
         return read_profile(path).platforms
     except FileNotFoundError:
         return ()
-    except DamagedProfileError:
-        _beside(path, "damaged").write_bytes(path.read_bytes())
+    except DamagedProfileError as error:
+        (copy := _beside(path, "damaged")).write_bytes(path.read_bytes())
+        warnings.warn(f"Starting {path} anew, as {error}. A copy is in {copy}", stacklevel=1)
         return ()
 
 

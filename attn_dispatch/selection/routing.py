@@ -48,6 +48,7 @@ class Ranking(NamedTuple):
 
     forward: tuple[tuple[str, float], ...]
     backward: tuple[tuple[str, float], ...]
+    tried: frozenset[str]
 
 
 class Preference(NamedTuple):

@@ -33,7 +33,7 @@ class _Thread(threading.local):
         """The names in force from each autograd sequence number on."""
 
     def note_change(self) -> None:
-        if not (torch.compiler.is_dynamo_compiling() or _in_backward()):
+        if not (torch.compiler.is_dynamo_compiling() or in_backward()):
             self.changes.append((_get_sequence_nr(), self.stack[-1].names))
 
 
@@ -42,13 +42,13 @@ _memories: WeakValueDictionary[int, "ScopeMemory"] = WeakValueDictionary()
 _tokens = count(2**40)  # above any size, which a compiler might take to be the same symbol
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     return torch._C._current_graph_task_id() != -1
 
 
-def _may_be_recomputed() -> bool:
+def may_be_recomputed() -> bool:
     """A checkpoint has hooks for saved tensors, or is an autograd function."""
     if _top_saved_tensors_default_hooks(True) is not None:
         return True
@@ -65,7 +65,7 @@ class Scope(ContextDecorator):
         return Scope(self._names)  # Dynamo enters only a block that it saw being made
 
     def __enter__(self) -> None:
-        _thread.stack.append(_Block(self._names, _in_backward()))
+        _thread.stack.append(_Block(self._names, in_backward()))
         _thread.note_change()
 
     def __exit__(self, *_exception: object) -> None:
@@ -97,9 +97,9 @@ class ScopeMemory:
 
     def recall(self) -> AbstractContextManager[None]:
         """Enter this around each forward pass. One within a backward pass is a recompute."""
-        if not _in_backward():
+        if not in_backward():
             self._seen.add(names := scoped_names())
-            if names or _may_be_recomputed():  # or any other thread's call would displace them
+            if names or may_be_recomputed():  # or any other thread's call would displace them
                 self._changes = _thread.changes
             return nullcontext()
         if _thread.stack[-1].opened_in_backward:

@@ -98,13 +98,13 @@ def force_of(backend: str | Sequence[str] | None, settings: Settings) -> _Force 
 @lru_cache(maxsize=DECISION_CACHE_SIZE)
 def _answer(question: _Question) -> Decision:
     traits, platform, force = question.traits, question.platform, question.force
-    order = preference(facts_of(traits, platform), question.settings.routes, question.ranking)
     rejected = {name: _objections(name, question) for name in registry.names()}
 
     while True:
-        able = [name for name in order.forward if not rejected[name]]
-        able.sort(key=lambda name: _rank(name, question))
-        best = _choose(able, order, question)
+        order, able, best = _ordered(question, rejected, None)
+        # A measurement that left out the default says nothing about what beats it.
+        if question.ranking and question.ranking.tried.issuperset(best):
+            order, able, best = _ordered(question, rejected, question.ranking)
         chosen = _stand_ins(best, able, order, question) or best
         refusals = {name: found for name in chosen if (found := _library_refusal(name, question))}
         if not refusals:
@@ -125,6 +125,17 @@ def _answer(question: _Question) -> Decision:
     )
     log_decision(decision, traits)
     return decision
+
+
+def _ordered(
+    question: _Question, rejected: dict[str, tuple[Reason, ...]], ranking: Ranking | None
+) -> tuple[Preference, list[str], tuple[str, ...]]:
+    """With the backends that can serve the call, best first, and the choice among them."""
+    facts = facts_of(question.traits, question.platform)
+    order = preference(facts, question.settings.routes, ranking)
+    able = [name for name in order.forward if not rejected[name]]
+    able.sort(key=lambda name: _rank(name, question))
+    return order, able, _choose(able, order, question)
 
 
 def _grounds(

@@ -106,8 +106,9 @@ def _has_slow_backward(dtype: torch.dtype) -> bool:
 
 
 def _has_whole_rows(tensor: Tensor) -> bool:
-    """The kernel ignores the last stride, and hands the row stride to BLAS."""
-    return tensor.stride(3) == 1 and tensor.stride(1) >= tensor.size(3)
+    """The kernel takes the last axis to be the innermost, and hands the row stride to BLAS."""
+    batch, row, head, last = tensor.stride()
+    return last == 1 and 1 not in (batch, head) and row >= tensor.size(3)
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
