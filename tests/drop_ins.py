@@ -35,9 +35,9 @@ def pytorch_in_fp64(q, k, v, mask=None, **options):
     return out.to(q.dtype)
 
 
-def assert_as_pytorch(*tensors, ours=sdpa, **options):
+def assert_as_pytorch(*tensors, ours=sdpa, plain=None, **options):
     results = with_gradients(ours, *tensors, **options)
     expected = with_gradients(pytorch_in_fp64, *tensors, **options)
     assert [x.dtype for x in results] == [x.dtype for x in expected]
     dtype = results[0].dtype  # an fp32 mask's gradient is only as good as the scores
-    assert_near([x.to(dtype) for x in results], [x.to(dtype) for x in expected])
+    assert_near([x.to(dtype) for x in results], [x.to(dtype) for x in expected], plain)

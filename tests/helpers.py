@@ -143,10 +143,14 @@ def results_of(run, module, x, *arguments, **options):
     return [out.detach().clone(), x.grad.clone(), *(p.grad.clone() for p in module.parameters())]
 
 
-def assert_near(results, expected):
-    """Up to the rounding of a few operations, measured against each result's largest value."""
+def assert_near(results, expected, plain=None):
+    """Up to the rounding of a few operations, measured against each result's largest value.
+
+    As in the accuracy rule, twice the error of any `plain` results is allowed too.
+    """
     floor = max(float(x.abs().max()) for x in expected) / 10  # the keys' bias has a gradient of 0
-    for result, right in zip(results, expected, strict=True):
+    for result, right, rival in zip(results, expected, plain or expected, strict=True):
         eps = torch.finfo(right.dtype).eps * (4 if right.element_size() == 2 else 64)
         atol = eps * max(float(right.abs().max()), floor)
+        atol += 2 * float((rival - right).abs().max())
         torch.testing.assert_close(result, right, atol=atol, rtol=0)
