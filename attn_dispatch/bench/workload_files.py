@@ -9,7 +9,6 @@ from pydantic import ValidationError
 
 from attn_dispatch import configs
 from attn_dispatch.bench.workloads import Workload
-from attn_dispatch.core.errors import check_choice
 from attn_dispatch.selection.conditions import describe_errors
 
 
@@ -23,9 +22,11 @@ def find_workloads(words: Sequence[str], device: torch.device) -> list[Workload]
     for word in words:
         if word.lower().endswith(".toml"):
             found += _read(word)
-        else:
-            check_choice("the workload", word, (*shipped, "or a .toml file"))
+        elif word in shipped:
             found.append(shipped[word].scaled_down() if device.type == "cpu" else shipped[word])
+        else:
+            names = ", ".join(shipped)
+            raise ValueError(f"the workload is {word!r}; expected one of {names}, or a .toml file")
     return found
 
 

@@ -28,7 +28,7 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
 
     given_q, given_kv = given_lengths(request)
     packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
-    check_values = q.is_cpu or (settings.check and _can_sync(q))
+    check_values = q.is_cpu or (settings.check and can_sync(q))
     batch_size, queries, keys, same_seqlens = resolve_layout(
         q, k, given_q, given_kv, packed=packed, page_table=pages, check_values=check_values
     )
@@ -123,7 +123,7 @@ def _is_per_head(descale: Tensor | None) -> bool:
     return descale is not None and descale.numel() > 1
 
 
-def _can_sync(q: Tensor) -> bool:
+def can_sync(q: Tensor) -> bool:
     return not (q.is_meta or is_captured(q))
 
 

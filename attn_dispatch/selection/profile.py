@@ -14,7 +14,7 @@ from attn_dispatch.selection.conditions import Condition, Record, describe_error
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.routing import Ranking
 from attn_dispatch.selection.settings import Settings
-from attn_dispatch.selection.traits import ROUNDED, Traits, facts_of
+from attn_dispatch.selection.traits import ROUNDED, Traits, facts_of, round_down
 
 FORMAT_VERSION = 1
 """A new trait needs a new version too, or earlier releases would take the file for damaged."""
@@ -95,7 +95,7 @@ def condition_for(traits: Traits) -> dict[str, Any]:
     """The calls that one measurement stands for: sizes within the same power of two."""
     when = {name: x for name, x in traits._asdict().items() if name != "qkv_format"}
     for name in (*ROUNDED, "batch_size"):
-        least = 1 << when[name].bit_length() >> 1
+        least = round_down(when[name])
         when[name] = {"min": least, "max": max(2 * least - 1, 0)}
     return when
 

@@ -26,7 +26,7 @@ def note_decision(decision: Decision) -> None:
 def log_decision(decision: Decision, traits: Traits) -> None:
     if log.shows(logging.DEBUG):
         log.write(f"[{describe_traits(traits)}] {decision.explain()}", logging.DEBUG)
-    else:
+    elif log.shows(logging.INFO):
         log.write(f"[{describe_traits(traits)}] {decision.summary()}")
 
 

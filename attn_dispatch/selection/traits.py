@@ -105,9 +105,9 @@ def traits_of(params: AttentionParams) -> Traits:
         head_dim_qk=params.head_dim_qk,
         head_dim_v=params.head_dim_v,
         head_dim=max(params.head_dim_qk, params.head_dim_v),
-        seqlen_q=_round_down(params.max_seqlen_q),
-        keys_per_query=_round_down(params.keys_per_query),
-        flops=_round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
+        seqlen_q=round_down(params.max_seqlen_q),
+        keys_per_query=round_down(params.keys_per_query),
+        flops=round_down(2 * pairs * (params.head_dim_qk + params.head_dim_v)),
         odd_head_dims=_has_odd_head_dims(params),
         half_key_tile=params.max_seqlen_kv % 128 == 64,
         varying_seqlens=params.varying_seqlens and not repeatable,
@@ -137,7 +137,7 @@ def facts_of(traits: Traits, platform: Platform) -> Facts:
     return {**traits._asdict(), "device": platform.device, "sm": platform.sm}
 
 
-def _round_down(size: int) -> int:
+def round_down(size: int) -> int:
     return 1 << size.bit_length() >> 1
 
 

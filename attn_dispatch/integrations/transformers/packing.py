@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from attn_dispatch.integrations.transformers import documents
 from attn_dispatch.integrations.transformers.structure import Structure
 from attn_dispatch.ops.compiling import is_traced
-from attn_dispatch.ops.describe import is_captured
+from attn_dispatch.ops.describe import can_sync
 
 _WITH_OFFSETS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -33,7 +33,7 @@ def with_documents(
     source: Any = positions if offsets is None else offsets
     if (known := structure.packed.get(has_bias)) is not None and known[0] is source:
         return known[1]
-    if offsets is not None and not (is_traced() or q.is_meta or is_captured(q)):
+    if offsets is not None and not is_traced() and can_sync(q):
         _check_offsets(offsets, structure, q)
 
     # A compiled layer without a cache may be checkpointed, and then must change no object.
@@ -85,10 +85,8 @@ def _starts(
 def _check_offsets(offsets: Tensor, structure: Structure, q: Tensor) -> None:
     """Offsets of one row, or of the tokens without their padding, would cut in the wrong places."""
     (batch_size, length), ends = q.shape[:2], offsets.tolist()
-    rows, is_token = (
-        range(0, batch_size * length, length),
-        documents.tokens_in(structure, q[:, :, 0, 0]),
-    )
+    rows = range(0, batch_size * length, length)
+    is_token = documents.tokens_in(structure, q[:, :, 0, 0])
     has_every_row = set(rows) <= set(ends) and rows[-1] < ends[-1] <= rows.stop
     if not has_every_row or (is_token is not None and is_token.flatten()[ends[-1] :].any()):
         raise ValueError(
