@@ -74,19 +74,21 @@ def without_machine_code():
         yield
 
 
-def make_call(dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256, tokens=None):
+def make_call(
+    dims, dtype=torch.bfloat16, extras=(), sequences="dense", rows=256, tokens=None, groups=HEADS_KV
+):
     """A call with each of `extras`, where a mask wins over padding. `tokens` are its queries."""
     params = AttentionParams(
         qkv_format="thd" if sequences == "packed" else "bshd",
         num_heads=HEADS,
-        num_gqa_groups=HEADS_KV,
+        num_gqa_groups=groups,
         max_seqlen_q=tokens or rows,
         max_seqlen_kv=rows,
         softcap=30.0 if "softcap" in extras else None,
         attention_dropout=0.1 * ("dropout" in extras),
         core_attention_bias_requires_grad=True,
     )
-    sizes = (HEADS, dims[0]), (HEADS_KV, dims[0]), (HEADS_KV, dims[1])
+    sizes = (HEADS, dims[0]), (groups, dims[0]), (groups, dims[1])
     q, k, v = (torch.empty(1, rows, *size, dtype=dtype) for size in sizes)
     names = {"dense": (), "padded": ("used_q", "used_kv"), "packed": ("starts_q", "starts_kv")}
     fields = dict.fromkeys(names[sequences], torch.zeros(2, dtype=torch.int32))
@@ -125,9 +127,12 @@ def largest_calls(sm):
         extras = set(row.get("extras", tiles.EXTRAS))
         if len(extras) > 1:
             extras -= {"paged"}  # pages only shorten the pipeline
-        call = make_call(row["head_dims"], dtype, extras)
+        groups = HEADS_KV if extras or row.get("grouped") else HEADS
+        call = make_call(row["head_dims"], dtype, extras, groups=groups)
         if sm in row.get("sm", [sm]) and tiles.tiles_of(call) == tiles.tiles_in(row):
             yield row, call
+            if "mask" in extras:  # too large to be packed into bits
+                yield row, call._replace(hidden=call.hidden.repeat(1, 256, 1, 1))
             # Without a mask no tile's number is loaded, so more tiles of a bias are in flight.
             if "bias" in extras and row["forward"][3] > 2:
                 yield row, make_call(row["head_dims"], dtype, extras - {"mask", "padding"})

@@ -20,6 +20,7 @@ from tests.helpers import HAS_GPU, assert_right, grad_for, half, int32, packed, 
 pytest.importorskip("triton")
 
 from attn_dispatch.backends import dead_rows
+from attn_dispatch.backends.triton import arguments as triton_arguments
 from attn_dispatch.backends.triton import backend, bias_gradient, summary
 from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.clear import clear_rows
@@ -125,7 +126,7 @@ def test_hidden_tiles_are_skipped_and_clear_ones_not_read(window):
 def test_a_summary_is_kept_until_its_mask_changes_or_dies():
     arguments = qkv(sq=75, skv=90, h=1, d=16, dtype=half(DEVICE), device=DEVICE)
     mask = block_mask().clone()
-    with patch.object(summary, "build_summary", wraps=summary.build_summary) as build:
+    with patch.object(triton_arguments, "build_summary", wraps=summary.build_summary) as build:
         for window in (None, (20, 0), None):
             assert_right(
                 "triton", {**arguments, "attention_mask": mask, "window_size": window}, None
@@ -141,7 +142,8 @@ def test_a_summary_is_kept_until_its_mask_changes_or_dies():
                     "triton", {**arguments, "attention_mask": unversioned.logical_not_()}, None
                 )
     kept = weakref.ref(next(iter(summary._kept[mask].values())).data)
-    del mask, build
+    build.reset_mock()
+    del mask
     gc.collect()
     assert kept() is None
 

@@ -5,7 +5,7 @@ python -m attn_dispatch.bench.tile_sweep WORKLOAD...
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from multiprocessing import get_context
 
@@ -22,23 +22,34 @@ from attn_dispatch.core.timing import Step, device_ms
 from attn_dispatch.testing.calls import call_of
 
 _SHOWN = 6
-_MAX_ACCUMULATORS_PER_THREAD = 224
+_ROOM = {None: 224, 168: 96, 128: 64}
+"""For each cap on a thread's registers, how many accumulators have a chance."""
 
 
 def candidates(workload: Workload, kernel: str) -> list[Tile]:
     """Those whose fp32 accumulators have a chance of fitting in registers."""
     dim_qk = tile_width(workload.head_dim)
     dim_v = tile_width(workload.head_dim_v or workload.head_dim)
-    columns = {"forward": dim_v, "dq": dim_qk, "dkdv": dim_qk + dim_v, "dbias": 0}[kernel]
-    score_tiles = {"forward": 1, "dbias": 3}.get(kernel, 2)
-    depths = (3, 4, 5) if workload.prefix_docs else (2, 3)  # a tile's number is a load of its own
+    of_dkdv = dim_qk if _has_kernel(workload, "dv") else dim_qk + dim_v
+    columns = {"dq": dim_qk, "dkdv": of_dkdv, "dbias": 0}.get(kernel, dim_v)
+    score_tiles = {"forward": 1, "dv": 1, "dbias": 3}.get(kernel, 2)
+    # With a mask, a tile's number is a load of its own.
+    depths: tuple[int, ...] = (3, 4, 5) if workload.prefix_docs else (2, 3)
+    depths = (1, 2) if workload.dtype == "float32" else depths
     shapes = ((64, 4), (64, 8), (128, 4), (128, 8))
     return [
-        Tile(own, other, warps, stages)
-        for (own, warps), other, stages in product(shapes, (32, 64, 128), depths)
-        if own * (columns + score_tiles * other) / (32 * warps) <= _MAX_ACCUMULATORS_PER_THREAD
-        and ((own, warps) != (64, 8) or columns >= 384)
+        Tile(own, other, warps, stages, cap)
+        for (own, warps), other, stages, cap in product(shapes, (32, 64, 128), depths, _ROOM)
+        if own * (columns + score_tiles * other) / (32 * warps) <= _ROOM[cap]
+        and ((own, warps) != (64, 8) or columns >= 256)
     ]
+
+
+@cache
+def _has_kernel(workload: Workload, kernel: str) -> bool:
+    if kernel == "dbias":
+        return workload.bias
+    return getattr(tiles_of(_call(workload.scaled_down())), kernel) is not None
 
 
 def _call(workload: Workload) -> Call:
@@ -69,8 +80,7 @@ def _compiles(job: tuple[Workload, str, Tile]) -> bool:
 
 def main(names: list[str]) -> None:
     workloads = [shipped_workloads()[name] for name in names]
-    sweeps = product(workloads, Tiles._fields)
-    rank([(workload, kernel) for workload, kernel in sweeps if kernel != "dbias" or workload.bias])
+    rank([sweep for sweep in product(workloads, Tiles._fields) if _has_kernel(*sweep)])
 
 
 def rank(sweeps: list[tuple[Workload, str]]) -> None:

@@ -188,10 +188,12 @@ def store_rows(
     ROWS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
     live = live_rows(view, sequence, first, ROWS)[:, None]
-    values = tl.where(live, values, 0.0).to(view.data.dtype.element_ty)
     rows = (first + tl.arange(0, ROWS))[:, None]
     inside = (rows < sequence.writable) & (tl.arange(0, WIDTH)[None, :] < DIM)
-    tl.store(row_pointers(view, sequence, head, first, ROWS, WIDTH), values, mask=inside)
+    pointers = row_pointers(view, sequence, head, first, ROWS, WIDTH)
+    # Two stores take far fewer instructions than a choice among 16-bit values.
+    tl.store(pointers, values.to(view.data.dtype.element_ty), mask=inside & live)
+    tl.store(pointers, 0.0, mask=inside & ~live)
 
 
 @triton.jit

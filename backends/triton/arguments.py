@@ -1,16 +1,20 @@
 """A call, as the arguments that every attention kernel takes."""
 
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attn_dispatch.backends.triton.addressing import View, view_of
 from attn_dispatch.backends.triton.dropout import dropout_of
+from attn_dispatch.backends.triton.horizon import horizons_of
+from attn_dispatch.backends.triton.mask_bits import is_worth_packing, pack_bits
 from attn_dispatch.backends.triton.pairs import Pairs, pairs_of
-from attn_dispatch.backends.triton.scoring import INTERPRETED, scoring_of
-from attn_dispatch.backends.triton.summary import Summary, build_summary, kept_summary
-from attn_dispatch.backends.triton.tiles import Tile
+from attn_dispatch.backends.triton.products import precision_of
+from attn_dispatch.backends.triton.scoring import scoring_of
+from attn_dispatch.backends.triton.summary import Summary, build_summary, kept
+from attn_dispatch.backends.triton.tiles import Tile, has_unaligned_rows
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import unexpanded
 
@@ -19,6 +23,9 @@ UNSPECIALIZED = (
     *("rows_q", "rows_kv", "longest_q", "longest_kv", "sequences", "heads"),
     *("left", "right", "bottom_right"),
 )
+_MANY_QUERIES = 128
+_ROOM_FOR_BIAS = 4
+"""Times the size of q."""
 
 
 class Arguments:
@@ -47,10 +54,19 @@ class Arguments:
         if call.hidden is None or call.hidden.size(2 if owns_keys else 3) == 1:
             return None
         if owns_keys:
-            return kept_summary(
-                call.hidden.mT, tile.own, tile.other, call.q.size(2) // call.k.size(2)
-            )
-        return kept_summary(call.hidden, tile.own, tile.other, 1)
+            group = call.q.size(2) // call.k.size(2)
+            return kept(build_summary, call.hidden.mT, tile.own, tile.other, group)
+        return kept(build_summary, call.hidden, tile.own, tile.other, 1)
+
+    def mask_in_bits(self, owns_keys: bool) -> Pairs:
+        hidden = self.call.hidden
+        if hidden is None or not is_worth_packing(self.call):
+            return _pairs(hidden, owns_keys)
+        return kept(pack_bits, hidden.mT if owns_keys else hidden)
+
+    @cached_property
+    def horizons(self) -> Tensor | None:
+        return horizons_of(self.call, *self.qkv[:2], self._scoring)
 
     def for_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
         call, params = self.call, self.call.params
@@ -90,6 +106,19 @@ class Arguments:
         }
 
 
+def with_aligned_rows(call: Call) -> Tensor | None:
+    """The bias, or a copy with longer rows that can be loaded 16 bytes at a time.
+
+    Few queries read it too seldom to gain by that, and a large one is not worth the memory.
+    """
+    if call.bias is None or not has_unaligned_rows(call.bias):
+        return call.bias
+    bias = unexpanded(call.bias)
+    if bias.size(2) < _MANY_QUERIES or bias.nbytes > _ROOM_FOR_BIAS * call.q.nbytes:
+        return call.bias
+    return pad(bias, (0, -bias.size(3) % 16)).contiguous()
+
+
 def _simplified(call: Call) -> Call:
     """The same call, in the forms that the kernels read."""
     if call.bias is not None and call.bias.element_size() not in (2, 4):
@@ -112,10 +141,3 @@ def _contiguous(padding: Tensor | None, longest: int) -> Tensor | None:
 
 def _pairs(tensor: Tensor | None, transposed: bool) -> Pairs:
     return pairs_of(tensor.mT if transposed and tensor is not None else tensor)
-
-
-def precision_of(q: Tensor) -> str | None:
-    """fp32 is cut into three bf16 parts for the tensor cores, or into two if torch allows TF32."""
-    if q.dtype != torch.float32 or INTERPRETED:
-        return None
-    return "bf16x3" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "bf16x6"

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.triton.addressing import NO_VIEW
-from attn_dispatch.backends.triton.arguments import Arguments, precision_of
+from attn_dispatch.backends.triton.arguments import Arguments, with_aligned_rows
 from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
 from attn_dispatch.backends.triton.decode import decode, is_decoding
 from attn_dispatch.backends.triton.forward import forward_kernel
 from attn_dispatch.backends.triton.fp8 import descales_of, widened
+from attn_dispatch.backends.triton.products import precision_of
 from attn_dispatch.backends.triton.replay import launch, replayed, room
 from attn_dispatch.backends.triton.row_terms import empty_row_terms
 from attn_dispatch.backends.triton.schedule import program_count
@@ -35,6 +36,7 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
+    call = call._replace(bias=with_aligned_rows(call))
     return _cheaply(partial(_forward, call, tiles), call, tiles)
 
 
@@ -45,10 +47,10 @@ def backward(
     grad_lse: Tensor | None,
     tiles: Tiles | None = None,
 ) -> Gradients:
-    run = partial(_backward, call, saved, grad_out, grad_lse, tiles)
-    return _cheaply(
-        run, call, (tiles, saved.has_more_keys), saved.out, saved.lse, grad_out, grad_lse
-    )
+    bias, call = call.bias, call._replace(bias=with_aligned_rows(call))
+    run = partial(_backward, call, bias, saved, grad_out, grad_lse, tiles)
+    form = tiles, saved.has_more_keys
+    return _cheaply(run, call, form, bias, saved.out, saved.lse, grad_out, grad_lse)
 
 
 def _cheaply(run: Callable[[], R], call: Call, form: Hashable, *more: Tensor | None) -> R:
@@ -76,9 +78,15 @@ def _forward(call: Call, tiles: Tiles | None) -> Forward:
 
 
 def _backward(
-    call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, tiles: Tiles | None
+    call: Call,
+    bias: Tensor | None,
+    saved: Forward,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    tiles: Tiles | None,
 ) -> Gradients:
-    arguments, bias = Arguments(call), call.bias
+    """`bias` is the caller's own, which its gradient is shaped like."""
+    arguments = Arguments(call)
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
     dq = room(empty_rows(call.q))
     dk, dv = (room(_empty_keys(call, like, saved.has_more_keys)) for like in (call.k, call.v))
@@ -88,7 +96,11 @@ def _backward(
     out, dout, dq_view = map(arguments.query_view, (saved.out, grad_out, dq))
     tensors = out, dout, dq_view, saved.lse, dlse, deltas, terms
     _launch(dq_kernel, arguments, tiles.dq, *tensors, not saved.has_more_keys)
-    _launch(dkdv_kernel, arguments, tiles.dkdv, dout, *map(arguments.key_view, (dk, dv)), terms)
+    dk_view, dv_view = map(arguments.key_view, (dk, dv))
+    if tiles.dv is not None:
+        _launch(dkdv_kernel, arguments, tiles.dv, dout, NO_VIEW, dv_view, terms)
+        dv_view = NO_VIEW
+    _launch(dkdv_kernel, arguments, tiles.dkdv, dout, dk_view, dv_view, terms)
     if call.starts_q is not None:
         clear_rows(call.queries, call.keys, _NO_BAND, [dq], None)
     if call.starts_kv is not None:
@@ -129,7 +141,8 @@ def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) 
         *arguments.qkv,
         *own_arguments,
         arguments.summary(tile, owns_keys),
-        **arguments.for_kernel(tile, owns_keys),
+        arguments.horizons,
+        **arguments.for_kernel(tile, owns_keys) | {"hidden": arguments.mask_in_bits(owns_keys)},
     )
 
 

@@ -15,8 +15,10 @@ from attn_dispatch.backends.triton.addressing import (
 )
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
+from attn_dispatch.backends.triton.horizon import up_to_horizon
 from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
+from attn_dispatch.backends.triton.products import add_weighted, row_products
 from attn_dispatch.backends.triton.row_terms import (
     RowTerms,
     load_row_terms,
@@ -40,7 +42,7 @@ _FEW_KEYS = tl.constexpr(15)
 def dq_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, dout_view: View, dq_view: View,
     lse: tl.tensor, dlse: tl.tensor, deltas: tl.tensor, terms: RowTerms,
-    HAS_ALL_KEYS: tl.constexpr, summary: Summary,
+    HAS_ALL_KEYS: tl.constexpr, summary: Summary, horizons: tl.tensor,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -53,6 +55,7 @@ def dq_kernel(
     queries = find_sequence(starts_q, used_q, index, sequences, rows_q, longest_q)
     keys = find_sequence(starts_kv, used_kv, index, sequences, rows_kv, longest_kv)
     reach = find_reach(left, right, bottom_right, queries.length, keys.length)
+    reach = up_to_horizon(reach, horizons, index, head, heads, 1)
     walk = plan_walk(reach, hidden, summary, q_view, queries, head, first, OWN, OTHER)
 
     q = load_rows(q_view, queries, head, first, OWN, DIM_QK, True)
@@ -81,7 +84,7 @@ def dq_kernel(
             scores, dcap = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
             if EDGE:
                 scores = hide(scores, reach, place, flags, k_view, keys)
-            dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
+            dweights = row_products(dout, v, PRECISION)
             dweights = rescale(drop(dweights, dropout, q_words, k_words), dropout)
             weights = tile_weights(scores, scoring, shift[:, None])
             if scoring.has_bias is not None:
@@ -93,7 +96,7 @@ def dq_kernel(
                     summed, has_all = _summed_delta(weights, dweights, reach, walk, place)
                     delta = tl.where(has_all, summed - row_dlse, delta)
                 dscores = weights * (dweights - delta[:, None]) * dcap
-                dq = tl.dot(dscores.to(k.dtype), k, dq, input_precision=PRECISION)
+                dq = add_weighted(dq, dscores, k, PRECISION)
 
     norm = tl.where(live, 1 / tl.maximum(total, 1.0), 0.0)
     if deltas is not None:
@@ -134,7 +137,7 @@ def _summed_delta(
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def dkdv_kernel(
     q_view: View, k_view: View, v_view: View, dout_view: View, dk_view: View, dv_view: View,
-    terms: RowTerms, summary: Summary,
+    terms: RowTerms, summary: Summary, horizons: tl.tensor,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -142,11 +145,15 @@ def dkdv_kernel(
     GROUP: tl.constexpr, DIM_QK: tl.constexpr, DIM_V: tl.constexpr, PRECISION: tl.constexpr,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Owns a tile of keys, and walks over the queries of every head in its group."""
+    """Owns a tile of keys, and walks over the queries of every head in its group.
+
+    With `NO_VIEW` for dK or dV, the compiler drops the work for it.
+    """
     index, head_kv, first = assign_tile(starts_kv, rows_kv, sequences, heads // GROUP, OWN, False)
     queries = find_sequence(starts_q, used_q, index, sequences, rows_q, longest_q)
     keys = find_sequence(starts_kv, used_kv, index, sequences, rows_kv, longest_kv)
     reach = find_reach(right, left, bottom_right, keys.length, queries.length)
+    reach = up_to_horizon(reach, horizons, index, head_kv * GROUP, heads, GROUP)
     walk = plan_walk(reach, hidden, summary, k_view, keys, head_kv, first, OWN, OTHER)
 
     k = load_rows(k_view, keys, head_kv, first, OWN, DIM_QK, True)
@@ -171,12 +178,14 @@ def dkdv_kernel(
             scores, dcap = tile_scores(k, q, biases, scoring, reach, place, PRECISION)
             if EDGE:
                 scores = hide(scores, reach, place, flags, q_view, queries)
-            dweights = tl.dot(v, tl.trans(dout), input_precision=PRECISION)
+            dweights = row_products(v, dout, PRECISION)
             dweights = rescale(drop(dweights, dropout, k_words, q_words), dropout)
             weights = tile_weights(scores, scoring, shift[None, :]) * norm[None, :]
             kept = drop(weights, dropout, k_words, q_words)
-            dv = tl.dot(kept.to(dout.dtype), dout, dv, input_precision=PRECISION)
+            dv = add_weighted(dv, kept, dout, PRECISION)
             dscores = weights * (dweights - delta[None, :]) * dcap
-            dk = tl.dot(dscores.to(q.dtype), q, dk, input_precision=PRECISION)
-    store_rows(dk_view, keys, head_kv, first, dk * scoring.scale, DIM_QK)
-    store_rows(dv_view, keys, head_kv, first, rescale(dv, dropout), DIM_V)
+            dk = add_weighted(dk, dscores, q, PRECISION)
+    if dk_view.data is not None:
+        store_rows(dk_view, keys, head_kv, first, dk * scoring.scale, DIM_QK)
+    if dv_view.data is not None:
+        store_rows(dv_view, keys, head_kv, first, rescale(dv, dropout), DIM_V)

@@ -21,6 +21,7 @@ from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
 from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
+from attn_dispatch.backends.triton.products import row_products
 from attn_dispatch.backends.triton.replay import launch
 from attn_dispatch.backends.triton.row_terms import RowTerms, load_row_terms
 from attn_dispatch.backends.triton.scoring import Scoring, tile_scores, tile_weights
@@ -141,7 +142,7 @@ def dbias_kernel(
 
             scores, _dcap = tile_scores(q, k, biases, scoring, reach, place, PRECISION)
             scores = hide(scores, reach, place, flags, k_view, keys)
-            dweights = tl.dot(dout, tl.trans(v), input_precision=PRECISION)
+            dweights = row_products(dout, v, PRECISION)
             dweights = rescale(drop(dweights, dropout, q_words, k_words), dropout)
             weights = tile_weights(scores, scoring, shift[:, None]) * norm[:, None]
             live = live_rows(q_view, queries, first, OWN)[:, None]

@@ -31,6 +31,7 @@ from attn_dispatch.backends.triton.fp8 import (
 from attn_dispatch.backends.triton.groups import group_pointers, live_tokens, token_and_head
 from attn_dispatch.backends.triton.masking import Reach, find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
+from attn_dispatch.backends.triton.products import precision_of
 from attn_dispatch.backends.triton.replay import launch
 from attn_dispatch.backends.triton.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.softmax import absorb, add_tile, conclude
@@ -69,7 +70,7 @@ def decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -
         shares=plan.shares,
         smallest_share=plan.smallest_share,
         OVERLAPS=splits.overlaps_launches(call),
-        **arguments.for_kernel(tile, owns_keys=False),
+        **arguments.for_kernel(tile, owns_keys=False) | {"PRECISION": precision_of(call.q, True)},
     )
     splits.merge(call, plan, tile, parts, out, lse)
 

@@ -12,12 +12,16 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.addressing import Sequence, even_offset, even_rows
+from attn_dispatch.backends.triton.products import INTERPRETED
 from attn_dispatch.backends.triton.replay import launch, room
 from attn_dispatch.core.call import Call
 
 _HALF_RANGE = 2**31
 _SPARE_WORDS = 256  # a whole tile, so that no load needs a mask
 _BLOCK = 1024
+_IF_KEPT = tl.constexpr(
+    "{ .reg .pred kept; setp.ge.s32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }"
+)
 
 
 class Dropout(NamedTuple):
@@ -80,8 +84,12 @@ def drop(
     """The kept values are not yet rescaled: see `rescale`."""
     if dropout is not None:
         draws = tl.mul(own_words[:, None], other_words[None, :], sanitize_overflow=False)
-        # Given a literal 0, LLVM selects after the cast to 16 bits, which takes twice the work.
-        values = tl.where(draws >= tl.cast(dropout.threshold, tl.int32), values, dropout.gain * 0)
+        threshold = tl.cast(dropout.threshold, tl.int32)
+        if INTERPRETED:
+            values = tl.where(draws >= threshold, values, 0.0)
+        else:  # left to LLVM, this takes up to twice the instructions
+            operands = [values, draws, threshold]
+            values = tl.inline_asm_elementwise(_IF_KEPT, "=f,f,r,r", operands, tl.float32, True, 1)
     return values
 
 

@@ -16,8 +16,10 @@ from attn_dispatch.backends.triton.addressing import (
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED
 from attn_dispatch.backends.triton.dropout import Dropout, drop, load_words, rescale
 from attn_dispatch.backends.triton.fp8 import Descales, as_operand, value_descale, widen_values
+from attn_dispatch.backends.triton.horizon import up_to_horizon
 from attn_dispatch.backends.triton.masking import find_reach, hide, tile_of
 from attn_dispatch.backends.triton.pairs import Pairs, Place
+from attn_dispatch.backends.triton.products import add_weighted
 from attn_dispatch.backends.triton.schedule import assign_tile
 from attn_dispatch.backends.triton.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.softmax import absorb, add_tile, conclude
@@ -28,7 +30,8 @@ from attn_dispatch.backends.triton.walk import plan_walk, step_count, step_row
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def forward_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
-    lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales, summary: Summary,
+    lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales,
+    summary: Summary, horizons: tl.tensor,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     starts_q: tl.tensor, used_q: tl.tensor, starts_kv: tl.tensor, used_kv: tl.tensor,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -40,6 +43,7 @@ def forward_kernel(
     queries = find_sequence(starts_q, used_q, index, sequences, rows_q, longest_q)
     keys = find_sequence(starts_kv, used_kv, index, sequences, rows_kv, longest_kv)
     reach = find_reach(left, right, bottom_right, queries.length, keys.length)
+    reach = up_to_horizon(reach, horizons, index, head, heads, 1)
     walk = plan_walk(reach, hidden, summary, q_view, queries, head, first, OWN, OTHER)
 
     q = load_rows(q_view, queries, head, first, OWN, DIM_QK, True)
@@ -64,8 +68,8 @@ def forward_kernel(
             if EDGE:
                 scores = hide(scores, reach, place, flags, k_view, keys)
             weights, decay, peak, total = add_tile(scores, peak, total, scoring, EDGE)
-            kept = drop(weights, dropout, q_words, k_words).to(v.dtype)
-            out = tl.dot(kept, v, out * decay[:, None], input_precision=PRECISION)
+            kept = drop(weights, dropout, q_words, k_words)
+            out = add_weighted(out * decay[:, None], kept, v, PRECISION)
 
     live = live_rows(q_view, queries, first, OWN)
     peak, row_lse, share = conclude(peak, total, live, scoring)

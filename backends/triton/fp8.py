@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn_dispatch.backends.triton.products import INTERPRETED
 from attn_dispatch.backends.triton.replay import launch
-from attn_dispatch.backends.triton.scoring import INTERPRETED
 from attn_dispatch.core.call import Call
 
 _HALF_PEAK = tl.constexpr(2.0**14)

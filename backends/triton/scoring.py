@@ -12,9 +12,9 @@ import triton.language as tl
 
 from attn_dispatch.backends.triton.masking import Reach
 from attn_dispatch.backends.triton.pairs import Place, own_rows
+from attn_dispatch.backends.triton.products import INTERPRETED, row_products
 from attn_dispatch.core.call import Call
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -37,6 +37,11 @@ def scoring_of(call: Call) -> Scoring:
     return Scoring(
         call.scale, call.params.softcap, None if call.bias is None else 1, slopes, stride
     )
+
+
+@triton.jit
+def slope_of(scoring: Scoring, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tl.load(scoring.slopes + sequence * scoring.slopes_stride + head)
 
 
 @triton.jit
@@ -74,7 +79,7 @@ def tile_scores(
     descale: tl.tensor = 1.0,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores, none hidden yet, and the derivative of their softcap."""
-    scores = tl.dot(own, tl.trans(other), input_precision=PRECISION) * descale
+    scores = row_products(own, other, PRECISION) * descale
     unit, dcap = _unit(scoring), 1.0
     if scoring.softcap is not None:
         scores = _tanh(scores * (scoring.scale / scoring.softcap), own.dtype == tl.float32)
@@ -82,7 +87,7 @@ def tile_scores(
     if scoring.has_bias is not None:
         scores, unit = scores * unit + bias.to(tl.float32), 1.0
     if scoring.slopes is not None:
-        slope = tl.load(scoring.slopes + place.sequence * scoring.slopes_stride + place.head)
+        slope = slope_of(scoring, place.sequence, place.head)
         diagonal = own_rows(place, own.shape[0]) + reach.diagonal - place.other_first
         others = tl.arange(0, other.shape[0]).to(tl.float32)
         distance = tl.abs(diagonal.to(tl.float32)[:, None] - others[None, :])

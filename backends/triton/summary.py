@@ -3,7 +3,8 @@
 A summary depends on the mask alone, so layers share it whatever their bands and lengths.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import triton
@@ -13,6 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from attn_dispatch.backends.triton.pairs import Pairs, Place, load_pairs, pairs_of
 from attn_dispatch.backends.triton.replay import launch, room
+from attn_dispatch.core.capture import is_captured
+
+R = TypeVar("R")
 
 _SOME_VISIBLE, _SOME_HIDDEN = tl.constexpr(1), tl.constexpr(2)
 _SCAN_WIDTH = 256
@@ -36,21 +40,21 @@ class Summary(NamedTuple):
 _kept: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-def kept_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
-    """As `build_summary`, but kept while the mask lives and PyTorch sees no write to it."""
+def kept(build: Callable[..., R], hidden: Tensor, *options: int) -> R:
+    """What `build` makes of a mask, kept while the mask lives and PyTorch sees no write to it."""
     # Inference tensors count no writes, and a graph must read the mask again on every replay.
-    if hidden.is_inference() or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return build_summary(hidden, own, other, group)
+    if hidden.is_inference() or is_captured(hidden.device):
+        return build(hidden, *options)
     owner = hidden if hidden._base is None else hidden._base
     stream = torch.cuda.current_stream().cuda_stream if hidden.is_cuda else None
     contents = hidden._version, hidden.data_ptr(), hidden.shape, hidden.stride()
-    key = *contents, stream, own, other, group
+    key = *contents, stream, build, options
     known = _kept.get(owner, {})
-    if (summary := known.get(key)) is None:
-        summary = build_summary(hidden, own, other, group)
+    if (built := known.get(key)) is None:
+        built = build(hidden, *options)
         current = [item for item in known.items() if item[0][0] == hidden._version]
-        _kept[owner] = dict([*current, (key, summary)][-_KEPT_PER_MASK:])
-    return summary
+        _kept[owner] = dict([*current, (key, built)][-_KEPT_PER_MASK:])
+    return cast(R, built)
 
 
 def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_dispatch import configs
 from attn_dispatch.backends.triton.addressing import tile_width
+from attn_dispatch.backends.triton.mask_bits import is_worth_packing
 from attn_dispatch.core.call import Call
 
 EXTRAS = (
@@ -42,6 +43,8 @@ class Tiles(NamedTuple):
     dq: Tile
     dkdv: Tile
     dbias: Tile
+    dv: Tile | None = None
+    """For heads too wide for dK and dV to share the registers. `dkdv` then sums dK alone."""
 
 
 def tiles_of(call: Call) -> Tiles:
@@ -55,13 +58,15 @@ def tiles_of(call: Call) -> Tiles:
         call.hidden is not None,
         call.bias is not None,
         call.bias is not None and call.bias.element_size() > 2,
-        _is_unaligned(call.bias) or _is_unaligned(call.hidden),
+        has_unaligned_rows(call.bias)
+        or (has_unaligned_rows(call.hidden) and not is_worth_packing(call)),
     )
-    dims = call.q.size(3), call.v.size(3)
-    return _look_up(architecture(call.q.device), call.q.dtype == torch.float32, *dims, extras)
+    q, dims = call.q, (call.q.size(3), call.v.size(3))
+    is_grouped = q.size(2) > call.k.size(2)
+    return _look_up(architecture(q.device), q.dtype == torch.float32, is_grouped, dims, extras)
 
 
-def _is_unaligned(pairs: Tensor | None) -> bool:
+def has_unaligned_rows(pairs: Tensor | None) -> bool:
     """Such rows are loaded an element at a time, each with an address of its own in registers."""
     return pairs is not None and min(pairs.shape[2:]) > 1 and pairs.stride(2) % 16 != 0
 
@@ -72,22 +77,26 @@ def table(name: str = "tiles") -> list[dict[str, Any]]:
 
 
 @cache
-def _look_up(sm: int, fp32: bool, dim_qk: int, dim_v: int, extras: tuple[bool, ...]) -> Tiles:
+def _look_up(
+    sm: int, fp32: bool, grouped: bool, dims: tuple[int, int], extras: tuple[bool, ...]
+) -> Tiles:
     used = {name for name, is_used in zip(EXTRAS, extras, strict=True) if is_used}
     row = next(
         row
         for row in table()
         if sm in row.get("sm", [sm])
         and fp32 == row.get("fp32", False)
-        and dim_qk <= row["head_dims"][0]
-        and dim_v <= row["head_dims"][1]
+        and grouped == row.get("grouped", grouped)
+        and dims[0] <= row["head_dims"][0]
+        and dims[1] <= row["head_dims"][1]
         and used <= set(row.get("extras", EXTRAS))
     )
     return tiles_in(row)
 
 
 def tiles_in(row: dict[str, Any]) -> Tiles:
-    return Tiles(*(Tile(*row.get(kernel, row["dq"])) for kernel in Tiles._fields))
+    given = {kernel: Tile(*row[kernel]) for kernel in Tiles._fields if kernel in row}
+    return Tiles(**{"dbias": given["dq"], **given})
 
 
 def decode_tile_of(call: Call) -> tuple[Tile, int]:
