@@ -87,7 +87,7 @@ def test_tensors_that_were_one_may_part():
         assert_right(None, arguments | {"attention_mask": pair, "window_size": (2, 0)})
 
 
-@targets("flash_torch")
+@targets("flash_torch", "cudnn_torch", "cudnn_frontend", "flash4")
 @pytest.mark.parametrize("qkv_format", ["bshd", "sbhd", "bhsd"])
 @pytest.mark.parametrize("mask_type", ["no_mask", "causal"])
 def test_a_plain_call_goes_straight_to_the_kernel(
@@ -101,12 +101,14 @@ def test_a_plain_call_goes_straight_to_the_kernel(
         arguments |= {"qkv_format": qkv_format, "attn_mask_type": mask_type}
         q = arguments["q"]
         shifted = torch.randn(q.numel() + 1, dtype=dtype, device=device)[1:].view(q.shape)
-        for grad in (None, shifted, shifted[:1, :1].expand(q.shape)):
+        strided = shifted.clone().transpose(1, 2).contiguous().transpose(1, 2)
+        grads = shifted, strided, shifted[:1, :1].expand(q.shape)
+        for grad in (None, *grads) if backend.endswith("torch") else (None,):
             assert_right(backend, arguments, grad)
             assert last_decision().backend == backend
 
 
-@targets("flash_torch")
+@targets("flash_torch", "cudnn_torch")
 def test_a_plain_call_has_no_second_order_gradients_either(backend, device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     q, k, v = (x.requires_grad_() for x in qkv(dtype=dtype, device=device).values())

@@ -13,9 +13,13 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from attn_dispatch.backends import registry
+from attn_dispatch.bench.runner import PEERS
+from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.functional import attention
 
 _CALLS, _TURNS = 200, 15
+_LIBRARIES = {"cudnn_torch": "peer:sdpa", "cudnn_frontend": "peer:cudnn", "flash4": "peer:fa4"}
 
 
 def contenders() -> dict[str, Callable[[], object]]:
@@ -40,12 +44,33 @@ def contenders() -> dict[str, Callable[[], object]]:
     }
 
 
+def vendors() -> dict[str, Callable[[], object]]:
+    """The same call on each backend for large calls, beside its library as `bench` calls it."""
+    workload = Workload(name="tiny", seqlen=128, heads=4, head_dim=64)
+    arguments = workload.arguments(torch.device("cuda"))
+    qkv = [arguments[name] for name in "qkv"]
+    trained = [x.clone().requires_grad_() for x in qkv]
+    steps: dict[str, Callable[[], object]] = {}
+    for backend, peer in _LIBRARIES.items():
+        if registry.import_error(backend):
+            continue
+        ours = partial(attention, attn_mask_type="causal", backend=backend)
+        for label, attend in ((peer, PEERS[peer](workload, arguments)), (backend, ours)):
+            steps[f"forward, {label}"] = partial(_by_name(attend), *qkv)
+            steps[f"both passes, {label}"] = partial(_both_passes, _by_name(attend), trained)
+    return steps
+
+
 def _heads_first(*tensors: torch.Tensor) -> list[Any]:
     return [x.detach().transpose(1, 2).requires_grad_(x.requires_grad) for x in tensors]
 
 
 def _both_passes(attend: Callable[..., Any], qkv: list[torch.Tensor]) -> None:
     torch.autograd.grad(attend(*qkv), qkv, qkv[0])
+
+
+def _by_name(attend: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda q, k, v: attend(q=q, k=k, v=v)
 
 
 def microseconds(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -64,5 +89,5 @@ def microseconds(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a CUDA GPU")
-    for label, cost in microseconds(contenders()).items():
+    for label, cost in microseconds(contenders() | vendors()).items():
         print(f"{label}: {cost:.1f} µs")

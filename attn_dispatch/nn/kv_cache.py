@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.capture import is_captured
 from attn_dispatch.core.fp8 import round_to_fp8
 from attn_dispatch.nn.page_pool import NO_STEP, Integers, PagePool, Step
 from attn_dispatch.nn.step_buffers import POSITIONS, ROWS, StepBuffers, staged, static_zeros
@@ -121,7 +122,7 @@ class KVCache:
         return given[layer] if isinstance(given, dict) else given
 
     def _refuse_in_capture(self) -> None:
-        if any(map(_is_capturing, self._buffers)):
+        if any(map(is_captured, self._buffers)):
             raise RuntimeError("a change of step cannot be captured: make it before each replay")
 
     @torch.inference_mode()  # a copy of the cache may have been made there
@@ -173,11 +174,7 @@ class KVCache:
                 values.erase(rows)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def _refuse_to_capture(device: torch.device) -> None:
     """Each replay would fill the new memory with zeros again."""
-    if _is_capturing(device):
+    if is_captured(device):
         raise RuntimeError("the KV cache is not allocated: run the step once before capturing it")

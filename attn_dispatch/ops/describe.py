@@ -2,11 +2,11 @@
 
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from attn_dispatch.core import tensors
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.capture import is_captured
 from attn_dispatch.core.errors import as_flag, as_probability, as_softcap, check_choice
 from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.params import AttentionParams
@@ -114,17 +114,12 @@ def given_lengths(of: Request) -> tuple[Given, Given]:
     )
 
 
-def is_captured(tensor: Tensor) -> bool:
-    """Whether work on it goes into a CUDA graph."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _is_per_head(descale: Tensor | None) -> bool:
     return descale is not None and descale.numel() > 1
 
 
 def can_sync(q: Tensor) -> bool:
-    return not (q.is_meta or is_captured(q))
+    return not (q.is_meta or is_captured(q.device))
 
 
 def _spell_shape(bias: Tensor) -> str:

@@ -10,11 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from attn_dispatch.backends import registry
 from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.capture import is_captured
 from attn_dispatch.core.layout import dense_strides, from_rows, to_rows
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Trained
 from attn_dispatch.ops import passes, schema
-from attn_dispatch.ops.describe import is_captured
 from attn_dispatch.ops.plans import call_of, plan_for
 from attn_dispatch.ops.schema import Context
 from attn_dispatch.selection.platform import Platform
@@ -109,7 +109,7 @@ def _dropout_backend(rng_state: Tensor, note: _Note | None) -> str | None:
     """Only the backend that drew a mask can repeat it, whatever the overrides say by now."""
     if note is not None:
         return note.backend
-    if is_captured(rng_state):
+    if is_captured(rng_state.device):
         return None
     return registry.names()[int(rng_state[-1])]
 

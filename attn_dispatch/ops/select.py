@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from attn_dispatch.core.call import Call
-from attn_dispatch.ops.describe import is_captured
+from attn_dispatch.core.capture import is_captured
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.first_calls import decide_for_call
 from attn_dispatch.selection.platform import Platform
@@ -17,7 +17,7 @@ def select(
     call: Call, backend: str | Sequence[str] | None, settings: Settings, caller: ScopeMemory | None
 ) -> Decision:
     """Decide for a forward pass, and let the user know."""
-    platform, in_capture = Platform.current(call.q.device), is_captured(call.q)
+    platform, in_capture = Platform.current(call.q.device), is_captured(call.q.device)
     if settings.watches_calls and not in_capture and not force_of(backend, settings):
         from attn_dispatch.ops.autotune import on_sight  # which few programs need
 
@@ -33,4 +33,6 @@ def select(
 
 def is_provisional(decision: Decision, call: Call, settings: Settings) -> bool:
     """Whether the next such call may be decided otherwise."""
-    return decision.decided_by == "first call" or (settings.watches_calls and is_captured(call.q))
+    return decision.decided_by == "first call" or (
+        settings.watches_calls and is_captured(call.q.device)
+    )

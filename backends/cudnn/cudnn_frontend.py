@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.backends import dead_rows, pages
-from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients
 from attn_dispatch.backends.cudnn import fp8, graphs
-from attn_dispatch.backends.vendor import aligned, equal_or_mla_head_dims
+from attn_dispatch.backends.vendor import (
+    aligned,
+    equal_or_mla_head_dims,
+    needs_no_adapter,
+    results_maker,
+)
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.params import AttentionParams
@@ -50,6 +55,22 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
         dbias = tensors["dbias"] = torch.zeros_like(tensors["bias"])
     _run(call, tensors)
     return dead_rows.clear_gradients(call, dq, dk, dv)._replace(bias=dbias)
+
+
+def direct(call: Call) -> Direct | None:
+    if call.params.is_training or not needs_no_adapter(call):
+        return None
+    make_results = results_maker(call)
+    out, lse = make_results(call.q.new_empty(0, device="meta"))
+    lse = _lse_operand(call, lse, copy=False)
+    problem = _problem(call, {"q": call.q, "k": call.k, "v": call.v, "out": out, "lse": lse})
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, lse = make_results(q)
+        graphs.execute(problem, {"q": q, "k": k, "v": v, "out": out, "lse": lse})
+        return out
+
+    return attend
 
 
 def refusal(params: AttentionParams) -> str | None:
@@ -228,4 +249,4 @@ def _sequence_tensors(call: Call, problem: graphs.Problem) -> dict[str, Tensor]:
     return tensors
 
 
-BACKEND = Backend(forward, backward, equal_or_mla_head_dims, refusal)
+BACKEND = Backend(forward, backward, equal_or_mla_head_dims, refusal, direct)

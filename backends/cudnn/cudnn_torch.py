@@ -1,11 +1,19 @@
 """`cudnn_torch`: the cuDNN attention ops inside PyTorch, for dense input."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from attn_dispatch.backends import dead_rows
-from attn_dispatch.backends.contract import Backend, Forward, Gradients
-from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
+from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients
+from attn_dispatch.backends.torch_autograd import guarded
+from attn_dispatch.backends.vendor import (
+    aligned_qkv,
+    equal_or_mla_head_dims,
+    is_aligned,
+    needs_no_adapter,
+)
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import dense_strides
 
@@ -29,7 +37,8 @@ def forward(call: Call) -> Forward:
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
     q, k, v = aligned_qkv(call)
-    tensors = _laid_out_like(q, grad_out), q, k, v, _laid_out_like(q, saved.out)
+    strides = dense_strides(q, v.size(3))
+    tensors = _laid_out(strides, grad_out), q, k, v, _laid_out(strides, saved.out)
     if saved.rng_state is None:
         seed = offset = q.new_empty((), dtype=torch.int64)
     else:
@@ -51,12 +60,25 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
     return dead_rows.clear_gradients(call, *(grad.transpose(1, 2) for grad in grads))
 
 
-def _laid_out_like(q: Tensor, tensor: Tensor) -> Tensor:
+def direct(call: Call) -> Direct | None:
+    if not needs_no_adapter(call):
+        return None
+    batch, row, head, last = dense_strides(call.q, call.v.size(3))
+    prepare, scale = partial(_laid_out, (batch, head, row, last)), call.scale
+    options = None, True, 0.0, call.params.band.is_bounded
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return guarded(_forward_op(*heads_first, *options, scale=scale)[0], prepare).transpose(1, 2)
+
+    return attend
+
+
+def _laid_out(strides: tuple[int, ...], tensor: Tensor) -> Tensor:
     """PyTorch keys its plans on the strides of q, k and v alone, so the others must follow q's."""
-    strides = dense_strides(q, tensor.size(3))
-    if tensor.stride() == strides:
-        return aligned(tensor)
+    if tensor.stride() == strides and is_aligned(tensor):
+        return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-BACKEND = Backend(forward, backward, equal_or_mla_head_dims)
+BACKEND = Backend(forward, backward, equal_or_mla_head_dims, direct=direct)

@@ -2,14 +2,21 @@
 
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from attn_dispatch.backends import dead_rows, pages
-from attn_dispatch.backends.contract import Backend, Forward, Gradients
+from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients
 from attn_dispatch.backends.flash.shared_name import import_flash4
-from attn_dispatch.backends.vendor import aligned, aligned_qkv, equal_or_mla_head_dims
+from attn_dispatch.backends.vendor import (
+    aligned,
+    aligned_qkv,
+    equal_or_mla_head_dims,
+    needs_no_adapter,
+    results_maker,
+)
 from attn_dispatch.core import log
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
@@ -54,6 +61,22 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     deterministic = bool(call.params.deterministic)
     _call(_interface._flash_attn_bwd, **tensors, **_options(call), deterministic=deterministic)
     return dead_rows.clear_gradients(call, dq, dk, dv)
+
+
+def direct(call: Call) -> Direct | None:
+    if call.params.is_training or not needs_no_adapter(call):
+        return None
+    run = partial(_call, _interface._flash_attn_fwd, **_options(call), return_lse=True)
+    make_results = results_maker(call)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            q, k, v = q.detach(), k.detach(), v.detach()
+        out, lse = make_results(q)
+        run(q=q, k=k, v=v, out=out, lse=lse)
+        return out
+
+    return attend
 
 
 def _call(kernel: Any, **arguments: Any) -> None:
@@ -107,4 +130,4 @@ def _options(call: Call) -> dict[str, Any]:
     return options
 
 
-BACKEND = Backend(forward, backward, equal_or_mla_head_dims)
+BACKEND = Backend(forward, backward, equal_or_mla_head_dims, direct=direct)

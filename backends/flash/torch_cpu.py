@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.backends.contract import Direct, Forward, Gradients
-from attn_dispatch.backends.flash.torch_autograd import guarded
+from attn_dispatch.backends.torch_autograd import guarded
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import Direct, Forward, Gradients
 from attn_dispatch.backends.flash import varlen
-from attn_dispatch.backends.flash.torch_autograd import guarded
+from attn_dispatch.backends.torch_autograd import guarded
 from attn_dispatch.backends.vendor import aligned_qkv, is_aligned
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch._library.fake_impl import allocate_size
 
+from attn_dispatch.core.capture import is_captured
 from attn_dispatch.integrations.transformers.structure import Structure
-from attn_dispatch.ops.describe import is_captured
 
 
 def split_at(structure: Structure, starts: Tensor) -> Structure:
@@ -16,7 +16,7 @@ def split_at(structure: Structure, starts: Tensor) -> Structure:
     This waits for the device. Where it cannot, or lengths do not tell all, it makes a dense mask.
     """
     is_compiling = torch.compiler.is_compiling()
-    if not is_compiling and is_captured(starts):
+    if not is_compiling and is_captured(starts.device):
         return mask_between(structure, starts)
     if not is_compiling and not starts.is_meta and not starts[:, 1:].any():
         return structure.but()

@@ -1,5 +1,7 @@
 """Leaving a backward pass to PyTorch's own derivative of its op, which costs the host far less."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -11,18 +13,18 @@ from attn_dispatch.core.errors import NO_SECOND_ORDER
 _Grads = tuple[Tensor | None, ...]
 
 
-def guarded(out: Tensor) -> Tensor:
+def guarded(out: Tensor, prepare: Callable[[Tensor], Tensor] = aligned) -> Tensor:
     """The op's own output, whose backward pass now takes and refuses what ours does."""
     if (node := out.grad_fn) is not None:
-        node.register_prehook(_before_backward)
+        node.register_prehook(partial(_before_backward, prepare))
     return out
 
 
-def _before_backward(grads: _Grads) -> _Grads:
+def _before_backward(prepare: Callable[[Tensor], Tensor], grads: _Grads) -> _Grads:
     if torch.is_grad_enabled():
         torch._C._current_autograd_node().register_hook(_keep_to_first_order)
     # PyTorch passes a contiguous gradient on at any address, and the CUDA kernel then faults.
-    return tuple(aligned(grad) if grad is not None and grad.is_cuda else grad for grad in grads)
+    return tuple(prepare(grad) if grad is not None and grad.is_cuda else grad for grad in grads)
 
 
 def _keep_to_first_order(results: _Grads, _grads: _Grads) -> None:
