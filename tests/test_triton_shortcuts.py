@@ -1,4 +1,4 @@
-"""Where our kernels save work: ALiBi's horizon, fp32 in two parts, masks in bits, padded biases."""
+"""Where our kernels save work: ALiBi's horizon, fp32 in two parts, masks in bits, copied biases."""
 
 from functools import partial
 from unittest.mock import patch
@@ -15,7 +15,8 @@ pytest.importorskip("triton")
 
 from attn_dispatch.backends.triton import arguments as triton_arguments
 from attn_dispatch.backends.triton import backend, products
-from attn_dispatch.backends.triton.arguments import Arguments, with_aligned_rows
+from attn_dispatch.backends.triton.arguments import Arguments
+from attn_dispatch.backends.triton.bias_copy import aligned_copy
 from attn_dispatch.backends.triton.mask_bits import is_worth_packing
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
 
@@ -123,10 +124,26 @@ def test_every_bit_of_a_mask_lands_on_its_pair(step):
         assert_right("triton", arguments | {"window_size": (50, 100)})
 
 
-@pytest.mark.parametrize(("heads", "is_copied"), [(1, True), (8, False)])
-def test_a_bias_with_unaligned_rows_is_padded_unless_it_is_large(heads, is_copied):
-    arguments = small(sq=131, skv=77, h=8)
-    bias = arguments["bias"] = torch.randn(1, heads, 131, 77, device=DEVICE).to(half(DEVICE))
-    assert with_aligned_rows(call_of(**arguments)).size(3) == (80 if is_copied else 77)
-    assert_right("triton", arguments)
-    assert_right("triton", arguments | {"bias": bias.expand(1, 8, -1, -1)})
+@pytest.mark.parametrize(
+    ("bias_heads", "keys", "copies"),
+    [(1, 77, 4), (1, 80, 1), (8, 48, 0), (8, 77, 0)],
+    ids=["unaligned", "read_often", "read_seldom", "large"],
+)
+def test_a_bias_is_copied_where_that_pays(bias_heads, keys, copies):
+    arguments = small(sq=131, skv=keys, h=8)
+    bias = torch.randn(1, bias_heads, 131, keys, device=DEVICE).to(half(DEVICE))
+    with patch.object(triton_arguments, "aligned_copy", wraps=aligned_copy) as copy:
+        assert_right("triton", arguments | {"bias": bias})
+    assert copy.call_count == copies
+
+
+def test_an_expanded_and_transposed_bias_is_copied_once_over():
+    bias = torch.randn(1, 1, 70, 130, device=DEVICE).mT
+    copy = aligned_copy(bias.expand(3, 4, -1, -1))
+    assert torch.equal(copy, torch.nn.functional.pad(bias, (0, 10)))
+
+
+@pytest.mark.parametrize("dim", [6, 20, 40, 72])
+def test_head_sizes_whose_strides_are_no_multiple_of_16(dim):
+    assert_right("triton", small(b=2, sq=70, h=3, hkv=1, d=dim) | {"attn_mask_type": "causal"})
+    assert_right("triton", small(b=2, sq=2, skv=90, h=3, d=dim), None)

@@ -1,5 +1,6 @@
 """Where rows are: in a tensor of any strides, within a dense, padded, packed or paged sequence."""
 
+from math import gcd
 from typing import Any, NamedTuple
 
 import triton
@@ -18,6 +19,8 @@ class View(NamedTuple):
     row_stride: int
     head_stride: int
     column_stride: int
+    stride_unit: Any
+    """None, or a constant below 16 that divides the outer strides. Triton looks for 16 alone."""
     padding: Any
     """None, or contiguous [b, longest]: True for a row that reads as 0 and is written as 0."""
     page_table: Any
@@ -28,14 +31,17 @@ class View(NamedTuple):
 
 
 # In place of None, which Triton 3.6 cannot compare with a tuple that holds one.
-NO_VIEW = View(None, 0, 0, 0, 0, None, None, None, None)
+NO_VIEW = View(None, 0, 0, 0, 0, None, None, None, None, None)
 
 
 def view_of(tensor: Tensor, padding: Tensor | None = None, table: Tensor | None = None) -> View:
     pages: tuple[Any, ...] = None, None, None
     if table is not None:
         pages = table, tensor.size(0), tl.constexpr(tensor.size(1)) if table.size(1) > 1 else None
-    return View._make((tensor, *tensor.stride(), padding, *pages))
+    strides = tensor.stride()
+    common = gcd(*strides[:3], 16)
+    unit = tl.constexpr(common) if 1 < common < 16 else None
+    return View._make((tensor, *strides, unit, padding, *pages))
 
 
 class Sequence(NamedTuple):
@@ -103,6 +109,12 @@ def _unsigned(stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _in_units(view: View, stride: tl.tensor) -> tl.tensor:
+    """The same stride, in a form from which the compiler learns that it can widen the loads."""
+    return stride if view.stride_unit is None else stride // view.stride_unit * view.stride_unit
+
+
+@triton.jit
 def row_pointers(
     view: View,
     sequence: Sequence,
@@ -111,13 +123,14 @@ def row_pointers(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    corner = head.to(tl.int64) * view.head_stride
+    batch_stride, row_stride = _in_units(view, view.batch_stride), _in_units(view, view.row_stride)
+    corner = head.to(tl.int64) * _in_units(view, view.head_stride)
     if view.page_size is None:
         batch = sequence.batch
         if view.page_table is not None:
             batch = _in_pool(view, tl.load(view.page_table + sequence.number))
-        corner += batch * view.batch_stride + (sequence.start + first) * view.row_stride
-        rows = tl.arange(0, ROWS).to(tl.int64) * view.row_stride
+        corner += batch * batch_stride + (sequence.start + first) * row_stride
+        rows = tl.arange(0, ROWS).to(tl.int64) * row_stride
     else:
         positions = first + tl.arange(0, ROWS)
         table = view.page_table + sequence.number * (sequence.longest // view.page_size)
@@ -125,8 +138,8 @@ def row_pointers(
         # Unsigned, a division by a power of two is one shift, and a 64-bit product one instruction.
         positions, size = positions.to(tl.uint32), tl.cast(view.page_size, tl.uint32)
         pages = _in_pool(view, tl.load(table + positions // size, mask=exists, other=0))
-        rows = pages * _unsigned(view.batch_stride)
-        rows += (positions % size).to(tl.int64) * _unsigned(view.row_stride)
+        rows = pages * _unsigned(batch_stride)
+        rows += (positions % size).to(tl.int64) * _unsigned(row_stride)
     columns = tl.arange(0, COLUMNS).to(tl.int64) * view.column_stride
     return view.data + corner + (rows[:, None] + columns[None, :])
 
@@ -166,7 +179,7 @@ def load_keys_and_values(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Both go by k's padding and pages, so that the compiler looks those up once."""
     beside = View(
-        v.data, v.batch_stride, v.row_stride, v.head_stride, v.column_stride,
+        v.data, v.batch_stride, v.row_stride, v.head_stride, v.column_stride, v.stride_unit,
         k.padding, k.page_table, k.pool_size, k.page_size,
     )  # fmt: skip
     return (

@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from attn_dispatch.backends.triton.addressing import View, view_of
+from attn_dispatch.backends.triton.bias_copy import aligned_copy, is_worth_copying
 from attn_dispatch.backends.triton.dropout import dropout_of
 from attn_dispatch.backends.triton.horizon import horizons_of
 from attn_dispatch.backends.triton.mask_bits import is_worth_packing, pack_bits
@@ -14,7 +14,7 @@ from attn_dispatch.backends.triton.pairs import Pairs, pairs_of
 from attn_dispatch.backends.triton.products import precision_of
 from attn_dispatch.backends.triton.scoring import scoring_of
 from attn_dispatch.backends.triton.summary import Summary, build_summary, kept
-from attn_dispatch.backends.triton.tiles import Tile, has_unaligned_rows
+from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import unexpanded
 
@@ -23,9 +23,6 @@ UNSPECIALIZED = (
     *("rows_q", "rows_kv", "longest_q", "longest_kv", "sequences", "heads"),
     *("left", "right", "bottom_right"),
 )
-_MANY_QUERIES = 128
-_ROOM_FOR_BIAS = 4
-"""Times the size of q."""
 
 
 class Arguments:
@@ -68,6 +65,13 @@ class Arguments:
     def horizons(self) -> Tensor | None:
         return horizons_of(self.call, *self.qkv[:2], self._scoring)
 
+    def _bias(self, owns_keys: bool) -> Pairs:
+        bias = self.call.bias
+        if bias is None or not is_worth_copying(self.call, owns_keys):
+            return _pairs(bias, owns_keys)
+        # Not kept from one kernel to the next, so that only one copy takes room at a time.
+        return pairs_of(aligned_copy(bias.mT if owns_keys else bias))
+
     def for_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
         call, params = self.call, self.call.params
         rows_q, rows_kv = call.q.size(1), call.key_rows[1]
@@ -77,7 +81,7 @@ class Arguments:
         has_extent = call.bias is not None or call.hidden is not None or call.padding_kv is not None
         return {
             "scoring": self._scoring,
-            "bias": _pairs(call.bias, owns_keys),
+            "bias": self._bias(owns_keys),
             "hidden": _pairs(call.hidden, owns_keys),
             "dropout": self._dropout,
             "starts_q": call.starts_q,
@@ -104,19 +108,6 @@ class Arguments:
             "maxnreg": tile.registers,
             "enable_fp_fusion": True,
         }
-
-
-def with_aligned_rows(call: Call) -> Tensor | None:
-    """The bias, or a copy with longer rows that can be loaded 16 bytes at a time.
-
-    Few queries read it too seldom to gain by that, and a large one is not worth the memory.
-    """
-    if call.bias is None or not has_unaligned_rows(call.bias):
-        return call.bias
-    bias = unexpanded(call.bias)
-    if bias.size(2) < _MANY_QUERIES or bias.nbytes > _ROOM_FOR_BIAS * call.q.nbytes:
-        return call.bias
-    return pad(bias, (0, -bias.size(3) % 16)).contiguous()
 
 
 def _simplified(call: Call) -> Call:

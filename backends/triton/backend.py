@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.triton.addressing import NO_VIEW
-from attn_dispatch.backends.triton.arguments import Arguments, with_aligned_rows
+from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.clear import clear_rows
@@ -36,7 +36,6 @@ if torch.cuda.is_available() and not triton.knobs.runtime.interpret:
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
-    call = call._replace(bias=with_aligned_rows(call))
     return _cheaply(partial(_forward, call, tiles), call, tiles)
 
 
@@ -47,10 +46,9 @@ def backward(
     grad_lse: Tensor | None,
     tiles: Tiles | None = None,
 ) -> Gradients:
-    bias, call = call.bias, call._replace(bias=with_aligned_rows(call))
-    run = partial(_backward, call, bias, saved, grad_out, grad_lse, tiles)
+    run = partial(_backward, call, saved, grad_out, grad_lse, tiles)
     form = tiles, saved.has_more_keys
-    return _cheaply(run, call, form, bias, saved.out, saved.lse, grad_out, grad_lse)
+    return _cheaply(run, call, form, saved.out, saved.lse, grad_out, grad_lse)
 
 
 def _cheaply(run: Callable[[], R], call: Call, form: Hashable, *more: Tensor | None) -> R:
@@ -78,15 +76,9 @@ def _forward(call: Call, tiles: Tiles | None) -> Forward:
 
 
 def _backward(
-    call: Call,
-    bias: Tensor | None,
-    saved: Forward,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    tiles: Tiles | None,
+    call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, tiles: Tiles | None
 ) -> Gradients:
-    """`bias` is the caller's own, which its gradient is shaped like."""
-    arguments = Arguments(call)
+    arguments, bias = Arguments(call), call.bias
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
     dq = room(empty_rows(call.q))
     dk, dv = (room(_empty_keys(call, like, saved.has_more_keys)) for like in (call.k, call.v))

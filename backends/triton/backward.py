@@ -56,7 +56,7 @@ def dq_kernel(
     keys = find_sequence(starts_kv, used_kv, index, sequences, rows_kv, longest_kv)
     reach = find_reach(left, right, bottom_right, queries.length, keys.length)
     reach = up_to_horizon(reach, horizons, index, head, heads, 1)
-    walk = plan_walk(reach, hidden, summary, q_view, queries, head, first, OWN, OTHER)
+    walk = plan_walk(reach, hidden, summary, q_view, queries, head, first, OWN, OTHER, FEW=2)
 
     q = load_rows(q_view, queries, head, first, OWN, DIM_QK, True)
     dout = load_rows(dout_view, queries, head, first, OWN, DIM_V, True)

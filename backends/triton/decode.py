@@ -35,7 +35,7 @@ from attn_dispatch.backends.triton.products import precision_of
 from attn_dispatch.backends.triton.replay import launch
 from attn_dispatch.backends.triton.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.softmax import absorb, add_tile, conclude
-from attn_dispatch.backends.triton.splits import MAX_ITEMS, Parts, find_share, store_part
+from attn_dispatch.backends.triton.splits import MAX_ITEMS, Parts, find_share, slot_of, store_part
 from attn_dispatch.backends.triton.tiles import decode_tile_of
 from attn_dispatch.core.call import Call
 
@@ -133,7 +133,8 @@ def decode_kernel(
             tl.store(targets, out.to(out_view.data.dtype.element_ty), mask=inside)
             tl.store(lse + statistics_offset(queries, head, heads) + token, row_lse, mask=written)
         else:
-            lane = (2 * share + begins_it.to(tl.int32)) * (heads // GROUP) + head_kv
+            slot = slot_of(share, item, begins_it, shares, sequences * tiles)
+            lane = slot * (heads // GROUP) + head_kv
             store_part(parts, lane, tl.minimum(tokens * GROUP, OWN), out, row_lse, DIM_V)
             last_share = tl.where(begins_it, share + (start - 1) // size, share)
 

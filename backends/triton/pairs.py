@@ -53,6 +53,11 @@ def pairs_of(tensor: Tensor | None) -> Pairs:
     return Pairs(tensor, batch, head, own or None, own_size, other or None, other_size)
 
 
+def has_unaligned_rows(pairs: Tensor | None) -> bool:
+    """Such rows are loaded an element at a time, each with an address of its own in registers."""
+    return pairs is not None and min(pairs.shape[2:]) > 1 and pairs.stride(2) % 16 != 0
+
+
 @triton.jit
 def _along(
     stride: tl.tensor, size: tl.tensor, first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """The results of items that are cut. Share s has slot 2s, and for one it begins 2s + 1."""
+    """The results of items that are cut. See `slot_of`."""
 
     out: Any
     """fp32 [slots, KV heads, part rows, d_v]."""
@@ -71,7 +71,8 @@ def plan_for(call: Call, tile: Tile, programs: int) -> Plan:
 
 
 def empty_parts(call: Call, plan: Plan) -> Parts:
-    rows = 2 * plan.shares * call.k.size(2) * plan.part_rows
+    slots = plan.shares + min(plan.shares, call.params.batch_size * plan.tiles)
+    rows = slots * call.k.size(2) * plan.part_rows
     return Parts(
         room(call.q.new_empty(rows * call.v.size(3), dtype=torch.float32)),
         room(call.q.new_empty(rows, dtype=torch.float32)),
@@ -89,6 +90,14 @@ def find_share(
     done, reached = (units > 0) & (ends <= 0), (units > 0) & (ends - units < size)
     start = tl.sum(tl.where(done, units, 0)) - share * size
     return tl.sum(done.to(tl.int32)), tl.sum(reached.to(tl.int32)), start, size
+
+
+@triton.jit
+def slot_of(
+    share: tl.tensor, item: tl.tensor, begins_it: tl.tensor, shares: tl.tensor, items: tl.tensor
+) -> tl.tensor:
+    """A share goes on with one item at most. Beginnings count by item or by share, the fewer."""
+    return tl.where(begins_it, shares + tl.where(items < shares, item, share), share)
 
 
 @triton.jit
@@ -145,12 +154,12 @@ def _merge_kernel(
     if last == first:
         return
 
-    columns = tl.arange(0, tile_width(DIM))
+    columns, tiles = tl.arange(0, tile_width(DIM)), tl.cdiv(tokens * GROUP, OWN)
     peak, total = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
     out = tl.zeros([tile_width(DIM)], tl.float32)
     for some in range(first, last + 1, AT_ONCE):
         shares = some + tl.arange(0, AT_ONCE)
-        slots = 2 * shares + (shares == first).to(tl.int32)
+        slots = slot_of(shares, item, shares == first, tl.num_programs(2), sequences * tiles)
         at = (slots * tl.num_programs(1) + head_kv) * tl.num_programs(0) + row
         inside = (shares <= last)[:, None] & (columns < DIM)[None, :]
         outs = tl.load(parts.out + at[:, None] * DIM + columns[None, :], mask=inside, other=0.0)
@@ -160,7 +169,6 @@ def _merge_kernel(
         out = out * decay + tl.sum(outs * weights[:, None], 0)
         peak, total = new_peak, total * decay + tl.sum(weights)
 
-    tiles = tl.cdiv(tokens * GROUP, OWN)
     queries = find_sequence(starts_q, used_q, item // tiles, sequences, rows_q, rows_q)
     token, head = token_and_head(item % tiles * OWN + row, head_kv, GROUP)
     if token < queries.writable:

@@ -6,11 +6,12 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from attn_dispatch import configs
 from attn_dispatch.backends.triton.addressing import tile_width
+from attn_dispatch.backends.triton.bias_copy import is_worth_copying
 from attn_dispatch.backends.triton.mask_bits import is_worth_packing
+from attn_dispatch.backends.triton.pairs import has_unaligned_rows
 from attn_dispatch.core.call import Call
 
 EXTRAS = (
@@ -58,17 +59,12 @@ def tiles_of(call: Call) -> Tiles:
         call.hidden is not None,
         call.bias is not None,
         call.bias is not None and call.bias.element_size() > 2,
-        has_unaligned_rows(call.bias)
+        (has_unaligned_rows(call.bias) and not is_worth_copying(call))
         or (has_unaligned_rows(call.hidden) and not is_worth_packing(call)),
     )
     q, dims = call.q, (call.q.size(3), call.v.size(3))
     is_grouped = q.size(2) > call.k.size(2)
     return _look_up(architecture(q.device), q.dtype == torch.float32, is_grouped, dims, extras)
-
-
-def has_unaligned_rows(pairs: Tensor | None) -> bool:
-    """Such rows are loaded an element at a time, each with an address of its own in registers."""
-    return pairs is not None and min(pairs.shape[2:]) > 1 and pairs.stride(2) % 16 != 0
 
 
 @cache

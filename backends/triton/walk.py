@@ -10,9 +10,6 @@ from attn_dispatch.backends.triton.masking import Reach
 from attn_dispatch.backends.triton.pairs import Pairs
 from attn_dispatch.backends.triton.summary import Summary
 
-_FEW_INNER_TILES = tl.constexpr(2)
-"""They count as edges: masking them costs less than filling the pipeline of a second loop."""
-
 
 class Walk(NamedTuple):
     """[begin, inner_begin) and [inner_end, end) are the band's edges, and inner tiles lie between.
@@ -58,7 +55,9 @@ def plan_walk(
     first: tl.tensor,
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
+    FEW: tl.constexpr = 0,
 ) -> Walk:
+    """Up to `FEW` inner tiles count as edges, which spares filling a second loop's pipeline."""
     begin, inner_begin, inner_end, end = band_tiles(reach, first, OWN, OTHER)
     if own_view.padding is not None:
         any_live = tl.max(live_rows(own_view, own, first, OWN).to(tl.int32))
@@ -79,8 +78,8 @@ def plan_walk(
         end = tl.load(clear_before + end, mask=busy, other=0)
     elif hidden.data is not None:
         inner_end = inner_begin
-    else:
-        inner_end = tl.where(inner_end - inner_begin <= _FEW_INNER_TILES, inner_begin, inner_end)
+    elif FEW:
+        inner_end = tl.where(inner_end - inner_begin <= FEW, inner_begin, inner_end)
     return Walk(begin, inner_begin, inner_end, end, mixed_begin, mixed_count, row)
 
 
