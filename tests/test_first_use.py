@@ -47,11 +47,11 @@ def chosen(params=LARGE, backend=None, is_captured=False):
 def test_only_a_second_large_call_imports_flash4(imported):
     for _ in range(3):
         assert chosen(replace(LARGE, max_seqlen_q=64, max_seqlen_kv=64)) == ("flash_torch", "rule")
-    assert chosen() == ("cudnn_frontend", "first call")
+    assert chosen() == ("cudnn_torch", "first call")
     assert "flash4" not in imported
     assert chosen(replace(LARGE, batch_size=9)) == ("flash4", "rule")
     assert "flash4" in imported
-    assert chosen(replace(LARGE, softcap=30.0)) == ("triton", "first call")
+    assert chosen(replace(LARGE, qkv_format="thd"))[1] == "first call"
 
 
 def test_a_capture_gets_the_backend_of_its_warm_up(imported):
@@ -63,7 +63,7 @@ def test_a_capture_gets_the_backend_of_its_warm_up(imported):
 
 def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
     assert chosen(replace(LARGE, is_training=False), backend="flash") == ("flash4", "override")
-    assert chosen(replace(LARGE, deterministic=True, softcap=5.0)) == ("flash4", "rule")
+    assert chosen(replace(LARGE, deterministic=True)) == ("flash4", "rule")
     assert chosen(replace(LARGE, cp_size=2)) == ("flash4", "rule")
     monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "triton,flash2")
     assert chosen(replace(LARGE, softcap=5.0, num_gqa_groups=1)) == ("flash4", "rule")
@@ -86,14 +86,14 @@ def test_a_checkpointed_call_and_its_recompute_get_the_same_backend(imported, re
 
 def test_a_late_import_that_fails_is_a_rejection(imported, monkeypatch):
     monkeypatch.setattr(registry, "import_error", {"flash4": "OSError: broken"}.get)
-    assert [chosen() for _ in range(2)][1] == ("cudnn_frontend", "rule")
+    assert [chosen() for _ in range(2)][1] == ("cudnn_torch", "rule")
 
 
 @on_gpus("flash4")
 def test_both_the_stand_in_and_flash4_are_right(backend, device, ran):
     if Platform.current().sm != 90:
         pytest.skip("the routes that this expects are Hopper's")
-    arguments = qkv(sq=2048, h=8, d=128, dtype=torch.bfloat16, device=device)
+    arguments = qkv(sq=4096, h=8, d=128, dtype=torch.bfloat16, device=device)
     for is_first in (True, False):
         ran.clear()
         assert_right(None, arguments, None)

@@ -27,10 +27,10 @@ def env(monkeypatch):
     ("variables", "expected"),
     [
         ({"BACKEND": " Triton "}, "triton"),
-        ({"BACKEND": "FUSED"}, "cudnn_frontend"),
-        ({"BACKEND": "cudnn-torch, flash,"}, "cudnn_torch"),
+        ({"BACKEND": "FUSED"}, "cudnn_torch"),
+        ({"BACKEND": "cudnn-frontend, flash,"}, "cudnn_frontend"),
         ({"BACKEND": "", "DISABLE": " ", "NVTE_FLASH_ATTN": ""}, "flash4"),
-        ({"DISABLE": "flash4"}, "cudnn_frontend"),
+        ({"DISABLE": "flash4"}, "cudnn_torch"),
         ({"DISABLE": "flash,cudnn"}, "triton"),
         ({"BACKEND": "flash", "DISABLE": "flash4"}, "flash_torch"),
         ({"NVTE_FLASH_ATTN": "0", "NVTE_FUSED_ATTN": "Off"}, "triton"),
@@ -166,10 +166,10 @@ def test_a_users_file_routes_and_disables(env, tmp_path, data):
     (tmp_path / "routes.toml").write_bytes(data)
     env(CONFIG=str(tmp_path / "routes.toml"))
     decision = decide()
-    assert (decision.backend, decision.backward_backend) == ("triton", "cudnn_frontend")
+    assert (decision.backend, decision.backward_backend) == ("triton", "cudnn_torch")
     assert decision.why.lower() == "measured on our cluster"
     assert str(decision.rejected["flash4"][0]) == "disabled by ATTN_DISPATCH_CONFIG"
-    assert decide(is_training=False).backend == "cudnn_frontend"
+    assert decide(is_training=False).backend == "cudnn_torch"
 
 
 @pytest.mark.parametrize(

@@ -55,11 +55,11 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
     [
         (H100, {}, "flash4", "flash4"),
         (H100, {"is_training": False}, "flash4", None),
-        (H100, SMALL_HEADS, "cudnn_frontend", "flash4"),
+        (H100, SMALL_HEADS, "cudnn_torch", "flash4"),
         (H100, {"max_seqlen_q": 90, "max_seqlen_kv": 90}, "flash_torch", "flash_torch"),
-        (H100, {"max_seqlen_kv": 5000}, "cudnn_frontend", "cudnn_frontend"),
-        (H100, {"head_dim_qk": 192}, "cudnn_frontend", "cudnn_frontend"),
-        (H100, {"head_dim_qk": 256, "head_dim_v": 256}, "flash4", "cudnn_frontend"),
+        (H100, {"max_seqlen_kv": 5000}, "cudnn_torch", "cudnn_torch"),
+        (H100, {"head_dim_qk": 192}, "cudnn_torch", "cudnn_torch"),
+        (H100, {"head_dim_qk": 256, "head_dim_v": 256}, "flash4", "cudnn_torch"),
         (H100, {"window_size": (100, 0), "batch_size": 8}, "cudnn_frontend", "triton"),
         (H100, {"batch_size": 70000}, "triton", "triton"),
         (H100, {"qkv_dtype": torch.float64, "kv_dtype": torch.float64}, "unfused", "unfused"),
@@ -73,8 +73,8 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
         (Platform.named("a100"), {"softcap": 30}, "flash2", "flash2"),
         (Platform.named("a100"), BIAS, "triton", "triton"),
         (H100, BIAS, "triton", "triton"),
-        (H100, {"softcap": 30}, "flash4", "flash4"),
-        (H100, {"core_attention_bias_type": "alibi"}, "cudnn_frontend", "cudnn_frontend"),
+        (H100, {"softcap": 30}, "triton", "triton"),
+        (H100, {"core_attention_bias_type": "alibi"}, "triton", "triton"),
         (H100, {"alibi_slopes_shape": (2, 32)}, "triton", "triton"),
         (H100, {"softmax_type": "learnable"}, "flash4", "flash4"),
         (H100, {"softmax_type": "learnable", "num_heads": 8}, "flash4", "triton"),
@@ -93,6 +93,16 @@ def test_routing(platform, changes, forward, backward):
     assert (decision.backend, decision.backward_backend) == (forward, backward)
     assert decision.available[0] == forward
     assert sorted([*decision.available, *decision.rejected]) == sorted(registry.BUILT_IN)
+
+
+@pytest.mark.parametrize("platform", [H100, PLAIN_H100])
+@pytest.mark.parametrize("cause", ["varying_seqlens", "deterministic"])
+def test_no_fitted_route_leads_to_a_plan_per_length(platform, cause):
+    for dim, length, batch in product((40, 64, 128, 256), (200, 1000, 9000), (4, 64)):
+        sizes = {"head_dim_qk": dim, "max_seqlen_q": length, "batch_size": batch}
+        decision = get_attention_backend(AttentionParams(**sizes, **{cause: True}), platform)
+        assert not {decision.backend, decision.backward_backend} & {*registry.FAMILIES["cudnn"]}
+        assert "cuDNN" in decision.why
 
 
 def test_a_rejection_gives_all_its_reasons():

@@ -30,12 +30,14 @@ class Subject(NamedTuple):
     platform: Platform
 
 
-def subject_of(workload: Workload, device: torch.device) -> Subject:
+def subject_of(
+    workload: Workload, device: torch.device, deterministic: bool | None = None
+) -> Subject:
     forget_shapes()  # each workload stands for a program of its own
     arguments = workload.arguments(device)
     for name in arguments.keys() & DIFFERENTIABLE:
         arguments[name].requires_grad_(workload.train)
-    request = Request(**arguments, dropout_p=workload.dropout)
+    request = Request(**arguments, dropout_p=workload.dropout, deterministic=deterministic)
     call = describe(request, trained_in(request), current_settings())
     return Subject(workload.name, samples.outline(call), Platform.current(device))
 

@@ -13,21 +13,27 @@ Step = Callable[[], object]
 K = TypeVar("K")
 
 _FLUSH_BYTES = 256 << 20
-_HEAD_START_CYCLES = 24_000_000  # about 12 ms
+_CYCLES_PER_MS = 2_000_000
 _BURST = 10
+_SETTLING_SECONDS = 0.05
 _GPU_COPY_BYTES, _CPU_COPY_BYTES = 1 << 30, 1 << 26
 
 
-def device_ms(steps: Mapping[K, Step], device: torch.device, repeats: int) -> dict[K, float]:
-    """Medians, after a first round that is thrown away."""
+def device_ms(
+    steps: Mapping[K, Step], device: torch.device, repeats: int, head_start_ms: int = 12
+) -> dict[K, float]:
+    """Medians, after a first round that is thrown away.
+
+    The GPU waits before each step, so that the host runs ahead as it does in a model.
+    """
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
     samples: dict[K, list[float]] = {key: [] for key in steps}
     order = list(steps)
+    clock = partial(_gpu_ms, flush, head_start_ms) if flush.is_cuda else _wall_ms
     for turn in range(repeats + 1):
         random.Random(turn).shuffle(order)
         for key in order:
-            step = steps[key]
-            samples[key].append(_gpu_ms(step, flush) if flush.is_cuda else _wall_ms(step))
+            samples[key].append(clock(steps[key]))
     return {key: median(taken[1:]) for key, taken in samples.items()}
 
 
@@ -39,10 +45,10 @@ def copy_bandwidth(device: torch.device) -> float:
     return 2e3 * size / device_ms({0: partial(target.copy_, source)}, device, _BURST)[0]
 
 
-def _gpu_ms(step: Step, flush: torch.Tensor) -> float:
+def _gpu_ms(flush: torch.Tensor, head_start_ms: int, step: Step) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     flush.zero_()  # evicts L2
-    torch.cuda._sleep(_HEAD_START_CYCLES)  # lets the host run ahead, as it does in a model
+    torch.cuda._sleep(head_start_ms * _CYCLES_PER_MS)
     start.record()
     step()
     end.record()
@@ -69,6 +75,8 @@ def peak_mib(step: Step, device: torch.device) -> float | None:
     """The most that a step allocates beyond its inputs. PyTorch tracks this on a GPU only."""
     if device.type != "cuda":
         return None
+    # Autograd's thread may hold an earlier step's gradients for a moment after it has returned.
+    time.sleep(_SETTLING_SECONDS)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     step()

@@ -29,6 +29,8 @@ from attn_dispatch.selection.traits import facts_of, traits_of
 REPEATS = 7
 _HOST_SHARE = 0.5
 """In a model the host also runs ahead under other kernels, so only this much of its time counts."""
+_HEAD_START_MS = 1
+"""More than the host takes for a pass."""
 _RESULTS = ("out", "dq", "dk", "dv", "dbias", "dsinks")
 _REFUSED = "refused: "
 _NOTE_LENGTH = 300
@@ -65,7 +67,11 @@ def candidates(params: AttentionParams, platform: Platform, settings: Settings) 
 
 
 def measure(
-    outline: Call, device: torch.device, names: Sequence[str], repeats: int = REPEATS
+    outline: Call,
+    device: torch.device,
+    names: Sequence[str],
+    repeats: int = REPEATS,
+    checks: bool = True,
 ) -> list[Trial]:
     """It leaves the random generators as they were, and no mode or autocast sees it."""
     draws = device.type == "cuda" and outline.params.attention_dropout  # as the vendors' kernels do
@@ -76,21 +82,24 @@ def measure(
         _keeping_random_state(device) if draws else nullcontext(),
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
-        sample = _Sample(outline, torch.Generator(device).manual_seed(0))
+        sample = _Sample(outline, torch.Generator(device).manual_seed(0), checks)
         steps, faults = dict[tuple[str, int], Step](), dict[str, str]()
         for name in names:
             try:
-                faults[name] = sample.fault_of(name)
+                faults[name] = sample.refusal_of(name) or sample.fault_of(name)
                 steps |= {} if faults[name] else sample.steps_of(name)
             except torch.OutOfMemoryError:
                 raise  # the others' times alone would rank it last for good
             except Exception as error:  # one backend's failure must not cost the others their turn
                 faults[name] = f"{type(error).__name__}: {error}"[:_NOTE_LENGTH]
-        costs = {
-            key: round(max(ms * 1e3, _HOST_SHARE * (host_us(steps[key], device) or 0), 0.1), 1)
-            for key, ms in device_ms(steps, device, repeats).items()
-        }
+        timings = device_ms(steps, device, repeats, _HEAD_START_MS)
+        costs = {key: _cost(steps[key], ms, device) for key, ms in timings.items()}
     return [Trial(x, costs.get((x, 0)), costs.get((x, 1)), faults[x]) for x in names]
+
+
+def _cost(step: Step, ms: float, device: torch.device) -> float:
+    host = host_us(step, device) if ms < _HEAD_START_MS else None
+    return round(max(ms * 1e3, _HOST_SHARE * (host or 0), 0.1), 1)
 
 
 def measurement_of(params: AttentionParams, trials: Sequence[Trial]) -> Measurement | None:
@@ -114,7 +123,7 @@ def _keeping_random_state(device: torch.device) -> Iterator[None]:
 
 
 class _Sample:
-    def __init__(self, outline: Call, generator: torch.Generator) -> None:
+    def __init__(self, outline: Call, generator: torch.Generator, checks: bool) -> None:
         params = replace(outline.params, is_training=traits_of(outline.params).is_training)
         call = samples.drawn(outline._replace(params=params), generator)
         # No two backends drop the same weights, so answers are compared without dropout.
@@ -122,11 +131,15 @@ class _Sample:
         seed = torch.randint(2**62, (4,), generator=generator, device=generator.device)
         self.timed = call._replace(seed=seed) if params.attention_dropout else call
         self.grad_out = samples.random_like(empty_rows(outline.q, call.v.size(3)), generator)
-        self.expected = self._results("unfused")
+        self.expected = self._results("unfused") if checks else ()
+
+    def refusal_of(self, name: str) -> str:
+        refusal = registry.load(name).refusal(self.timed.params)
+        return _REFUSED + refusal if refusal else ""
 
     def fault_of(self, name: str) -> str:
-        if refusal := registry.load(name).refusal(self.timed.params):
-            return _REFUSED + refusal
+        if not self.expected:
+            return ""
         q = self.checked.q
         dtype = q.dtype if matrix.capabilities(name).rounds_to_fp8 else self.checked.out_dtype
         eps = max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)  # TF32 may be on

@@ -35,6 +35,8 @@ class Route(Record):
 class ShippedRoute(Route):
     for_accuracy: bool = False
     """It is not about speed, so it comes before any measurement."""
+    avoid: Backends = ()
+    """No shipped route places these, so they come after all that are placed."""
 
 
 class Routing(Record):
@@ -82,6 +84,8 @@ def preference(
         for route in routing.routes
         if holds(route.when, facts)
     ]
+    for avoiding in [route for route in ours if route.avoid]:
+        ours = [_without(route, avoiding) for route in ours]
     first = [*own, *(route for route in ours if route.for_accuracy)]
     measured = _as_routes(ranking) if ranking else []
     last = Route(forward=registry.names(), reason="nothing faster can serve the call")
@@ -96,6 +100,14 @@ def preference(
         _forward(first + measured)[len(settled) :],
         is_shipped=not (own or measured),
     )
+
+
+def _without(route: ShippedRoute, avoiding: ShippedRoute) -> ShippedRoute:
+    def kept(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in members(names) if name not in members(avoiding.avoid))
+
+    changes = {"forward": kept(route.forward), "backward": kept(route.backward or ())}
+    return route.model_copy(update={**changes, "reason": f"{route.reason}; {avoiding.reason}"})
 
 
 def _forward(routes: Sequence[Route]) -> tuple[str, ...]:

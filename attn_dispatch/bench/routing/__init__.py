@@ -1,0 +1,1 @@
+"""Fitting a GPU's routes to measurements."""

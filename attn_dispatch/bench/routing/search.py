@@ -1,0 +1,147 @@
+"""The routes for one pass. They are added, replaced and removed while that saves time."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, permutations
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.bench.routing.calls import BACKENDS, TRAITS, Row
+from attn_dispatch.selection.conditions import Condition, Range
+from attn_dispatch.selection.traits import Traits
+
+MISSING = {
+    (): 1.0,
+    ("flash4", "cudnn_frontend"): 0.5,
+    ("cudnn_frontend",): 0.15,
+    ("flash4",): 0.15,
+    ("cudnn_frontend", "cudnn_torch"): 0.2,  # as while lengths keep changing
+}
+"""The backends that a user may be without, and how much that case counts."""
+_MOST_TESTS, _MOST_NAMES, _BEAM = 3, 3, 30
+_PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 8e-4, 3e-4, 2e-5
+"""As shares of the mean time, which a route must save to be worth reading."""
+_SIZE_EXPONENT = 1 / 6
+"""A call with 64 times the FLOPs counts twice."""
+
+
+class Fitted(NamedTuple):
+    when: Condition
+    order: tuple[str, ...]
+
+
+class Costs:
+    """Of the rows that have a pass. Each is a log, by [case in `MISSING`, row]; NaN for none."""
+
+    def __init__(self, rows: Sequence[Row], which: str) -> None:
+        self.rows = [row for row in rows if any(f"{name} {which}" in row for name in BACKENDS)]
+        self.of_backend: dict[str, Tensor] = {}
+        for name in BACKENDS:
+            costs = torch.tensor([row.get(f"{name} {which}", torch.nan) for row in self.rows]).log()
+            if not costs.isnan().all():
+                cases = [costs * (torch.nan if name in missing else 1) for missing in MISSING]
+                self.of_backend[name] = torch.stack(cases)
+        self._best = torch.stack([*self.of_backend.values()]).nan_to_num(torch.inf).amin(0)
+        self._passing: dict[tuple[str, object], Tensor] = {}
+
+    def matches(self, when: Condition) -> Tensor:
+        matches = torch.ones(len(self.rows), dtype=torch.bool)
+        for test in when.items():
+            if test not in self._passing:
+                self._passing[test] = torch.tensor([row[test[0]] in test[1] for row in self.rows])
+            matches &= self._passing[test]
+        return matches
+
+    def under(self, routes: Sequence[Fitted]) -> Tensor:
+        cost = torch.full_like(self._best, torch.nan)
+        for when, order in routes:
+            matches = self.matches(when)
+            for name in order:
+                cost = torch.where(cost.isnan() & matches, self.of_backend[name], cost)
+        return cost
+
+    def regrets(self, routes: Sequence[Fitted]) -> Tensor:
+        """The routed cost over the best."""
+        return (self.under(routes) - self._best).nan_to_num()
+
+
+def _price(route: Fitted) -> float:
+    return _PRICE_OF_ROUTE + _PRICE_OF_TEST * len(route.when) + _PRICE_OF_NAME * len(route.order)
+
+
+def fit(rows: Sequence[Row], which: str) -> list[Fitted]:
+    """The last route holds for every call."""
+    search = _Search(Costs(rows, which))
+    routes, before = search.with_default([]), None
+    while routes != before:
+        before, at = routes, 0
+        while at < len(routes):
+            routes, at = min(routes, *search.changes(routes, at), key=search.loss), at + 1
+    return routes
+
+
+class _Search:
+    def __init__(self, costs: Costs) -> None:
+        self.costs, self.tests, names = costs, list(_tests(costs.rows)), [*costs.of_backend]
+        self.matches = torch.stack([costs.matches(test) for test in self.tests])
+        self.orders = [x for size in range(_MOST_NAMES) for x in permutations(names, size + 1)]
+        self.of_order = torch.stack([costs.under([Fitted({}, order)]) for order in self.orders])
+        self.defaults = [Fitted({}, order) for order in permutations(names)]
+        self.of_default = torch.stack([costs.under([route]) for route in self.defaults])
+        sizes = torch.tensor([row["flops"] ** _SIZE_EXPONENT for row in costs.rows])
+        self.weights = torch.tensor([*MISSING.values()])[:, None] * sizes / sizes.sum()
+
+    def loss(self, routes: Sequence[Fitted]) -> float:
+        regret = float((self.costs.regrets(routes) * self.weights).sum())
+        return round(regret + sum(map(_price, routes)), 6)
+
+    def changes(self, routes: list[Fitted], at: int) -> Iterator[list[Fitted]]:
+        """With a route added at a place, or the one there removed or replaced."""
+        before = routes[:at]
+        for after in filter(None, (routes[at:], routes[at + 1 :])):
+            yield self.with_default([*before, *after[:-1]])
+            yield self.with_default([*before, self._best_between(before, after), *after[:-1]])
+
+    def with_default(self, routes: list[Fitted]) -> list[Fitted]:
+        totals = (self.of_default * self._weights_after(routes)).nansum((1, 2))
+        return [*routes, self.defaults[int(totals.argmin())]]
+
+    def _weights_after(self, routes: list[Fitted]) -> Tensor:
+        return self.weights * self.costs.under(routes).isnan()
+
+    def _best_between(self, before: list[Fitted], after: list[Fitted]) -> Fitted:
+        """The most promising conditions of each size get one test more."""
+        savings = (self.costs.under(after) - self.of_order) * self._weights_after(before)
+        savings = savings.nansum(1)
+        prices = savings.new_tensor([_price(Fitted({}, order)) for order in self.orders])
+        beam, found = [frozenset[int]()], []
+        for size in range(1, _MOST_TESTS + 1):
+            sets = list(dict.fromkeys(x | {at} for x in beam for at in self._tests_beside(x)))
+            matches = self.matches[torch.tensor([sorted(x) for x in sets])].all(1)
+            gains, orders = (matches.float() @ savings.T - prices).max(1)
+            ranked = gains.argsort(descending=True, stable=True).tolist()
+            beam, top = [sets[at] for at in ranked[:_BEAM]], ranked[0]
+            when = {trait: x for at in sorted(sets[top]) for trait, x in self.tests[at].items()}
+            gain = float(gains[top]) - _PRICE_OF_TEST * size
+            found.append((gain, Fitted(when, self.orders[orders[top]])))
+        return max(found, key=lambda each: each[0])[1]
+
+    def _tests_beside(self, taken: frozenset[int]) -> list[int]:
+        traits = {trait for at in taken for trait in self.tests[at]}
+        return [at for at, test in enumerate(self.tests) if traits.isdisjoint(test)]
+
+
+def _tests(rows: Sequence[Row]) -> Iterator[Condition]:
+    """Numbers get one bound, so that a route carries over to the sizes beyond the sweep."""
+    for trait in TRAITS:
+        values = sorted({row[trait] for row in rows})
+        if Traits.__annotations__[trait] is not int:
+            for size in range(1, len(values)):
+                for subset in combinations(values, size):
+                    yield {trait: subset}
+            continue
+        for value in values[:-1]:
+            most = value if trait == "head_dim" else 2 * value - 1
+            yield {trait: Range(max=most)}
+            yield {trait: Range(min=most + 1)}
