@@ -1,13 +1,12 @@
 """What the flash and cuDNN kernels all need of their inputs."""
 
-from collections.abc import Callable
 from functools import cache
 
 from torch import Tensor
 
 from attn_dispatch.backends import dead_rows
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import dense_strides, empty_rows
+from attn_dispatch.core.layout import empty_rows
 
 _VECTOR = 8  # elements of fp16 or bf16 in a 16-byte access
 
@@ -31,16 +30,6 @@ def needs_no_adapter(call: Call) -> bool:
     """Whether a kernel can read q, k and v as they are, and writes every row of its results."""
     is_readable = call.q.element_size() == 2 and all(map(is_aligned, (call.q, call.k, call.v)))
     return is_readable and not dead_rows.may_exist(call)
-
-
-def results_maker(call: Call) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """From any q of this call's form to room for the output and the LSE."""
-    (batch, rows, heads, _), dim = call.q.shape, call.v.size(3)
-    shape, strides, dtype = (batch, rows, heads, dim), dense_strides(call.q, dim), call.lse_dtype
-    return lambda q: (
-        q.new_empty_strided(shape, strides),
-        q.new_empty((batch, heads, rows), dtype=dtype),
-    )
 
 
 @cache

@@ -166,7 +166,7 @@ def test_a_users_file_routes_and_disables(env, tmp_path, data):
     (tmp_path / "routes.toml").write_bytes(data)
     env(CONFIG=str(tmp_path / "routes.toml"))
     decision = decide()
-    assert (decision.backend, decision.backward_backend) == ("triton", "cudnn_torch")
+    assert (decision.backend, decision.backward_backend) == ("triton", "cudnn_frontend")
     assert decision.why.lower() == "measured on our cluster"
     assert str(decision.rejected["flash4"][0]) == "disabled by ATTN_DISPATCH_CONFIG"
     assert decide(is_training=False).backend == "cudnn_torch"

@@ -49,6 +49,7 @@ def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
     is_dense = workload.window is not None or any(
         getattr(workload, name) for name in ("lengths", "cached", "packed", "prefix_docs", "alibi")
     )
+    is_dense |= workload.bias and workload.causal
     mask, is_causal = None, workload.causal and rows == keys and not is_dense
     if is_dense:
         i, j = torch.arange(rows, device=q.device)[:, None], torch.arange(keys, device=q.device)
@@ -63,6 +64,8 @@ def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
         mask = causal_lower_right(rows, keys)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is not None and mask is not None:
+            bias = bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
         out = scaled_dot_product_attention(
             heads_first(q),
             heads_first(k),

@@ -12,10 +12,9 @@ from attn_dispatch.backends.vendor import (
     aligned,
     equal_or_mla_head_dims,
     needs_no_adapter,
-    results_maker,
 )
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import empty_rows
+from attn_dispatch.core.layout import dense_strides, empty_rows
 from attn_dispatch.core.params import AttentionParams
 
 _KEY_TILE = 128
@@ -60,15 +59,16 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
 def direct(call: Call) -> Direct | None:
     if call.params.is_training or not needs_no_adapter(call):
         return None
-    make_results = results_maker(call)
-    out, lse = make_results(call.q.new_empty(0, device="meta"))
-    lse = _lse_operand(call, lse, copy=False)
+    hollow, dim = call._replace(q=call.q.to("meta")), call.v.size(3)
+    out = hollow.q.new_empty_strided((*call.q.shape[:3], dim), dense_strides(call.q, dim))
+    lse = _lse_operand(call, hollow.empty_lse(), copy=False)
     problem = _problem(call, {"q": call.q, "k": call.k, "v": call.v, "out": out, "lse": lse})
+    shape, strides, rows = out.shape, out.stride(), lse.numel()
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, lse = make_results(q)
-        graphs.execute(problem, {"q": q, "k": k, "v": v, "out": out, "lse": lse})
-        return out
+        tensors = {"q": q, "k": k, "v": v, "out": q.new_empty_strided(shape, strides)}
+        graphs.execute(problem, {**tensors, "lse": q.new_empty(rows, dtype=torch.float32)})
+        return tensors["out"]
 
     return attend
 

@@ -65,7 +65,7 @@ def direct(call: Call) -> Direct | None:
         return None
     batch, row, head, last = dense_strides(call.q, call.v.size(3))
     prepare, scale = partial(_laid_out, (batch, head, row, last)), call.scale
-    options = None, True, 0.0, call.params.band.is_bounded
+    options = None, call.params.is_training, 0.0, call.params.band.is_bounded
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

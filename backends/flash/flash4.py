@@ -15,7 +15,6 @@ from attn_dispatch.backends.vendor import (
     aligned_qkv,
     equal_or_mla_head_dims,
     needs_no_adapter,
-    results_maker,
 )
 from attn_dispatch.core import log
 from attn_dispatch.core.call import Call
@@ -66,14 +65,14 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
 def direct(call: Call) -> Direct | None:
     if call.params.is_training or not needs_no_adapter(call):
         return None
-    run = partial(_call, _interface._flash_attn_fwd, **_options(call), return_lse=True)
-    make_results = results_maker(call)
+    run = partial(_call, _interface._flash_attn_fwd, **_options(call))
+    dim = call.v.size(3)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.requires_grad or k.requires_grad or v.requires_grad:
             q, k, v = q.detach(), k.detach(), v.detach()
-        out, lse = make_results(q)
-        run(q=q, k=k, v=v, out=out, lse=lse)
+        out = empty_rows(q, dim)
+        run(q=q, k=k, v=v, out=out)
         return out
 
     return attend
