@@ -193,6 +193,8 @@ def replayable_forms(device):
     del known["mask"], known["pair"]
     return known | {
         "dropout": window | {"dropout_p": 0.3},
+        "copied_bias": qkv(sq=131, dtype=half(device), device=device)
+        | {"bias": torch.randn(131, 131, device=device)},
         "sinks": window | {"sinks": torch.randn(4, device=device)},
         "heads_first": {name: step[name].transpose(1, 2) for name in "qkv"}
         | {"qkv_format": "bhsd"},

@@ -102,7 +102,8 @@ def test_no_fitted_route_leads_to_a_plan_per_length(platform, cause):
         sizes = {"head_dim_qk": dim, "max_seqlen_q": length, "batch_size": batch}
         decision = get_attention_backend(AttentionParams(**sizes, **{cause: True}), platform)
         assert not {decision.backend, decision.backward_backend} & {*registry.FAMILIES["cudnn"]}
-        assert "cuDNN" in decision.why
+    assert "cuDNN" in decide(PLAIN_H100, **{cause: True}).why
+    assert "cuDNN" not in decide(max_seqlen_q=9, max_seqlen_kv=9, **{cause: True}).why
 
 
 def test_a_rejection_gives_all_its_reasons():

@@ -14,9 +14,9 @@ from tests.helpers import HAS_GPU, assert_right, grad_for, half, int32, packed, 
 pytest.importorskip("triton")
 
 from attn_dispatch.backends.triton import arguments as triton_arguments
-from attn_dispatch.backends.triton import backend, products
+from attn_dispatch.backends.triton import backend, bias_copy, products
 from attn_dispatch.backends.triton.arguments import Arguments
-from attn_dispatch.backends.triton.bias_copy import aligned_copy
+from attn_dispatch.backends.triton.bias_copy import BiasCopy
 from attn_dispatch.backends.triton.mask_bits import is_worth_packing
 from attn_dispatch.backends.triton.tiles import Tile, Tiles
 
@@ -114,6 +114,13 @@ def test_fp32_rows_lose_no_digit_to_huge_ones_that_they_do_not_see():
         assert torch.equal(results[name][:, :40], expected[name][:, :40])
 
 
+@pytest.mark.usefixtures("_in_parts")
+def test_a_huge_fp32_value_that_no_query_sees_overflows_nothing():
+    arguments = small(sq=20, skv=40, dtype=torch.float32) | {"attn_mask_type": "causal"}
+    arguments["v"][:, 30] = 1e35
+    assert_right("triton", arguments)
+
+
 @pytest.mark.parametrize("step", [16, 32, 128])
 def test_every_bit_of_a_mask_lands_on_its_pair(step):
     arguments = small(b=2, sq=67, skv=141, hkv=1, d=40)
@@ -132,15 +139,17 @@ def test_every_bit_of_a_mask_lands_on_its_pair(step):
 def test_a_bias_is_copied_where_that_pays(bias_heads, keys, copies):
     arguments = small(sq=131, skv=keys, h=8)
     bias = torch.randn(1, bias_heads, 131, keys, device=DEVICE).to(half(DEVICE))
-    with patch.object(triton_arguments, "aligned_copy", wraps=aligned_copy) as copy:
+    with patch.object(bias_copy, "launch", wraps=bias_copy.launch) as copy:
         assert_right("triton", arguments | {"bias": bias})
     assert copy.call_count == copies
 
 
 def test_an_expanded_and_transposed_bias_is_copied_once_over():
     bias = torch.randn(1, 1, 70, 130, device=DEVICE).mT
-    copy = aligned_copy(bias.expand(3, 4, -1, -1))
-    assert torch.equal(copy, torch.nn.functional.pad(bias, (0, 10)))
+    copy = BiasCopy(bias.expand(3, 4, -1, -1))
+    assert torch.equal(copy.aligned(False), torch.nn.functional.pad(bias, (0, 10)))
+    assert torch.equal(copy.aligned(True), torch.nn.functional.pad(bias.mT, (0, 14)))
+    assert copy.aligned(False).data_ptr() == copy.aligned(True).data_ptr()
 
 
 @pytest.mark.parametrize("dim", [6, 20, 40, 72])

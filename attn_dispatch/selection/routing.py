@@ -1,7 +1,7 @@
 """Routing: the order of preference, for each pass, among the backends that can serve a call."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -85,7 +85,7 @@ def preference(
         if holds(route.when, facts)
     ]
     for avoiding in [route for route in ours if route.avoid]:
-        ours = [_without(route, avoiding) for route in ours]
+        ours = list(_without(ours, avoiding))
     first = [*own, *(route for route in ours if route.for_accuracy)]
     measured = _as_routes(ranking) if ranking else []
     last = Route(forward=registry.names(), reason="nothing faster can serve the call")
@@ -102,12 +102,15 @@ def preference(
     )
 
 
-def _without(route: ShippedRoute, avoiding: ShippedRoute) -> ShippedRoute:
-    def kept(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for name in members(names) if name not in members(avoiding.avoid))
-
-    changes = {"forward": kept(route.forward), "backward": kept(route.backward or ())}
-    return route.model_copy(update={**changes, "reason": f"{route.reason}; {avoiding.reason}"})
+def _without(routes: Sequence[ShippedRoute], avoiding: ShippedRoute) -> Iterator[ShippedRoute]:
+    """From the first route that loses a backend on, the reasons say why."""
+    avoided, note = members(avoiding.avoid), ""
+    for route in routes:
+        given = members(route.forward), members(route.backward or ())
+        forward, backward = (tuple(x for x in names if x not in avoided) for names in given)
+        note = note if forward == given[0] else f"; {avoiding.reason}"
+        changes = {"forward": forward, "backward": backward, "reason": route.reason + note}
+        yield route.model_copy(update=changes)
 
 
 def _forward(routes: Sequence[Route]) -> tuple[str, ...]:

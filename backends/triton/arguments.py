@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from attn_dispatch.backends.triton.addressing import View, view_of
-from attn_dispatch.backends.triton.bias_copy import aligned_copy, is_worth_copying
+from attn_dispatch.backends.triton.bias_copy import BiasCopy, is_worth_copying
 from attn_dispatch.backends.triton.dropout import dropout_of
 from attn_dispatch.backends.triton.horizon import horizons_of
 from attn_dispatch.backends.triton.mask_bits import is_worth_packing, pack_bits
@@ -30,6 +30,7 @@ class Arguments:
         self.call = call = _simplified(call)
         self._scoring = scoring_of(call)
         self._dropout = dropout_of(call)
+        self._bias_copy: BiasCopy | None = None
         self._padding_q = _contiguous(call.padding_q, call.queries.max_length)
         self._padding_kv = _contiguous(call.padding_kv, call.keys.max_length)
         table = None if call.page_table is None else call.page_table.contiguous()
@@ -69,8 +70,8 @@ class Arguments:
         bias = self.call.bias
         if bias is None or not is_worth_copying(self.call, owns_keys):
             return _pairs(bias, owns_keys)
-        # Not kept from one kernel to the next, so that only one copy takes room at a time.
-        return pairs_of(aligned_copy(bias.mT if owns_keys else bias))
+        self._bias_copy = self._bias_copy or BiasCopy(bias)
+        return pairs_of(self._bias_copy.aligned(owns_keys))
 
     def for_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
         call, params = self.call, self.call.params

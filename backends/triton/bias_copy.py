@@ -34,15 +34,31 @@ def is_worth_copying(call: Call, owns_keys: bool = False) -> bool:
     return would_gain and bias.nbytes <= _MOST_ROOM * call.q.nbytes
 
 
-def aligned_copy(bias: Tensor) -> Tensor:
-    """Of [b, h, own rows, other rows], with zeros up to a multiple of 16 of the latter."""
-    bias = unexpanded(bias)
-    batch, heads, rows, columns = bias.shape
-    copy = room(bias.new_empty(batch, heads, rows, -(-columns // 16) * 16))
-    programs = batch * heads * -(-rows // _BLOCK) * -(-columns // _BLOCK)
-    sizes = heads, rows, columns, copy.size(3), _BLOCK
-    launch(_copy_kernel, (programs,), copy, pairs_of(bias), *sizes)
-    return copy
+class BiasCopy:
+    """Room for one copy. A pass's kernels run in turn, so each can have it its own way round."""
+
+    def __init__(self, bias: Tensor) -> None:
+        self._bias = unexpanded(bias)
+        batch, heads, rows, columns = self._bias.shape
+        self._room = room(bias.new_empty(batch * heads * _aligned(rows) * _aligned(columns)))
+        self._is_transposed: bool | None = None
+
+    def aligned(self, transposed: bool) -> Tensor:
+        """Its rows are filled with zeros up to a multiple of 16."""
+        bias = self._bias.mT if transposed else self._bias
+        batch, heads, rows, columns = bias.shape
+        width = _aligned(columns)
+        copy = self._room[: batch * heads * rows * width].view(batch, heads, rows, width)
+        if transposed != self._is_transposed:
+            self._is_transposed = transposed
+            programs = batch * heads * -(-rows // _BLOCK) * -(-columns // _BLOCK)
+            sizes = heads, rows, columns, width, _BLOCK
+            launch(_copy_kernel, (programs,), copy, pairs_of(bias), *sizes)
+        return copy
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 16) * 16
 
 
 @triton.jit(do_not_specialize=("heads", "rows", "columns"))

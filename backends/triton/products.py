@@ -36,7 +36,7 @@ def row_products(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> t
         own_high, own_low, own_unit = _cut(own)
         other_high, other_low, other_unit = _cut(other)
         products = _of_parts(own_high, own_low, tl.trans(other_high), tl.trans(other_low))
-        products = products * own_unit[:, None] * other_unit[None, :]
+        products *= own_unit[:, None] * other_unit[None, :]  # one after the other could overflow
     else:
         products = tl.dot(own, tl.trans(other), input_precision=PRECISION)
     return products
