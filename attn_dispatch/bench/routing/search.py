@@ -19,8 +19,8 @@ MISSING = {
     ("cudnn_frontend", "cudnn_torch"): 0.2,  # as while lengths keep changing
 }
 """The backends that a user may be without, and how much that case counts."""
-_MOST_TESTS, _MOST_NAMES, _BEAM = 3, 3, 30
-_PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 8e-4, 3e-4, 2e-5
+_MOST_TESTS, _MOST_NAMES, _BEAM = 4, 3, 30
+_PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 5e-4, 1e-4, 2e-5
 """As shares of the mean time, which a route must save to be worth reading."""
 _SIZE_EXPONENT = 1 / 6
 """A call with 64 times the FLOPs counts twice."""
