@@ -138,14 +138,12 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
 
 def prepared(request: Request) -> Request:
     """As `describe` takes it."""
-    q, k, v = request[:3]
-    check_tensor("q", q)
-    device = q.device
-    check_tensor("k", k, device)
-    check_tensor("v", v, device)
+    check_tensor("q", request.q)
+    device = request.q.device
+    check_tensor("k", request.k, device)
+    check_tensor("v", request.v, device)
     refuse_other_derivatives(request)
-    dtype = autocast_dtype(q)
-    if dtype is not None and not (q.dtype == k.dtype == v.dtype == dtype and request.bias is None):
+    if (dtype := autocast_dtype(device)) is not None:
         request = Request(*[cast_operand(x, dtype) for x in request[:CAST]], *request[CAST:])
     return request if request.softmax_scale is None else _with_positive_scale(request)
 

@@ -5,7 +5,6 @@ and one key, on the current device. Neither needs to read `call.sinks`: they are
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -50,16 +49,6 @@ class Gradients(NamedTuple):
 
 Direct = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From q, k and v to the output, with a backward pass of its own."""
-
-
-@dataclass(frozen=True, slots=True)
-class HeadsFirst:
-    """A `Direct` around a function of [batch, heads, rows, dim]. bhsd input skips the wrapper."""
-
-    attend: Direct
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
 class Backend(NamedTuple):

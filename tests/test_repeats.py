@@ -118,16 +118,6 @@ def test_a_plain_call_has_no_second_order_gradients_either(backend, device):
             grad.square().sum().backward()
 
 
-@targets("flash_torch", "cudnn_torch")
-def test_a_heads_first_call_adds_no_views_to_the_graph(backend, device):
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    tensors = [x.transpose(1, 2).requires_grad_() for x in qkv(dtype=dtype, device=device).values()]
-    out = attention(*tensors, qkv_format="bhsd", backend=backend)
-    takes_heads_first = device == "cpu" or backend == "cudnn_torch"
-    assert out.grad_fn.name().startswith("ScaledDotProduct") == takes_heads_first
-    assert last_decision().backend == backend
-
-
 @pytest.mark.parametrize("wide", ["q", "k", "v", "bias"])
 def test_autocast_casts_a_single_operand_too(wide, calls):
     arguments = qkv(dtype=torch.bfloat16)

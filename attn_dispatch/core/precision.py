@@ -8,9 +8,9 @@ from torch import Tensor
 from attn_dispatch.core.layout import unexpanded
 
 
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """None if autocast is off on its device."""
-    kind = "cuda" if x.is_cuda else x.device.type  # a device is slow to name its type
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None where autocast is off."""
+    kind = device.type
     # Dynamo cannot trace the general question in torch 2.11.
     is_available = kind in ("cuda", "cpu") or (
         kind != "meta" and torch.amp.is_autocast_available(kind)
@@ -21,7 +21,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def as_autocast(x: Tensor) -> Tensor:
     """Autocast leaves fp64 alone."""
-    dtype = autocast_dtype(x)
+    dtype = autocast_dtype(x.device)
     return x if dtype is None or x.dtype == torch.float64 else x.to(dtype)
 
 

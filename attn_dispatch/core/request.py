@@ -58,15 +58,10 @@ class Trained(NamedTuple):
     sinks: bool
 
 
-_NOTHING, _ONLY_QKV = Trained(False, False, False), Trained(True, False, False)
-
-
 def trained_in(request: Request) -> Trained:
-    qkv = request.q.requires_grad or request.k.requires_grad or request.v.requires_grad
-    if request.bias is None and request.sinks is None:
-        return _ONLY_QKV if qkv and torch.is_grad_enabled() else _NOTHING
     bias = getattr(request.bias, "requires_grad", False)
     sinks = getattr(request.sinks, "requires_grad", False)
+    qkv = request.q.requires_grad or request.k.requires_grad or request.v.requires_grad
     return Trained((qkv or bias or sinks) and torch.is_grad_enabled(), bias, sinks)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Direct, HeadsFirst
+from attn_dispatch.backends.contract import Direct
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.core.request import Request, Trained
@@ -113,8 +113,6 @@ def _direct(call: Call, decision: Decision) -> Direct | None:
     attend = passes.direct(name, call) if decision.backward_backend in (None, name) else None
     if attend is None or axes == "bshd":
         return attend
-    if axes == "bhsd" and isinstance(attend, HeadsFirst):
-        return attend.attend
     return lambda q, k, v: from_rows(
         attend(to_rows(q, axes), to_rows(k, axes), to_rows(v, axes)), axes
     )

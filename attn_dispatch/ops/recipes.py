@@ -1,7 +1,6 @@
 """A request's form, and making a `Call` from another request of that form without checking it."""
 
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,21 +14,12 @@ from attn_dispatch.core.request import Request
 # A request is q, k and v, then optional tensors (its extras), then options.
 _EXTRAS, _OPTIONS = map(Request._fields.index, ("bias", "max_seqlen_q"))
 _MASK = Request._fields.index("attention_mask") - _EXTRAS
+_NO_EXTRAS = (type(None),) * (_OPTIONS - _EXTRAS)
 _FIRST_EXTRA_OF_CALL = Call._fields.index("bias")
 _OPTION_TYPES = {type(None), bool, int, float, str}
 _TENSOR_TYPES = {Tensor, nn.Parameter}
 _ALIGNMENT = 16
 """Kernels treat an address that is a multiple of this differently."""
-
-
-@lru_cache(maxsize=1024)
-class _Types:
-    """Those of a request's fields, which keep True apart from 1. Compared by identity."""
-
-    def __init__(self, *types: type) -> None:
-        self.has_plain_qkv = _TENSOR_TYPES.issuperset(types[:_EXTRAS])
-        self.has_extras = set(types[_EXTRAS:_OPTIONS]) != {type(None)}
-        self.has_plain_options = _OPTION_TYPES.issuperset(types[_OPTIONS:])
 
 
 class _Source(NamedTuple):
@@ -65,14 +55,14 @@ def form_of(request: Request) -> tuple[Hashable | None, list[int]]:
 
     The form is None if it cannot be told cheaply. q, k and v are dense, and on one device.
     """
-    types, options = _Types(*map(type, request)), request[_OPTIONS:]
-    if not types.has_plain_options:
+    types, options = tuple(map(type, request)), request[_OPTIONS:]  # types keep True apart from 1
+    if not _OPTION_TYPES.issuperset(types[_OPTIONS:]):
         options = _spelt_out(options)
-    if not (options and types.has_plain_qkv):
+    if not (options and _TENSOR_TYPES.issuperset(types[:3])):
         return None, []
     of_qkv, addresses = form_of_qkv(request.q, request.k, request.v)
     form: tuple[Any, ...] = types, options, of_qkv
-    if types.has_extras:
+    if types[_EXTRAS:_OPTIONS] != _NO_EXTRAS:
         for at, x in enumerate(_extras(request)):
             if x is None:
                 continue

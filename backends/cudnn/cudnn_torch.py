@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.backends import dead_rows
-from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients, HeadsFirst
+from attn_dispatch.backends.contract import Backend, Direct, Forward, Gradients
 from attn_dispatch.backends.torch_autograd import guarded
 from attn_dispatch.backends.vendor import (
     aligned_qkv,
@@ -17,17 +17,14 @@ from attn_dispatch.backends.vendor import (
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import dense_strides
 
-_forward_op = torch._scaled_dot_product_cudnn_attention  # cheaper to call than its `torch.ops` twin
+_forward_op = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 _backward_op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
 
 def forward(call: Call) -> Forward:
     dropout = call.params.attention_dropout
-    q, k, v = (tensor.transpose(1, 2) for tensor in aligned_qkv(call))
     out, lse, *_, seed, offset, _ = _forward_op(
-        q,
-        k,
-        v,
+        *(tensor.transpose(1, 2) for tensor in aligned_qkv(call)),
         attn_bias=None,
         compute_log_sumexp=True,
         dropout_p=dropout,
@@ -71,9 +68,10 @@ def direct(call: Call) -> Direct | None:
     options = None, call.params.is_training, 0.0, call.params.band.is_bounded
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return guarded(_forward_op(q, k, v, *options, scale=scale)[0], prepare)
+        heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return guarded(_forward_op(*heads_first, *options, scale=scale)[0], prepare).transpose(1, 2)
 
-    return HeadsFirst(attend)
+    return attend
 
 
 def _laid_out(strides: tuple[int, ...], tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -66,36 +66,31 @@ def direct(call: Call) -> Direct | None:
     if call.params.is_training or not needs_no_adapter(call):
         return None
     run = partial(_call, _interface._flash_attn_fwd, **_options(call))
-    dim, is_contiguous = call.v.size(3), call.q.is_contiguous()
+    dim = call.v.size(3)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.requires_grad or k.requires_grad or v.requires_grad:
             q, k, v = q.detach(), k.detach(), v.detach()
-        # FA4 makes a contiguous output in less time than it checks a given one.
-        return run(q=q, k=k, v=v, out=None if is_contiguous else empty_rows(q, dim))[0]
+        out = empty_rows(q, dim)
+        run(q=q, k=k, v=v, out=out)
+        return out
 
     return attend
 
 
-def _call(kernel: Any, **arguments: Any) -> Any:
+def _call(kernel: Any, **arguments: Any) -> None:
     compiled, argv = kernel.compile_cache.cache, sys.argv
     known, began = len(compiled), time.perf_counter()
-    if hides_flags := _has_compiler_flags(*argv):
+    # FA4's compiler parses the program's command line, and exits on a flag such as `-d 128`.
+    if hides_flags := any(word.startswith(_COMPILER_FLAGS) for word in argv):
         sys.argv = argv[:1]
     try:
-        results = kernel(**arguments)
+        kernel(**arguments)
     finally:
         if hides_flags:
             sys.argv = argv
     if len(compiled) > known:
         log.first_use(f"flash4's {kernel.__name__}", began)
-    return results
-
-
-@lru_cache(maxsize=1)
-def _has_compiler_flags(*argv: str) -> bool:
-    """FA4's compiler parses the program's command line, and exits on a flag such as `-d 128`."""
-    return any(word.startswith(_COMPILER_FLAGS) for word in argv)
 
 
 def _keys(call: Call) -> dict[str, Tensor | None]:

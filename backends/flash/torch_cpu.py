@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Direct, Forward, Gradients, HeadsFirst
+from attn_dispatch.backends.contract import Direct, Forward, Gradients
 from attn_dispatch.backends.torch_autograd import guarded
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
@@ -71,9 +71,10 @@ def direct(call: Call) -> Direct | None:
         return None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return guarded(_forward_op(q, k, v, is_causal=is_causal, scale=scale)[0])
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return guarded(_forward_op(q, k, v, is_causal=is_causal, scale=scale)[0]).transpose(1, 2)
 
-    return HeadsFirst(attend)
+    return attend
 
 
 def _forward(call: Call, is_causal: bool, *qkv: Tensor) -> tuple[Tensor, Tensor]:

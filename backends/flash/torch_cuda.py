@@ -8,7 +8,7 @@ from torch import Tensor
 from attn_dispatch.backends.contract import Direct, Forward, Gradients
 from attn_dispatch.backends.flash import varlen
 from attn_dispatch.backends.torch_autograd import guarded
-from attn_dispatch.backends.vendor import aligned_qkv, needs_no_adapter
+from attn_dispatch.backends.vendor import aligned_qkv, is_aligned
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
 
@@ -40,7 +40,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
 
 def direct(call: Call) -> Direct | None:
     options, scale = _plain_options(call), call.scale
-    if not (options and needs_no_adapter(call)):
+    if not (options and all(map(is_aligned, (call.q, call.k, call.v)))):
         return None
     return lambda q, k, v: guarded(_forward_op(q, k, v, *options, scale=scale)[0])
 

@@ -50,16 +50,16 @@ class Options(NamedTuple):
             )
         check_tensor("q", q)
         request = self.request(q, k, v, return_lse=self.return_attn_probs, **layout)
-        with without_autocast(q):
+        with without_autocast(q.device):
             result = attend(request, SCOPES)
         # Without dropout, flash-attn's probabilities are empty too.
         return (*result, q.new_empty(0)) if self.return_attn_probs else result
 
 
-def without_autocast(q: Tensor) -> AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """flash-attn keeps its inputs' dtype, and a cast would copy a whole cache."""
-    is_off = autocast_dtype(q) is None
-    return nullcontext() if is_off else torch.autocast(q.device.type, enabled=False)
+    is_off = autocast_dtype(device) is None
+    return nullcontext() if is_off else torch.autocast(device.type, enabled=False)
 
 
 def unpack(name: str, packed: Tensor, token_axes: Sequence[str]) -> tuple[Tensor, ...]:
