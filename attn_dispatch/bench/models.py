@@ -1,147 +1,102 @@
-"""Time training and `generate` in transformers models, on our attention and a built-in one.
+"""Time whole steps of transformers models by the wall clock, on our attention and a built-in one.
 
-python -m attn_dispatch.bench.models [CASE ...]
+python -m attn_dispatch.bench.models [CASE ...] [--modes eager,blocks,whole] [--layers N]
 """
 
 import gc
-import sys
-import time
-from collections.abc import Callable
-from functools import partial
-from statistics import median
-from typing import Any, NamedTuple
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
 
 import torch
-import transformers
-from torch import Tensor
+import typer
 
-from attn_dispatch.functional import last_decision
+from attn_dispatch.bench.model_cases import CASES, GROUPS, MODES, Case
+from attn_dispatch.bench.model_pairs import warmed_up
+from attn_dispatch.bench.summary import Summary
+from attn_dispatch.core.errors import check_choice
 from attn_dispatch.integrations.transformers.structure import NAME
+from attn_dispatch.testing.calls import latest_backends
 
-_REPEATS = 7
-_NEW_TOKENS = 64
-_DOCUMENTS = (2671, 212, 1377, 64, 903, 1050, 411, 128, 1299, 77)
-"""The document lengths of a packed row, 8,192 tokens in all."""
-_LARGEST_GAP = 0.1
-"""The largest relative gap allowed between two answers. Many bf16 layers reach a few percent."""
-
-_LLAMA_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": True,
-    "max_position_embeddings": 16384,
-}
-CHANGES: dict[str, dict[str, Any]] = {
-    "llama": _LLAMA_1B,
-    "mistral": {"num_hidden_layers": 8},
-    # Eager attention has no room for more at this length.
-    "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 8, "vocab_size": 32000},
-}
-"""The changes to each model type's default configuration."""
-
-Step = Callable[[], Tensor]
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-def training(model: Any, lengths: tuple[int, ...]) -> Step:
-    """Build a training step on one row of documents of these lengths. It returns the loss."""
-    ids = torch.randint(model.config.vocab_size, (1, sum(lengths)), device=model.device)
-    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(model.device)
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0.0, fused=True)
-
-    def step() -> Tensor:
-        loss = model(ids, position_ids=positions, labels=ids, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def generation(model: Any, lengths: tuple[int, ...], cache: str = "dynamic") -> Step:
-    """Build a `generate` call on left-padded prompts of these lengths. It returns last logits."""
-    ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)))
-    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
-    generate = partial(
-        model.eval().generate,
-        ids.to(model.device),
-        attention_mask=mask.long().to(model.device),
-        max_new_tokens=_NEW_TOKENS,
-        do_sample=False,
-        eos_token_id=None,
-        pad_token_id=0,
-        logits_processor=[_same_token_each_time],
-        cache_implementation=cache,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    return lambda: generate().logits[-1]
-
-
-def _same_token_each_time(_ids: Tensor, scores: Tensor) -> Tensor:
-    """Force the same token each time, as near ties would make the two runs diverge."""
-    return torch.zeros_like(scores)
-
-
-class Case(NamedTuple):
-    model: str
-    peer: str
-    build: Callable[..., Step]
-    lengths: tuple[int, ...]
-
-
-CASES = {
-    "train_causal": Case("llama", "sdpa", training, (8192,)),
-    "train_packed": Case("llama", "sdpa", training, _DOCUMENTS),
-    "train_window": Case("mistral", "sdpa", training, (8192,)),
-    "train_sinks": Case("gpt_oss", "eager", training, (8192,)),
-    "generate_long": Case("llama", "sdpa", generation, (8192,)),
-    "generate_short": Case("llama", "sdpa", generation, (32,)),
-    "generate_padded": Case("llama", "sdpa", generation, (1024, 311, 870, 64, 555, 990, 200, 731)),
-    "generate_window": Case("mistral", "sdpa", generation, (8192,)),
-    "generate_sinks": Case("gpt_oss", "eager", generation, (8192,)),
-    "generate_static": Case("llama", "sdpa", partial(generation, cache="static"), (8192,)),
-}
+@app.command()
+def main(
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help=f"By default all. Groups: {', '.join(GROUPS)}. Cases: {', '.join(CASES)}."
+        ),
+    ] = None,
+    modes: Annotated[
+        str, typer.Option(help="A comma list. Only everyday cases have the compiled modes.")
+    ] = ",".join(MODES),
+    layers: Annotated[
+        int | None, typer.Option(min=1, help="Cut each model to at most this many layers.")
+    ] = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, help="Timed steps: by default 21 if everyday, or else 7.")
+    ] = None,
+    warm_up_only: Annotated[
+        bool, typer.Option("--warm-up-only", help="Fill the compile caches, and time nothing.")
+    ] = False,
+) -> None:
+    """Time whole steps of transformers models, on our attention and on a built-in one."""
+    try:
+        rows = _rows(cases or list(GROUPS), [mode.strip() for mode in modes.split(",")])
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    speeds: dict[str, list[tuple[float, str]]] = {group: [] for group in GROUPS}
+    failed = []
+    for name, mode in rows:
+        case, label = CASES[name], f"{name}, {mode}"
+        try:
+            speed = _run(label, case, mode, layers, 0 if warm_up_only else repeats or case.repeats)
+        except Exception as error:  # one row's failure must not cost the others their numbers
+            traceback.print_exc()
+            print(f"{label}: FAILED: {type(error).__name__}: {error}".splitlines()[0], flush=True)
+            failed.append(label)
+        else:
+            if speed is not None:
+                speeds[next(x for x in GROUPS if name in GROUPS[x])].append((speed, label))
+        gc.collect()  # a model has cycles, and the next one needs its memory
+    for group, of_group in speeds.items():
+        if len(of_group) > 1:
+            print(f"{group}: {Summary.of('the built-in attention', of_group, 'wall')}")
+    if failed:
+        print(f"Failed, and in no summary: {'; '.join(failed)}")
+        raise typer.Exit(1)
 
 
-def compare(case: Case, device: torch.device, repeats: int = _REPEATS) -> dict[str, float]:
-    """Return each attention's median seconds. They alternate on one model, after two warm-ups."""
-    config = transformers.AutoConfig.for_model(case.model, **CHANGES[case.model])
-    torch.manual_seed(0)
-    with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    step = case.build(model, case.lengths)
-    taken: dict[str, list[float]] = {case.peer: [], NAME: []}
-    for _ in range(2 + repeats):
-        results = []
-        for name, times in taken.items():
-            model.set_attn_implementation(name)
-            gc.collect()
-            began = time.perf_counter()
-            results.append(step().float().cpu())
-            times.append(time.perf_counter() - began)
-        theirs, ours = results
-        if not (gap := ours.dist(theirs) / theirs.norm()) < _LARGEST_GAP:
-            raise RuntimeError(f"the answers of {case.peer} and {NAME} differ by {gap:.1%}")
-    return {name: median(times[2:]) for name, times in taken.items()}
+def _rows(words: Sequence[str], modes: Sequence[str]) -> list[tuple[str, str]]:
+    for word in words:
+        check_choice("the case", word, (*GROUPS, *CASES))
+    for mode in modes:
+        check_choice("--modes", mode, MODES)
+    names = dict.fromkeys(name for word in words for name in GROUPS.get(word, [word]))
+    rows = [(name, mode) for name in names for mode in CASES[name].modes if mode in modes]
+    if not rows:
+        raise ValueError("these cases only run eagerly: add eager to --modes")
+    return rows
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - CASES.keys():
-        sys.exit(f"no case is named {min(unknown)!r}; expected some of {', '.join(CASES)}")
+def _run(label: str, case: Case, mode: str, layers: int | None, repeats: int) -> float | None:
+    """Print one row, and return our speed over the peer. With no repeats, only warm up."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    for name in names or CASES:
-        peer = CASES[name].peer
-        seconds, decision = compare(CASES[name], device), last_decision()
-        print(
-            f"{name}: {seconds[NAME] * 1e3:.1f} ms on {decision and decision.backend}, "
-            f"{peer} {seconds[peer] * 1e3:.1f} ms: {seconds[peer] / seconds[NAME]:.2f}x"
-        )
+    pair = warmed_up(case, case.model.build(case.peer, device, layers), mode)
+    if not repeats:
+        print(f"{label}: warmed up; answers within {pair.gap:.1%}", flush=True)
+        return None
+    taken = pair.milliseconds(device, repeats)
+    ours, theirs = taken[NAME], taken[case.peer]
+    print(
+        f"{label}: {ours:.1f} ms on {' + '.join(latest_backends())}, {case.peer} {theirs:.1f} ms: "
+        f"{theirs / ours:.3f}x; answers within {pair.gap:.1%}",
+        flush=True,
+    )
+    return theirs / ours
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    app()

@@ -15,7 +15,7 @@ from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.core.memory import require_memory
 from attn_dispatch.core.plan_cache import forget_plans
-from attn_dispatch.core.timing import Step, copy_bandwidth, device_ms, host_us, peak_mib
+from attn_dispatch.core.timing import Step, copy_bandwidth, device_ms, host_us, peak_mib, wall_ms
 from attn_dispatch.functional import attention
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.history import forget_shapes
@@ -25,9 +25,9 @@ from attn_dispatch.testing.calls import latest_backends
 _ORACLE_BYTES_PER_PAIR = 4 * 8
 """The oracle holds at least this many fp64 copies of one head's scores at a time."""
 
-DISPATCHER = "dispatcher"
+DISPATCHER, SDPA = "dispatcher", "peer:sdpa"
 PEERS: dict[str, Peer] = {
-    "peer:sdpa": peers.sdpa,
+    SDPA: peers.sdpa,
     "peer:flex": peers.flex,
     "peer:fa2": peers.fa2,
     "peer:fa4": peers.fa4,
@@ -51,6 +51,10 @@ class Result:
     """The fastest peer's time over this one's: above 1 is faster."""
     vs_copy: float | None = None
     """A decode step's rate of reading the cache, over the bandwidth of a plain copy."""
+    wall_ms: float | None = None
+    """The time per call of calls made back to back, in which the host counts too."""
+    wall_vs_sdpa: float | None = None
+    """SDPA's wall time over this one's."""
 
     @property
     def is_our_failure(self) -> bool:
@@ -88,9 +92,12 @@ def run_workload(
     timings = device_ms(steps, device, repeats)
     totals = {name: timings[name, "total"] for name in results if (name, "total") in timings}
     best_peer = min((totals[name] for name in PEERS if name in totals), default=None)
+    walls = wall_ms({name: steps[name, "total"] for name in totals}, device, repeats)
     for name, total in totals.items():
         result = results[name]
         result.forward_ms, result.total_ms = timings.get((name, "forward"), total), total
+        result.wall_ms = walls[name]
+        result.wall_vs_sdpa = walls[SDPA] / walls[name] if SDPA in walls else None
         result.host_us = host_us(steps[name, "total"], device)
         result.tflops = workload.flops() / total / 1e9
         result.peak_mib = peak_mib(steps[name, "total"], device)

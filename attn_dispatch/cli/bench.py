@@ -28,10 +28,12 @@ _NO_MEMORY = "out of memory: the check needs the inputs, and several fp64 copies
 _COLUMNS = {
     "forward_ms": ("fwd ms", ".3f"),
     "total_ms": ("total ms", ".3f"),
+    "wall_ms": ("wall ms", ".3f"),
     "host_us": ("host us", ".0f"),
     "tflops": ("TFLOP/s", ".3g"),
     "peak_mib": ("peak MiB", ".0f"),
     "vs_best_peer": ("vs best peer", ".2f"),
+    "wall_vs_sdpa": ("wall vs SDPA", ".2f"),
     "vs_copy": ("vs copy", ".2f"),
 }
 
@@ -98,7 +100,8 @@ def bench(
     console, runs = common.console(), []
     if not as_json:
         scaled = ", named workloads scaled down" if device.type == "cpu" else ""
-        console.print(f"On {platform}{scaled}. Total is forward plus backward, if it trains.\n")
+        console.print(f"On {platform}{scaled}. Total is forward plus backward, if it trains.")
+        console.print("Wall is the same for calls made back to back, where the host counts too.\n")
     for number, workload in enumerate(chosen):
         try:
             with common.working_on(workload.name, number, len(chosen)) as report_stage:
@@ -120,10 +123,11 @@ def bench(
                 "platform": common.platform_record(platform),
                 "workloads": [_record(*run) for run in runs],
                 "summaries": [summary._asdict() for summary in summaries(rows)],
+                "wall_summaries": [summary._asdict() for summary in summaries(rows, "wall")],
             }
         )
     else:
-        console.print(*map(str, summaries(rows)), sep="\n")
+        console.print(*map(str, summaries(rows) + summaries(rows, "wall")), sep="\n")
     if chart:
         chart.draw(rows, str(platform)).savefig(plot, dpi=120)
     results = [result for _, of_workload in runs for result in of_workload]
@@ -172,7 +176,8 @@ def _table(workload: Workload, results: list[Result]) -> Table:
     rows, keys = workload.rows
     sizes = f"b={workload.batch} sq={rows} skv={keys} h={workload.heads} d={workload.head_dim}"
     table = common.new_table(f"{workload.name} ({workload.dtype} {sizes})", "contender")
-    columns = {name: x for name, x in _COLUMNS.items() if name != "vs_copy" or workload.is_decoding}
+    filled = {name for x in results for name in _COLUMNS if getattr(x, name) is not None}
+    columns = {name: x for name, x in _COLUMNS.items() if name in filled}
     for heading, _ in columns.values():
         table.add_column(heading, justify="right")
     table.add_column("notes", overflow="fold")

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from math import ceil
 from statistics import median
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ K = TypeVar("K")
 _FLUSH_BYTES = 256 << 20
 _CYCLES_PER_MS = 2_000_000
 _BURST = 10
+_TURN_MS = 20
 _SETTLING_SECONDS = 0.05
 _GPU_COPY_BYTES, _CPU_COPY_BYTES = 1 << 30, 1 << 26
 
@@ -29,14 +31,49 @@ def device_ms(
     The GPU waits before each step, so that the host runs ahead as it does in a model.
     """
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
-    samples: dict[K, list[float]] = {key: [] for key in steps}
-    order = list(steps)
-    clock = partial(_gpu_ms, flush, head_start_ms) if flush.is_cuda else _wall_ms
-    for turn in range(repeats + 1):
+    clock = partial(_gpu_ms, flush, head_start_ms) if flush.is_cuda else _host_ms
+    taken = _in_turns({key: partial(clock, step) for key, step in steps.items()}, repeats + 1)
+    return {key: median(times[1:]) for key, times in taken.items()}
+
+
+def wall_ms(
+    steps: Mapping[K, Step], device: torch.device, repeats: int, turn_ms: float = _TURN_MS
+) -> dict[K, float]:
+    """Return each step's median wall time in milliseconds, after one warm-up round.
+
+    In each turn a step runs back to back for about `turn_ms`, and then the device is waited for.
+    So the slower of the host and the device sets the time.
+    """
+    clocks = {}
+    for key, step in steps.items():
+        calls = max(ceil(turn_ms / synced_ms(step, device)), 1)
+        clocks[key] = partial(synced_ms, step, device, calls)
+    return {key: median(times) for key, times in _in_turns(clocks, repeats).items()}
+
+
+def synced_ms(step: Step, device: torch.device, calls: int = 1) -> float:
+    """Return the milliseconds per call of calls made back to back, until the device is done."""
+    _wait_for(device)
+    began = time.perf_counter()
+    for _ in range(calls):
+        step()
+    _wait_for(device)
+    return (time.perf_counter() - began) * 1e3 / calls
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _in_turns(clocks: Mapping[K, Callable[[], float]], turns: int) -> dict[K, list[float]]:
+    taken: dict[K, list[float]] = {key: [] for key in clocks}
+    order = list(clocks)
+    for turn in range(turns):
         random.Random(turn).shuffle(order)
         for key in order:
-            samples[key].append(clock(steps[key]))
-    return {key: median(taken[1:]) for key, taken in samples.items()}
+            taken[key].append(clocks[key]())
+    return taken
 
 
 @cache
@@ -58,7 +95,7 @@ def _gpu_ms(flush: torch.Tensor, head_start_ms: int, step: Step) -> float:
     return start.elapsed_time(end)
 
 
-def _wall_ms(step: Step) -> float:
+def _host_ms(step: Step) -> float:
     began = time.perf_counter()
     step()
     return (time.perf_counter() - began) * 1e3
@@ -68,7 +105,7 @@ def host_us(step: Step, device: torch.device) -> float | None:
     """Return a step's median host time in microseconds, queued back to back; None on a CPU."""
     if device.type != "cuda":
         return None
-    taken = [_wall_ms(step) for _ in range(_BURST)]
+    taken = [_host_ms(step) for _ in range(_BURST)]
     torch.cuda.synchronize(device)
     return median(taken) * 1e3
 

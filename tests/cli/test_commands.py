@@ -15,6 +15,8 @@ from attn_dispatch.cli import app
 from attn_dispatch.core.timing import copy_bandwidth
 
 OWN_SHAPE = "bench --seqlen 128 --heads 4 --kv-heads 2 --repeats 1"
+EVERYDAY = find_workloads([str(configs.ROOT / "everyday_workloads.toml")], torch.device("cpu"))
+WORKLOADS = shipped_workloads() | {workload.name: workload for workload in EVERYDAY}
 
 
 def run(command, exit_code=0):
@@ -118,6 +120,8 @@ def test_bench_times_a_users_shape():
     ours, unfused, sdpa = record["results"]
     assert (ours["note"], unfused["status"], sdpa["vs_best_peer"]) == ("flash_torch", "ok", 1)
     assert ours["vs_best_peer"] == pytest.approx(sdpa["total_ms"] / ours["total_ms"])
+    assert ours["wall_vs_sdpa"] == pytest.approx(sdpa["wall_ms"] / ours["wall_ms"])
+    assert "wall ms" in run(f"{OWN_SHAPE} --only dispatcher")
     assert "softcap is not supported" in run(f"{OWN_SHAPE} --softcap 5 --only flash", exit_code=1)
 
 
@@ -138,10 +142,10 @@ def test_bench_does_not_time_a_wrong_answer(monkeypatch):
     assert "out is off by" in result["note"]
 
 
-@pytest.mark.parametrize("name", shipped_workloads())
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_each_workload_means_the_same_to_us_and_to_sdpa(name, monkeypatch):
     monkeypatch.setattr("attn_dispatch.bench.workloads._CPU_SEQLEN", 128)
-    workload = shipped_workloads()[name].scaled_down()
+    workload = WORKLOADS[name].scaled_down()
     ours, sdpa = run_workload(workload, ["dispatcher", "peer:sdpa"], torch.device("cpu"), 1, print)
     assert ours.status == "ok", ours.note
     is_beyond_sdpa = workload.softcap or workload.sinks or workload.page_size or workload.fp8
@@ -158,6 +162,10 @@ def test_bench_sums_up_and_draws_a_file_of_workloads(tmp_path):
         assert (summary["workloads"], summary["lowest"]) == (2, min(first, second))
         assert summary["geometric_mean"] == pytest.approx((first * second) ** 0.5)
     assert len(found["summaries"]) == 2
+    by_wall = [record["results"][0]["wall_vs_sdpa"] for record in found["workloads"][:2]]
+    assert [(x["against"], x["clock"], x["lowest"]) for x in found["wall_summaries"]] == [
+        (against, "wall", min(by_wall)) for against in ("the best peer", "SDPA")
+    ]
     assert f"{first:.2f}x" in (tmp_path / "a.svg").read_text()
 
 

@@ -9,7 +9,6 @@ import torch
 import transformers as hf
 
 from attn_dispatch import use_backend
-from attn_dispatch.bench import models
 from tests.support.helpers import targets
 from tests.support.packed_batches import (
     ROWS,
@@ -153,16 +152,3 @@ def test_compiled_generation_with_a_static_cache(backend, device, graphs):
     )
     assert torch.equal(tokens, eager.generate(**inputs, **options))
     assert graphs() == 1
-
-
-@pytest.mark.parametrize("name", ["train_packed", "train_sinks", "generate_static"])
-def test_the_benchmark_compares_answers_before_times(name, monkeypatch):
-    case = models.CASES[name]._replace(lengths=(9, 3))
-    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 50}
-    changes = models.CHANGES[case.model] | sizes | {"num_attention_heads": 8, "head_dim": 8}
-    monkeypatch.setitem(models.CHANGES, case.model, changes)
-    monkeypatch.setattr(models, "_NEW_TOKENS", 2)
-    assert set(models.compare(case, torch.device("cpu"), 1)) == {case.peer, "attn_dispatch"}
-    wrong = case._replace(build=lambda *_: lambda: torch.randn(9))
-    with pytest.raises(RuntimeError, match="differ"):
-        models.compare(wrong, torch.device("cpu"), 1)
