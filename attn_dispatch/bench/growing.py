@@ -55,19 +55,25 @@ def _normal(tokens: int, heads: int, device: torch.device) -> torch.Tensor:
     return torch.randn(_BATCH, tokens, heads, _DIM, dtype=_DTYPE, device=device)
 
 
-def step_ms(decode: Decode, steps: int, device: torch.device) -> list[float]:
-    """Time each step after the warm-up, with a sync. Give up early if steps keep stalling."""
+def step_ms(decode: Decode, steps: int, device: torch.device) -> tuple[list[float], list[float]]:
+    """Time each step after the warm-up, until it returns and until the device is done too.
+
+    Give up early if steps keep stalling.
+    """
+    on_host: list[float] = []
     taken: list[float] = []
     for length in range(1, steps + 1):
         began = time.perf_counter()
         decode(length)
+        returned = time.perf_counter()
         if device.type == "cuda":
             torch.cuda.synchronize()
         if length > _WARM_UP:
             taken.append((time.perf_counter() - began) * 1e3)
+            on_host.append((returned - began) * 1e3)
         if length % 16 == 0 and sum(taken) > _PATIENCE_SECONDS * 1e3:
             break
-    return taken
+    return on_host, taken
 
 
 def main(steps: int) -> None:
@@ -79,9 +85,10 @@ def main(steps: int) -> None:
         "SDPA, growing k and v": partial(with_own_keys, is_ours=False),
     }
     for name, build in contenders.items():
-        taken = step_ms(build(steps, device), steps, device)
+        on_host, taken = step_ms(build(steps, device), steps, device)
         print(
-            f"{name}: {len(taken)} steps, median {median(taken):.2f} ms, worst {max(taken):.2f} ms"
+            f"{name}: {len(taken)} steps, median {median(taken):.3f} ms "
+            f"({median(on_host):.3f} until it returns), worst {max(taken):.2f} ms"
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ContextDecorator, contextmanager
 from functools import partial
+from inspect import currentframe
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from attn_dispatch.core.errors import warn
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import in_backward
-from attn_dispatch.core.torch_compat.checkpoints import callers, open_checkpoints, recompute_within
+from attn_dispatch.core.torch_compat.checkpoints import open_checkpoints, recompute_within
 from attn_dispatch.core.torch_compat.dynamo import (
     at_trace_time,
     is_fused_inference_op,
@@ -95,8 +96,11 @@ def _is_in_backend() -> bool:
     """Tell whether a backend is running. Another package's may be built on PyTorch's SDPA."""
     if torch.compiler.is_compiling():
         return False
-    codes = Plan.forward.__code__, Plan.backward.__code__
-    return any(frame.f_code in codes for frame in callers())
+    forward, backward, frame = Plan.forward.__code__, Plan.backward.__code__, currentframe()
+    # Every call walks a model's whole stack here, so the loop does as little as it can.
+    while frame is not None and (code := frame.f_code) is not forward and code is not backward:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _begin() -> None:

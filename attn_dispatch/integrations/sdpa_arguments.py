@@ -21,6 +21,8 @@ class Options(NamedTuple):
 
 
 def as_options(mask_type: str, dropout_p: Any, scale: Any) -> Options:
+    if scale is None and type(dropout_p) is float and 0 <= dropout_p <= 1:
+        return Options(mask_type, dropout_p, None)
     # Callers pass False when they write `self.training and p`.
     probability = 0.0 if dropout_p is False else _as_number("dropout_p", dropout_p)
     if not 0 <= probability <= 1:
@@ -32,6 +34,10 @@ def leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
     """Validate the shapes, and return the output's sizes before its last two axes."""
     _check_flag("enable_gqa", enable_gqa)
     shapes = q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if len(q) == len(k) == len(v) == 4 and q[0] == k[0] and q[3] == k[3] and k[:3] == v[:3]:
+        heads, groups = q[1], k[1]
+        if heads == groups or (enable_gqa and groups and heads % groups == 0):
+            return q[:2]
     if min(len(q), len(k), len(v)) < (3 if enable_gqa else 2):
         _refuse(shapes, "at least 3 axes, for enable_gqa" if enable_gqa else "at least 2 axes")
     if q[-1] != k[-1]:

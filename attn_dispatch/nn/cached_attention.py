@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attn_dispatch.core.errors import as_integer
+from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.params import FP8_DTYPES
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import DIFFERENTIABLE, Request, amended, trained_in
@@ -23,6 +24,8 @@ _NO_GRADIENTS = "a KV cache passes no gradients: generate under torch.no_grad()"
 def attend_with_cache(
     request: Request, cache: KVCache, layer_number: int, caller: ScopeMemory
 ) -> Any:
+    if not torch.is_grad_enabled():
+        return attend(_over_cache(request, cache, layer_number, caller), caller)
     with torch.no_grad():
         result = attend(_over_cache(request, cache, layer_number, caller), caller)
     if not trained_in(request).anything:
@@ -37,29 +40,29 @@ def attend_with_cache(
 def _over_cache(request: Request, cache: KVCache, layer: int, writer: object) -> Request:
     q, k, v = _operands(request, cache)
     _check_lengths(request, cache)
-    mask = request.attention_mask
+    mask, bias = request.attention_mask, request.bias
     if isinstance(mask, (tuple, list)) and len(mask) == 2:
         mask = mask[0], _over_all_keys("attention_mask[1]", mask[1], cache, "padding")
-    else:
+    elif mask is not None:
         mask = _over_all_keys("attention_mask", mask, cache, request.attn_mask_type)
-    bias = _over_all_keys("core_attention_bias", request.bias, cache)
+    if bias is not None:
+        bias = _over_all_keys("core_attention_bias", bias, cache)
 
-    keys, values = cache.write(layer, writer, k, v)
-    buffers, page_size = cache.buffers_on(q.device), cache.pool.page_size
     is_packed, is_causal = request.qkv_format == "thd", "causal" in request.attn_mask_type
     sequences, longest = _packed_sizes(request, cache) if is_packed else (k.size(0), None)
+    cached = cache.write(layer, writer, k, v, sequences)
     return amended(
         request,
         q=q,
-        k=keys.pages(page_size),
-        v=values.pages(page_size),
-        k_descale=keys.descale,
-        v_descale=values.descale,
-        page_table=buffers.table[:sequences],
-        seqlens_q=None if is_packed else buffers.new_lengths(sequences),
-        cu_seqlens_q=buffers.new_offsets(sequences) if is_packed else None,
+        k=cached.k,
+        v=cached.v,
+        k_descale=cached.k_descale,
+        v_descale=cached.v_descale,
+        page_table=cached.page_table,
+        seqlens_q=cached.seqlens_q,
+        cu_seqlens_q=cached.cu_seqlens_q,
         max_seqlen_q=longest,
-        seqlens_kv=buffers.total_lengths(sequences),
+        seqlens_kv=cached.seqlens_kv,
         cu_seqlens_kv=None,
         cu_seqlens_q_padded=None,
         cu_seqlens_kv_padded=None,
@@ -87,13 +90,34 @@ def _packed_sizes(request: Request, cache: KVCache) -> tuple[int, int]:
 
 
 def _operands(request: Request, cache: KVCache) -> tuple[Tensor, Tensor, Tensor]:
-    """Validate q, k and v. Return q in its format, and k and v as the cache stores them."""
-    q, k, v = request.q, request.k, request.v
-    check_tensor("key_layer", k, q.device)
-    check_tensor("value_layer", v, q.device)
+    """Validate q, k and v. Return q in its format, and k and v as the cache stores them.
+
+    The module has seen that they are dense tensors with its own heads.
+    """
+    q, k, v, axes = request.q, request.k, request.v, request.qkv_format
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = cast_operand(q, dtype), cast_operand(k, dtype), cast_operand(v, dtype)
-    queries, keys, values = as_rows(q, k, v, request.qkv_format, paged=False)
+    if not _are_usual(q, k, v, axes, cache):
+        _check_operands(q, k, v, axes, cache)
+    return (q, k, v) if axes in ("bshd", "thd") else (q, to_rows(k, axes), to_rows(v, axes))
+
+
+def _are_usual(q: Tensor, k: Tensor, v: Tensor, axes: str, cache: KVCache) -> bool:
+    """Tell in a few comparisons that `_check_operands` would find no fault."""
+    of_q, of_k, of_v = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    return (
+        axes != "bhsd"
+        and of_q[:-2] == of_k[:-2] == of_v[:-2]
+        and (*of_k[-2:], of_v[-1]) == tuple(cache.heads)
+        and q.dtype == k.dtype == v.dtype == cache.dtype not in FP8_DTYPES
+        and q.device == k.device == v.device
+    )
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, axes: str, cache: KVCache) -> None:
+    check_tensor("key_layer", k, q.device)
+    check_tensor("value_layer", v, q.device)
+    queries, keys, values = as_rows(q, k, v, axes, paged=False)
     if queries.size(1) != keys.size(1):
         raise ValueError(
             f"query_layer has {queries.size(1)} tokens and key_layer has {keys.size(1)}; "
@@ -110,14 +134,14 @@ def _operands(request: Request, cache: KVCache) -> tuple[Tensor, Tensor, Tensor]
             f"the keys have dtype {k.dtype} and inference_params has {cache.dtype}; expected keys "
             "of 16 bits or more, and a cache in their dtype (under autocast, autocast's) or in FP8"
         )
-    return (q, k, v) if request.qkv_format == "thd" else (q, keys, values)
 
 
 def _check_lengths(request: Request, cache: KVCache) -> None:
     """Check any lengths that a call passes, as TransformerEngine allows, against `pre_step`'s."""
-    for side in ("q", "kv"):
-        offsets = getattr(request, f"cu_seqlens_{side}")
-        padded = getattr(request, f"cu_seqlens_{side}_padded")
+    for side, offsets, padded in (
+        ("q", request.cu_seqlens_q, request.cu_seqlens_q_padded),
+        ("kv", request.cu_seqlens_kv, request.cu_seqlens_kv_padded),
+    ):
         if padded is not None and padded is not offsets:
             raise ValueError(f"cu_seqlens_{side}_padded is given; a KV cache takes no gaps")
         if offsets is not None:
@@ -136,7 +160,7 @@ def _check_offsets(name: str, offsets: Tensor, device: torch.device, cache: KVCa
     if is_right and not offsets.is_cpu:
         return  # reading them would cost a sync
     options = [step.new] if name.endswith("q") else [step.new, step.total]
-    sums = [[0, *accumulate([*lengths.tolist(), *[0] * spare])] for lengths in options]
+    sums = [[0, *accumulate([*lengths, *[0] * spare])] for lengths in options]
     if not is_right or offsets.tolist() not in sums:
         raise ValueError(f"{name} is {offsets.tolist()}; expected {sums[0]}, as pre_step named")
 

@@ -16,6 +16,7 @@ from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_padding_mask
 from attn_dispatch.core.tracing import is_selectively_checkpointed, is_traced, outside_graphs
 from attn_dispatch.nn.cached_attention import attend_with_cache
+from attn_dispatch.nn.constants import constant
 from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.own_heads import for_own_heads
 from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
@@ -160,9 +161,10 @@ class DotProductAttention(Splittable, TEModule):
         """Return [s, b, h * d_v] for sbhd, [t, h * d_v] for thd, and else [b, s, h * d_v]."""
         if is_checked(group := self.context_group):
             check_agreement(group, locals())
-        refuse_unsupported(type(self).__name__, te_arguments)
+        if te_arguments:
+            refuse_unsupported(type(self).__name__, te_arguments)
         cache, split = cache_of(inference_params), self.split
-        if cache is not None and self.context_group is not None:
+        if cache is not None and group is not None:
             raise ValueError("inference_params is given; context parallelism takes no cache")
         q, k, v = query_layer, key_layer, value_layer
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
@@ -171,11 +173,12 @@ class DotProductAttention(Splittable, TEModule):
         if bottom_right_diagonal is None and not (attn_mask_type and "causal" in mask_type):
             bottom_right_diagonal = self.bottom_right_diagonal
         window_size = self.window_size if window_size is None else window_size
-        tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
-        is_square = q.size(tokens) == k.size(tokens) and cache is None
-        if self.attention_type == "self" and is_square:
-            attention_mask = _pad_queries_too(attention_mask, mask_type)
-        softcap = te_softcap(self.softcap if softcap is None else softcap)
+        if attention_mask is not None and self.attention_type == "self" and cache is None:
+            tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
+            if q.size(tokens) == k.size(tokens):
+                attention_mask = _pad_queries_too(attention_mask, mask_type)
+        if softcap is not None or self.softcap is not None:
+            softcap = te_softcap(self.softcap if softcap is None else softcap)
         if core_attention_bias_type == "pre_scale_bias" and softcap is not None:
             raise ValueError(
                 "core_attention_bias_type='pre_scale_bias' would have to be added before softcap; "
@@ -184,7 +187,7 @@ class DotProductAttention(Splittable, TEModule):
         bias, slopes = self._biases(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
         sinks: Tensor | None = split.own(self.softmax_offset)
         if self.softmax_type == "off-by-one":
-            sinks = q.new_zeros(self.num_attention_heads // split.size)
+            sinks = constant(_zeros, self.num_attention_heads // split.size, q.dtype, q.device)
 
         request = Request(
             q,
@@ -210,7 +213,7 @@ class DotProductAttention(Splittable, TEModule):
             return_max_logit=self.return_max_logit,
             backend=self.backend,
         )
-        attend = partial(attend_across, group=self.context_group, caller=self._scopes)
+        attend = partial(attend_across, group=group, caller=self._scopes)
         if split.size > 1:
             request = for_own_heads(request, split, self.num_attention_heads)
             if request.dropout_p:
@@ -233,15 +236,16 @@ class DotProductAttention(Splittable, TEModule):
 
     def _check_heads(self, qkv_format: str, q: Tensor, k: Tensor, v: Tensor) -> None:
         check_choice("qkv_format", qkv_format, FORMATS)
-        ranks = self.split.size
+        ranks, axes, at = self.split.size, len(qkv_format), qkv_format.index("h")
+        groups = self.num_gqa_groups // ranks
         for name, tensor, heads, dim in (
             ("query_layer", q, self.num_attention_heads // ranks, self.head_dim_qk),
-            ("key_layer", k, self.num_gqa_groups // ranks, self.head_dim_qk),
-            ("value_layer", v, self.num_gqa_groups // ranks, self.head_dim_v),
+            ("key_layer", k, groups, self.head_dim_qk),
+            ("value_layer", v, groups, self.head_dim_v),
         ):
             check_tensor(name, tensor)
-            sizes = dict(zip(qkv_format, tensor.shape, strict=False))
-            if tensor.dim() != len(qkv_format) or (sizes["h"], sizes["d"]) != (heads, dim):
+            shape = tensor.shape
+            if len(shape) != axes or shape[at] != heads or shape[-1] != dim:
                 raise ValueError(
                     f"{name} has shape {list(tensor.shape)}; "
                     f"expected format {qkv_format} with h={heads} and d={dim}"
@@ -250,6 +254,8 @@ class DotProductAttention(Splittable, TEModule):
     def _biases(
         self, bias_type: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
+        if bias is None and slopes is None and bias_type == "no_bias":
+            return None, None
         check_choice("core_attention_bias_type", bias_type, BIAS_TYPES)
         if (bias is not None) != bias_type.endswith("scale_bias"):
             raise ValueError(
@@ -264,7 +270,7 @@ class DotProductAttention(Splittable, TEModule):
             )
         if bias_type == "alibi" and slopes is None:
             dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-            slopes = default_alibi_slopes(self.num_attention_heads, dtype, q.device)
+            slopes = constant(default_alibi_slopes, self.num_attention_heads, dtype, q.device)
         if bias is not None and bias_type == "pre_scale_bias":
             check_tensor("core_attention_bias", bias)
             scale = self.head_dim_qk**-0.5 if self.softmax_scale is None else self.softmax_scale
@@ -297,6 +303,10 @@ def _pad_queries_too(mask: Any, attn_mask_type: str) -> Any:
     """Apply a single padding mask to the queries too, as self-attention needs."""
     lone = isinstance(mask, Tensor) and is_padding_mask(mask, attn_mask_type)
     return (mask, mask) if lone else mask
+
+
+def _zeros(num_heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros(num_heads, dtype=dtype, device=device)
 
 
 def default_alibi_slopes(num_heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:

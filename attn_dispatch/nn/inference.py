@@ -125,7 +125,7 @@ class InferenceParams:
         check_tensor("tokens", tokens)
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         check_choice("qkv_format", qkv_format, FORMATS)
-        return self._cache.positions(tokens, qkv_format).clone()
+        return self._cache.positions(tokens, qkv_format).long()
 
     def _as_descales(self, name: str, given: Descale | None) -> Descales:
         if self.dtype not in FP8_DTYPES:

@@ -1,13 +1,18 @@
 """The storage behind `InferenceParams`: each layer's keys and values, and the current step."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends import registry
 from attn_dispatch.core.fp8 import round_to_fp8
+from attn_dispatch.core.plain import is_plain
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import is_captured, is_traced, outside_graphs
+from attn_dispatch.dispatch.passes import on_device
 from attn_dispatch.nn.page_pool import NO_STEP, Integers, PagePool, Step
 from attn_dispatch.nn.step_buffers import (
     POSITIONS,
@@ -20,6 +25,8 @@ from attn_dispatch.nn.step_buffers import (
 
 Descales = Tensor | dict[int, Tensor] | None
 """One descale for all layers, or one per layer. It is None unless the cache is in FP8."""
+
+_MOST_VIEWS = 4096
 
 
 class Heads(NamedTuple):
@@ -51,6 +58,22 @@ class Store(NamedTuple):
         return self.rows[:-1].unflatten(0, (-1, page_size))
 
 
+class Cached(NamedTuple):
+    """One layer's cache and the current step, as `attention()` takes them."""
+
+    k: Tensor
+    v: Tensor
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    page_table: Tensor
+    seqlens_q: Tensor | None
+    cu_seqlens_q: Tensor | None
+    seqlens_kv: Tensor
+
+
+Write = Callable[[Tensor, Tensor], None]
+
+
 class KVCache:
     """The keys and values of all layers, with the page pool and the current step.
 
@@ -67,13 +90,22 @@ class KVCache:
         self.pool, self.heads, self.dtype, self._descales = pool, heads, dtype, descales
         self._layers: dict[int, tuple[Store, Store]] = {}
         self._buffers: dict[torch.device, StepBuffers] = {}
+        self._views: dict[Hashable, tuple[Cached, Write]] = {}
+        """Eager decode steps keep their views, as making them would take longer than the step."""
         self.advance({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_views": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copy, which may be in inference mode, on another device or for new layers."""
         vars(self).update(state)
         self._layers = {n: (k.as_static(), v.as_static()) for n, (k, v) in self._layers.items()}
-        self._buffers = {buffers.table.device: buffers for buffers in self._buffers.values()}
+        # Some releases stored a step's lengths as arrays, and laid out its buffers in another way.
+        new, total, *rest = state["step"]
+        self.step, self._views = Step(list(map(int, new)), list(map(int, total)), *rest), {}
+        devices = [buffers.table.device for buffers in self._buffers.values()]
+        self._buffers = {device: StepBuffers(self.pool, self.step, device) for device in devices}
         self._writers: dict[int, int] = {}
 
     @outside_graphs
@@ -132,25 +164,74 @@ class KVCache:
         if tokens.dim() < len(axes):
             raise ValueError(f"tokens has shape {list(tokens.shape)}; expected axes {axes} first")
         sizes = [tokens.size(axes.index(axis)) for axis in "bst" if axis in axes]
+        self._check_batch(is_traced(), *sizes)
         positions = self._places(POSITIONS, tokens.device, *sizes)
         return positions.T if axes == "sb" else positions
 
-    def write(self, layer: int, writer: object, k: Tensor, v: Tensor) -> tuple[Store, Store]:
-        """Store k and v, [sequences, tokens, h, d] or [tokens, h, d]. This is idempotent."""
-        rows = self._places(ROWS, k.device, *k.shape[:-2])
+    def write(self, layer: int, writer: object, k: Tensor, v: Tensor, sequences: int) -> Cached:
+        """Store k and v, [sequences, tokens, h, d] or [tokens, h, d]. This is idempotent.
+
+        Return what the queries of a batch of this many sequences attend over.
+        """
+        sizes, device, in_graph = tuple(k.shape)[:-2], k.device, is_traced()
+        self._check_batch(in_graph, *sizes)
         if layer not in self._layers:
-            self.allocate(layer, k.device)
-        keys, values = self._layers[layer]
-        if keys.rows.device != k.device:
-            raise ValueError(f"layer {layer} is on {k.device}; its cache is on {keys.rows.device}")
+            self.allocate(layer, device)
+        if (stored_on := self._layers[layer][0].rows.device) != device:
+            raise ValueError(f"layer {layer} is on {device}; its cache is on {stored_on}")
         if self._writers.setdefault(layer, id(writer)) != id(writer):
             raise ValueError(
                 f"two modules use the cache of layer_number={layer} in one step; "
                 "expected each layer to have its own layer_number"
             )
-        keys.write(rows, k)
-        values.write(rows, v)
-        return keys, values
+        if in_graph or not self._is_decoding(*sizes) or not _are_in_memory(k, v):
+            _scatter(*self._layers[layer], self._places(ROWS, device, *sizes), k, v)
+            return self._cached(layer, sequences, is_packed=len(sizes) == 1)
+        if (views := self._views.get(key := (layer, sequences, sizes))) is None:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            cached = self._cached(layer, sequences, is_packed=len(sizes) == 1)
+            views = self._views[key] = cached, self._write_for(layer, device, *sizes)
+        views[1](k, v)
+        return views[0]
+
+    def _is_decoding(self, rows: int, tokens: int = 1) -> bool:
+        """Tell whether a batch has a decode step's sizes, at which its cache rows are a view."""
+        pool = self.pool
+        return tokens == 1 and 0 < rows <= min(pool.max_sequences, pool.pages * pool.page_size)
+
+    def _cached(self, layer: int, sequences: int, is_packed: bool) -> Cached:
+        keys, values = self._layers[layer]
+        buffers, page_size = self.buffers_on(keys.rows.device), self.pool.page_size
+        return Cached(
+            keys.pages(page_size),
+            values.pages(page_size),
+            keys.descale,
+            values.descale,
+            buffers.table[:sequences],
+            None if is_packed else buffers.new_lengths(sequences),
+            buffers.new_offsets(sequences) if is_packed else None,
+            buffers.total_lengths(sequences),
+        )
+
+    def _write_for(self, layer: int, device: torch.device, *sizes: int) -> Write:
+        rows, stores = self._places(ROWS, device, *sizes), self._layers[layer]
+        if stores[0].descale is not None or not registry.has_triton(device):
+            return partial(_scatter, *stores, rows)
+        from attn_dispatch.backends.triton.kernels.append import append
+
+        # To the kernel each token is a sequence, whose one page is the whole cache and whose length
+        # is its row. That page ends before the spare row, so padding is left out.
+        keys, values = (x.rows[:-1].expand(sizes[0], -1, -1, -1) for x in stores)
+        lengths, is_packed = rows.flatten(), len(sizes) == 1
+
+        def write(k: Tensor, v: Tensor) -> None:
+            if is_packed:
+                k, v = k.unsqueeze(1), v.unsqueeze(1)
+            with on_device(k):
+                append(keys, values, k, v, lengths, None)
+
+        return write
 
     def _descale(self, name: str, layer: int) -> Tensor | None:
         given = self._descales[name]
@@ -168,7 +249,7 @@ class KVCache:
 
     def _begin(self, step: Step, freed: Integers) -> None:
         self.step, self._has_step = step, len(step.new) > 0
-        self.most_new, self.longest = int(step.new.max(initial=0)), int(step.total.max(initial=0))
+        self.most_new, self.longest = max(step.new, default=0), max(step.total, default=0)
         self._writers = {}
         for device, buffers in self._buffers.items():
             buffers.load(step)
@@ -178,17 +259,17 @@ class KVCache:
 
     def _places(self, which: int, device: torch.device, *sizes: int) -> Tensor:
         """Return the `ROWS` or `POSITIONS` of a [sequences, tokens] or packed [tokens] batch."""
-        self._refuse_if_interrupted()
-        if not self._has_step and all(size > 0 for size in sizes):
-            raise ValueError("the KV cache has no step: call pre_step({sequence id: new tokens})")
-        if not is_traced():
-            self._check_holds_step(*sizes)
         buffers = self.buffers_on(device)
         if len(sizes) == 1:
             return buffers.of_packed(which, *sizes)
         return buffers.of_padded(which, *sizes)
 
-    def _check_holds_step(self, *sizes: int) -> None:
+    def _check_batch(self, in_graph: bool, *sizes: int) -> None:
+        self._refuse_if_interrupted()
+        if not self._has_step and all(size > 0 for size in sizes):
+            raise ValueError("the KV cache has no step: call pre_step({sequence id: new tokens})")
+        if in_graph:
+            return
         count, tokens, most = len(self.step.new), len(self.step.rows), self.pool.max_sequences
         if len(sizes) == 1:
             if sizes[0] < tokens:
@@ -214,6 +295,16 @@ class KVCache:
             if keys.rows.device == rows.device:
                 keys.erase(rows)
                 values.erase(rows)
+
+
+def _are_in_memory(k: Tensor, v: Tensor) -> bool:
+    return not private.is_in_func_transform() and is_plain(k) and is_plain(v)
+
+
+def _scatter(keys: Store, values: Store, rows: Tensor, k: Tensor, v: Tensor) -> None:
+    rows = rows.long()  # or each write would convert them
+    keys.write(rows, k)
+    values.write(rows, v)
 
 
 def _refuse_to_capture(device: torch.device) -> None:

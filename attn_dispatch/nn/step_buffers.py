@@ -1,5 +1,6 @@
 """A decoding step on one device, in tensors that keep their addresses for CUDA graphs."""
 
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from attn_dispatch.core.torch_compat.dynamo import mark_static_address
 from attn_dispatch.nn.page_pool import PagePool, Step
 
 ROWS, POSITIONS = 0, 1
+_NEW, _TOTAL, _OFFSETS, _LINES = 2, 3, 4, 5
+"""The lines hold the `ROWS` and `POSITIONS` of each sequence's first new token, then these."""
+_LARGEST_UNPINNED = 64 << 10
+"""CUDA takes up to this many bytes from ordinary memory at once, without waiting for the GPU."""
 
 
 def as_static(tensor: Tensor) -> Tensor:
@@ -26,76 +31,78 @@ def static_zeros(*shape: int, dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 def staged(values: Any, device: torch.device) -> Tensor:
-    """Make a tensor, pinned for CUDA, that can be copied while earlier steps still run."""
+    """Make a tensor that can be copied to the device while earlier steps still run."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    needs_pinning = values.nbytes > _LARGEST_UNPINNED and device.type == "cuda"
+    return tensor.pin_memory() if needs_pinning else tensor
 
 
 class StepBuffers:
     """The current step's lengths, page table, cache rows and positions on one device.
 
     Sequences and tokens beyond the step's are empty: they have position 0 and go to `spare_row`.
+    All but the table lie in one tensor, so that a step usually takes one copy.
     """
 
     def __init__(self, pool: PagePool, step: Step, device: torch.device) -> None:
-        self.spare_row = pool.pages * pool.page_size
-        self._sequences = sequences = pool.max_sequences
-        width = sequences // 4 * 4 + 4  # aligns each row to 16 bytes
-        self._lengths = static_zeros(3, width, dtype=torch.int32, device=device)
-        pages = pool.pages_for(pool.max_length)
-        self.table = static_zeros(sequences, pages, dtype=torch.int32, device=device)
-        self._places = static_zeros(
-            2, sequences + self.spare_row + 1, dtype=torch.int64, device=device
+        self.spare_row, self.device = pool.pages * pool.page_size, device
+        self._width = pool.max_sequences // 4 * 4 + 4  # aligns each line to 16 bytes
+        self._tokens_from = _LINES * self._width
+        self._words = static_zeros(
+            self._tokens_from + 2 * (self.spare_row + 1), dtype=torch.int32, device=device
         )
-        """The rows and positions of each sequence's first new token, then of all new tokens."""
+        """The lines, with a word for each sequence, and then each new token's row and position."""
+        pages = pool.pages_for(pool.max_length)
+        self.table = static_zeros(pool.max_sequences, pages, dtype=torch.int32, device=device)
         self.clear()
         self.load(step)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a copy, and make its tensors static and writable in any mode again."""
-        for name, value in state.items():
-            setattr(self, name, as_static(value) if isinstance(value, Tensor) else value)
 
     def clear(self) -> None:
         """Reset the buffers that `load` overwrites only in part."""
         self.table.zero_()
-        self._places[ROWS], self._places[POSITIONS] = self.spare_row, 0
-        self._tokens_in_use = 0
+        self._of_tokens(ROWS).fill_(self.spare_row)
+        self._of_tokens(POSITIONS).zero_()
+        self._tokens_in_use, self._loaded_table = 0, None
 
     def load(self, step: Step) -> None:
-        count, tokens, ends = len(step.new), len(step.rows), step.new.cumsum()
-        lengths = np.zeros(self._lengths.shape, np.int32)
-        lengths[0, :count], lengths[1, :count] = step.new, step.total
-        lengths[2, 1:] = lengths[0, :-1].cumsum()
-
-        places = np.zeros((2, self._sequences + max(tokens, self._tokens_in_use)), np.int64)
-        places[ROWS] = self.spare_row
-        of_tokens = places[:, self._sequences :]
-        of_tokens[:, :tokens] = step.rows, step.positions
-        (busy,) = step.new.nonzero()
-        places[:, busy] = of_tokens[:, (ends - step.new)[busy]]
+        new, total, table, rows, positions = step
+        count, tokens, width, start = len(new), len(rows), self._width, self._tokens_from
+        offsets = list(accumulate(new, initial=0))
+        words = np.zeros(start + 2 * max(tokens, self._tokens_in_use), np.int32)
+        words[start : start + 2 * tokens : 2] = rows
+        words[start + 1 : start + 2 * tokens : 2] = positions
+        if tokens < self._tokens_in_use:
+            words[start + 2 * tokens :: 2] = self.spare_row
         self._tokens_in_use = tokens
 
-        for buffer, values in (
-            (self._lengths, lengths),
-            (self._places, places),
-            (self.table, step.table),
-        ):
-            corner = buffer[: values.shape[0], : values.shape[1]]
-            corner.copy_(staged(values, buffer.device), non_blocking=True)
+        if new.count(1) < count:
+            firsts = list(zip(offsets, new, strict=False))
+            rows = [rows[at] if n else self.spare_row for at, n in firsts]
+            positions = [positions[at] if n else 0 for at, n in firsts]
+        for line, values in enumerate((rows, positions, new, total)):
+            words[line * width : line * width + count] = values
+        words[count:width] = self.spare_row
+        words[_OFFSETS * width : _OFFSETS * width + count + 1] = offsets
+        words[_OFFSETS * width + count : start] = tokens
+
+        self._words[: len(words)].copy_(staged(words, self.device), non_blocking=True)
+        if table is not self._loaded_table:
+            corner = self.table[: table.shape[0], : table.shape[1]]
+            corner.copy_(staged(table, self.device), non_blocking=True)
+            self._loaded_table = table
 
     def new_lengths(self, sequences: int) -> Tensor:
-        return self._lengths[0, :sequences]
+        return self._line(_NEW, sequences)
 
     def total_lengths(self, sequences: int) -> Tensor:
-        return self._lengths[1, :sequences]
+        return self._line(_TOTAL, sequences)
 
     def new_offsets(self, sequences: int) -> Tensor:
-        return self._lengths[2, : sequences + 1]
+        return self._line(_OFFSETS, sequences + 1)
 
     def of_packed(self, which: int, tokens: int) -> Tensor:
         """Return the `ROWS` or `POSITIONS` of a packed batch, as [tokens]."""
-        known = self._places[which, self._sequences :]
+        known = self._of_tokens(which)
         if tokens <= known.size(0):
             return known[:tokens]
         return F.pad(known, (0, tokens - known.size(0)), value=self.spare_row * (which == ROWS))
@@ -103,8 +110,14 @@ class StepBuffers:
     def of_padded(self, which: int, sequences: int, tokens: int) -> Tensor:
         """Return the `ROWS` or `POSITIONS` of a padded batch, as [sequences, tokens]."""
         if tokens == 1:
-            return self._places[which, :sequences, None]
-        within = torch.arange(tokens, device=self._places.device)
+            return self._line(which, sequences)[:, None]
+        within = torch.arange(tokens, device=self.device)
         packed = self.new_offsets(sequences)[:-1, None] + within
         packed = packed.where(within < self.new_lengths(sequences)[:, None], self.spare_row)
-        return self._places[which, self._sequences :][packed]
+        return self._of_tokens(which)[packed]
+
+    def _line(self, line: int, length: int) -> Tensor:
+        return self._words[line * self._width : (line + 1) * self._width][:length]
+
+    def _of_tokens(self, which: int) -> Tensor:
+        return self._words[self._tokens_from + which :: 2]

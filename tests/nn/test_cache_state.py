@@ -58,7 +58,7 @@ def is_interrupted(action, cache, line):
 
 def tensors_of(cache):
     (buffers,) = cache._cache._buffers.values()
-    return [*(store.rows for store in cache._cache._layers[1]), buffers._lengths, buffers._places]
+    return [*(store.rows for store in cache._cache._layers[1]), buffers._words]
 
 
 def assert_as_new(cache, new):

@@ -54,7 +54,7 @@ def test_no_row_belongs_to_two_sequences(page_size, steps):
         step, freed = pool.advance(new_tokens)
         assert {owners.pop(row)[0] for row in freed.tolist()}.isdisjoint(totals)
         names = [name for name, new in new_tokens.items() for _ in range(new)]
-        for row, *token in zip(step.rows.tolist(), names, step.positions.tolist(), strict=True):
+        for row, *token in zip(step.rows, names, step.positions, strict=True):
             assert owners.setdefault(row, token) is token
         assert (len(pool.free_pages), len(owners)) == (pool.pages - pages, sum(totals.values()))
         for (name, total), line in zip(totals.items(), step.table, strict=True):
