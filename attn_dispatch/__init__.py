@@ -21,6 +21,7 @@ from attn_dispatch.selection.decision import Decision, NoBackendError, Reason
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.scope import checkpoint_context_fn, use_backend
 from attn_dispatch.selection.selector import get_attention_backend
+from attn_dispatch.selection.slow_start import warm_up
 
 __version__ = "0.1.0"
 
@@ -48,4 +49,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "thd_arguments",
     "use_backend",
+    "warm_up",
 ]

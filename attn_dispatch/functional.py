@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_dispatch.core.layout import from_rows
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request, draw_seed
 from attn_dispatch.core.tracing import is_traced, outside_graphs
+from attn_dispatch.dispatch.form import with_seed
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for
 from attn_dispatch.ops.traced_call import run_as_op
@@ -113,14 +113,13 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
 @outside_graphs
 def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
     if caller is None:
-        plan, call = plan_for(request)
+        plan, inputs = plan_for(request)
     else:
         with caller.recall():
-            plan, call = plan_for(request, caller)
-    if call.params.attention_dropout:
-        call = call._replace(seed=draw_seed(call.q.device))
-    out, lse, max_logit = plan.run(call)
-    return requested_results(request, from_rows(out, request.qkv_format), lse, max_logit)
+            plan, inputs = plan_for(request, caller)
+    if plan.form.params.attention_dropout:
+        inputs = with_seed(inputs, draw_seed(request.q.device))
+    return requested_results(request, *plan.run(inputs))
 
 
 def requested_results(request: Request, out: Tensor, lse: Tensor, max_logit: Any) -> Any:

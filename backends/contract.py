@@ -82,6 +82,12 @@ class Passes(NamedTuple):
     this backend runs both passes on the call as it is, and no checkpoint or offloading watches the
     saved tensors.
     """
+    is_replayable: bool = False
+    """True lets a plan record each pass once, and from then on repeat only its ops and launches.
+
+    The passes must go by nothing but the signature, and run kernels only through PyTorch's ops.
+    Built-in backends launch other kernels through `core/recording.py`.
+    """
 
 
 class Backend(NamedTuple):

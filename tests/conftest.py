@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from attn_dispatch import Platform
 from attn_dispatch.core.plan_cache import forget_plans
-from attn_dispatch.selection import first_calls
+from attn_dispatch.selection import slow_start
 from attn_dispatch.selection.settings import VARIABLES
 from tests.support import interpreter
 from tests.support.spies import on_forward, passes_run
@@ -58,7 +58,7 @@ def _clean_start(monkeypatch):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("ATTN_DISPATCH_PROFILE", "off")
-    monkeypatch.setattr(first_calls, "_STAND_INS", -1)  # or routing would turn on the tests' order
+    monkeypatch.setattr(slow_start, "_is_warm", True)  # so that small calls reach flash4's routes
     torch.manual_seed(0)
     forget_plans()
 

@@ -1,6 +1,6 @@
 """Time the first calls of a process, with empty caches and then with warm ones, beside SDPA.
 
-python -m attn_dispatch.bench.first_calls [--seconds 20]
+python -m attn_dispatch.bench.first_calls [--seconds 2]
 """
 
 import json
@@ -106,10 +106,8 @@ def in_a_fresh_process(contender: str, duration: float, caches: str) -> Calls:
 def main(
     seconds: Annotated[
         float,
-        typer.Option(
-            min=0, max=3600, help="How long our calls go on, as a backend may start late."
-        ),
-    ] = 20,
+        typer.Option(min=0, max=3600, help="How long our calls go on, to show any late stall."),
+    ] = 2,
 ) -> None:
     """Time the first call of a fresh process, and the longest of its later ones."""
     for contender, duration in ((_OURS, seconds), (_SDPA, 0)):

@@ -16,6 +16,7 @@ from attn_dispatch.bench.model_pairs import warmed_up
 from attn_dispatch.bench.summary import Summary
 from attn_dispatch.core.errors import check_choice
 from attn_dispatch.integrations.transformers.structure import NAME
+from attn_dispatch.selection.slow_start import warm_up
 from attn_dispatch.testing.calls import latest_backends
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -41,12 +42,18 @@ def main(
     warm_up_only: Annotated[
         bool, typer.Option("--warm-up-only", help="Fill the compile caches, and time nothing.")
     ] = False,
+    slow_start: Annotated[
+        bool,
+        typer.Option("--slow-start", help="Call warm_up() first, which allows flash4."),
+    ] = False,
 ) -> None:
     """Time whole steps of transformers models, on our attention and on a built-in one."""
     try:
         rows = _rows(cases or list(GROUPS), [mode.strip() for mode in modes.split(",")])
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+    if slow_start:
+        warm_up()
     speeds: dict[str, list[tuple[float, str]]] = {group: [] for group in GROUPS}
     failed = []
     for name, mode in rows:

@@ -22,6 +22,7 @@ from attn_dispatch.core.memory import is_out_of_memory, require_memory
 from attn_dispatch.core.params import dtype_name
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
+from attn_dispatch.selection.slow_start import warm_up
 
 _FLAGS = {"lengths": "--padded", "train = false": "--inference"}
 _NO_MEMORY = "out of memory: the check needs the inputs, and several fp64 copies of a head's scores"
@@ -49,6 +50,10 @@ def bench(
         typer.Option(help="A comma list of: dispatcher, backends, peers, or their names."),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs per contender.")] = 15,
+    slow_start: Annotated[
+        bool,
+        typer.Option("--slow-start", help="Call warm_up() first, which allows flash4."),
+    ] = False,
     as_json: common.Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the results into this file.")] = None,
     seqlen: Annotated[
@@ -96,6 +101,8 @@ def bench(
                 shape["lengths"] = [seqlen - seqlen * n // (2 * batch) for n in range(batch)]
             chosen.append(Workload(name="custom", train=not inference, **shape).checked(_flag))
 
+    if slow_start:
+        warm_up()
     warnings.simplefilter("ignore", SlowPathWarning)  # the table shows that anyway
     console, runs = common.console(), []
     if not as_json:

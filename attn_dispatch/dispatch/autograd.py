@@ -2,51 +2,44 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Forward, Gradients
-from attn_dispatch.core.call import Call
+from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.errors import refuse_second_order
-from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import DIFFERENTIABLE
-from attn_dispatch.dispatch import sinks
+from attn_dispatch.core.torch_compat.autograd import base_of
+from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
 
 Results = tuple[Tensor, Tensor, Tensor | None]
 """The output, the LSE and the largest logits. The last two may be None unless they are needed."""
 Grads = tuple[Tensor | None, ...]
 
-_differentiable_in = attrgetter(*DIFFERENTIABLE)
-_CALL_FIELDS = len(Call._fields)
+_TRAINABLE = len(DIFFERENTIABLE)
+"""The `DIFFERENTIABLE` arguments come first among the inputs, and among their gradients."""
 
 
 class HasPasses(Protocol):
     """A plan, or something that is made of several, such as a ring of context-parallel pieces."""
 
-    def forward(self, call: Call, /) -> Forward: ...
+    @property
+    def form(self) -> Form: ...
+
+    def forward(self, inputs: Inputs, /) -> Forward: ...
 
     def backward(
-        self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, /
-    ) -> Gradients: ...
+        self, inputs: Inputs, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None, /
+    ) -> InputGradients: ...
 
 
-def run(plan: HasPasses, call: Call) -> Results:
+def run(plan: HasPasses, inputs: Inputs) -> Results:
     """Run the forward pass, and if anything is trained, let autograd run the backward pass."""
-    if call.params.is_training:
-        return _Attention.apply(*_differentiable_in(call), plan, call)
-    result = plan.forward(call)
+    if plan.form.params.is_training:
+        return _Attention.apply(*inputs[:_TRAINABLE], plan, inputs)
+    result = plan.forward(inputs)
     return result.out, result.lse, result.max_logit
-
-
-def input_gradients(
-    plan: HasPasses, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
-) -> Grads:
-    """Run the backward pass, and return the gradients of the `DIFFERENTIABLE` arguments."""
-    dq, dk, dv, grad_bias, deltas = plan.backward(call, saved, grad_out, grad_lse)
-    return dq, dk, dv, grad_bias, sinks.gradient(call, saved.lse, deltas, grad_lse)
 
 
 def save(ctx: Any, backward: Callable[..., Grads], tensors: Sequence[Tensor | None]) -> None:
@@ -71,24 +64,25 @@ def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Results:
-        plan, call = inputs[-2:]
-        out, lse, rng_state, max_logit, *_ = plan.forward(call)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        plan, inputs = arguments[-2:]
+        out, lse, rng_state, max_logit, _, _ = plan.forward(inputs)
+        if base_of(out) is not out:  # Autograd would let no one change a view in place.
+            out = out.detach()
         # Context parallelism has a tuple of states, with some for each piece.
         has_many = isinstance(rng_state, tuple)
-        backward = partial(_eager_backward, plan, call.params, call.scale, has_many)
-        save(ctx, backward, (out, lse, *call.tensors, *(rng_state if has_many else (rng_state,))))
+        backward = partial(_eager_backward, plan, len(inputs), has_many)
+        save(ctx, backward, (out, lse, *inputs, *(rng_state if has_many else (rng_state,))))
         if max_logit is not None:
             ctx.mark_non_differentiable(max_logit)
-        return out, lse, max_logit
+        return out, lse if plan.form.params.return_lse else None, max_logit
 
     backward = staticmethod(differentiate)
 
 
 def _eager_backward(
     plan: HasPasses,
-    params: AttentionParams,
-    scale: float,
+    input_count: int,
     has_many_states: bool,
     grad_out: Tensor,
     grad_lse: Tensor | None,
@@ -96,11 +90,9 @@ def _eager_backward(
     lse: Tensor,
     *rest: Any,
 ) -> Grads:
-    values = params, scale, *rest
-    call, states = Call._make(values[:_CALL_FIELDS]), values[_CALL_FIELDS:]
-    rng_state: Any = states if has_many_states else states[0]
-    grads = input_gradients(plan, call, Forward(out, lse, rng_state), grad_out, grad_lse)
-    return *grads, None, None
+    rng_state: Any = rest[input_count:] if has_many_states else rest[input_count]
+    grads = plan.backward(rest[:input_count], Forward(out, lse, rng_state), grad_out, grad_lse)
+    return *grads[:_TRAINABLE], None, None
 
 
 class _FirstOrderOnly(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Making the `Call` of a request without any check, from that of an earlier one like it."""
+"""Picking a plan's inputs from a request without any check, as for an earlier one like it."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import to_rows
-from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import ARGUMENTS, Request
+from attn_dispatch.dispatch.form import Inputs, position_of
 
-_AFTER_QKV = Call._fields.index("v") + 1
+_AFTER_QKV = position_of("v") + 1
+_NOTHING_ELSE = (None,) * (position_of(Call._fields[-1]) + 1 - _AFTER_QKV)
 
 
 class _Source(NamedTuple):
@@ -22,32 +22,32 @@ class _Source(NamedTuple):
     view: tuple[torch.Size, tuple[int, ...]] | None
     """The shape and the strides that the call gives it, if those are not its own."""
     fields: list[int]
-    """The positions in the call that it fills."""
+    """The positions in the inputs that it fills."""
 
 
 class Binding(NamedTuple):
-    params: AttentionParams
-    scale: float
     sources: tuple[_Source, ...]
 
-    def bind(self, request: Request) -> Call:
-        """Return the call of a request that has the signature of the earlier one."""
-        params, scale, sources = self
-        q, k, v = request.q, request.k, request.v
-        if (axes := params.qkv_format) != "bshd":
-            q = to_rows(q, axes)
-            k, v = (k, v) if params.is_paged else (to_rows(k, axes), to_rows(v, axes))
-        call = Call(params, scale, q, k, v)
-        if not sources:
-            return call
-        values = list(call)
-        for position, part, view, fields in sources:
+    def bind(self, request: Request) -> Inputs:
+        """Return the inputs of a request that has the signature of the earlier one."""
+        inputs = request[:_AFTER_QKV] + _NOTHING_ELSE
+        if not self.sources:
+            return inputs
+        values: list[Any] = list(inputs)
+        for position, part, view, fields in self.sources:
             given: Any = request[position]
             tensor = given if part is None else given[part]
-            tensor = tensor if view is None else tensor.as_strided(*view)
+            if view and tensor.requires_grad and torch.is_grad_enabled():
+                tensor = tensor.view(view[0])  # It only gains axes, and this gradient is cheaper.
+            elif view:
+                tensor = tensor.as_strided(*view)
             for field in fields:
                 values[field] = tensor
-        return Call._make(values)
+        return values
+
+    @property
+    def makes_views(self) -> bool:
+        return any(source.view for source in self.sources)
 
 
 def binding_of(call: Call, request: Request) -> Binding | None:
@@ -59,19 +59,16 @@ def binding_of(call: Call, request: Request) -> Binding | None:
     if _has_read_lengths(call, request) or not all(map(_takes_a_tensor, given)):
         return None
     sources: dict[int, _Source] = {}
-    for field, tensor in enumerate(call[_AFTER_QKV:], _AFTER_QKV):
-        if not isinstance(tensor, Tensor):
+    for field, tensor in enumerate(call.tensors[_AFTER_QKV:], _AFTER_QKV):
+        if tensor is None:
             continue
         origins = [place for place, x in given.items() if _is_view(tensor, x)]
         if not origins or (len(origins) > 1 and tensor.is_floating_point()):
             return None  # Of several, one may be trained and another not.
         origin = max(origins, key=lambda place: _reach(given[place]))  # It covers all the others.
-        is_as_given = tensor is given[origin]
-        if tensor.requires_grad and not is_as_given:
-            return None  # The gradient of `as_strided` is slow.
-        view = None if is_as_given else (tensor.shape, tensor.stride())
+        view = None if tensor is given[origin] else (tensor.shape, tensor.stride())
         sources.setdefault(id(tensor), _Source(*origin, view, [])).fields.append(field)
-    return Binding(call.params, call.scale, tuple(sources.values()))
+    return Binding(tuple(sources.values()))
 
 
 def _tensors_in(request: Request) -> dict[tuple[int, int | None], Tensor]:

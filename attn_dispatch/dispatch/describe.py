@@ -9,7 +9,6 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.errors import as_flag, as_probability, as_softcap, check_choice
 from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.params import AttentionParams
-from attn_dispatch.core.plain import plain_request
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.sequences import Given, resolve_layout
 from attn_dispatch.core.tracing import is_captured
@@ -20,8 +19,10 @@ _params = lru_cache(maxsize=1024)(AttentionParams)
 
 
 def describe(request: Request, trained: Trained, settings: Settings) -> Call:
-    """Return the call of a normalized request, or raise if an argument is malformed."""
-    request = plain_request(request)
+    """Return the call of a normalized request, or raise if an argument is malformed.
+
+    Its tensors must be plain ones, as from `plain_request`.
+    """
     qkv_format, mask_type = request.qkv_format, request.attn_mask_type
     bias, slopes, sinks = request.bias, request.alibi_slopes, request.sinks
     pages = request.page_table

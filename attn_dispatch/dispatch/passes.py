@@ -17,10 +17,17 @@ from attn_dispatch.backends.contract import (
     Passes,
 )
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.features import features_of
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.dispatch import row_bias, sinks
+
+REPLAYED_FEATURES = frozenset(
+    {"lengths", "packed", "paged", "padding_mask", "arbitrary_mask", "bias", "alibi", "softcap"}
+    | {"sinks", "dropout", "qk_descale", "v_descale", "deterministic", "lse", "max_logit"}
+)
+"""With only these, the host's work in a pass follows from the call's signature."""
 
 
 def prepare(name: str, call: Call) -> Passes:
@@ -32,13 +39,15 @@ def prepare(name: str, call: Call) -> Passes:
     with on_device(call.q):
         adapted = _adapted(call, backend)
         passes = backend.prepare(adapted) or Passes(backend.forward, backend.backward)
+    is_replayable = passes.is_replayable and features_of(call) <= REPLAYED_FEATURES
     # A context-parallel piece has no sinks of its own, but must give `deltas` for the whole's.
     has_sinks = call.sinks is not None or call.params.trains_sinks
     if adapted is call and not has_sinks and not _is_elsewhere(call.q):
-        return passes
+        return passes._replace(is_replayable=is_replayable)
     return Passes(
         partial(_extended_forward, backend, passes.forward),
         partial(_extended_backward, backend, passes.backward),
+        is_replayable=is_replayable and not _is_elsewhere(call.q),
     )
 
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.tracing import is_captured
 from attn_dispatch.selection.decision import Decision
-from attn_dispatch.selection.first_calls import decide_for_call
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.reporting import note_decision, warn_if_slow
 from attn_dispatch.selection.scope import ScopeMemory
-from attn_dispatch.selection.selector import force_of
+from attn_dispatch.selection.selector import decide, force_of
 from attn_dispatch.selection.settings import Settings
 
 
@@ -22,7 +21,7 @@ def select(
         from attn_dispatch.dispatch.tuning.autotune import record_or_autotune  # rarely needed
 
         record_or_autotune(call, platform, settings)
-    decision = decide_for_call(call.params, platform, settings, backend, in_capture)
+    decision = decide(call.params, platform, settings, backend, "call")
     announce(decision, caller)
     if call.q.is_cuda:
         warn_if_slow(decision, call.params)
@@ -36,8 +35,6 @@ def announce(decision: Decision, caller: ScopeMemory | None) -> None:
         caller.decision = decision
 
 
-def is_provisional(decision: Decision, call: Call, settings: Settings) -> bool:
+def is_provisional(call: Call, settings: Settings) -> bool:
     """Tell whether the next such call may be decided otherwise."""
-    return decision.decided_by == "first call" or (
-        settings.watches_calls and is_captured(call.q.device)
-    )
+    return settings.watches_calls and is_captured(call.q.device)

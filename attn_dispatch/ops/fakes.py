@@ -1,42 +1,34 @@
 """The shapes and strides of the ops' results, which depend on no backend and no length."""
 
 from functools import cmp_to_key
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import lse_dtype, out_dtype
 from attn_dispatch.core.layout import from_rows, to_rows
+from attn_dispatch.core.request import Request
 from attn_dispatch.ops import schema
+from attn_dispatch.ops.schema import Context, Results
 
 
-def forward(*arguments: Any) -> tuple[Tensor, ...]:
-    request, context = schema.unpack(arguments)
+def forward(request: Request, context: Context) -> Results:
     q = request.q
     batch, rows, heads, _ = to_rows(q, request.qkv_format).shape
     return (
         _rows_like(q, request.qkv_format, request.v.size(-1), out_dtype(q)),
         q.new_empty((batch, heads, rows), dtype=lse_dtype(q)),
-        q.new_empty(heads if request.return_max_logit else 0, dtype=lse_dtype(q)),
-        q.new_empty(0 if context.seed is None else schema.RNG_WORDS, dtype=torch.int64),
+        q.new_empty(heads, dtype=lse_dtype(q)) if request.return_max_logit else None,
+        None if context.seed is None else q.new_empty(schema.RNG_WORDS, dtype=torch.int64),
     )
 
 
-def backward(
-    _grad_out: Tensor,
-    _grad_lse: Tensor | None,
-    _out: Tensor,
-    lse: Tensor,
-    _rng_state: Tensor,
-    *arguments: Any,
-) -> tuple[Tensor, ...]:
-    request, context = schema.unpack(arguments)
+def backward(_saved: object, request: Request, context: Context) -> Results:
     qkv = zip((request.q, request.k, request.v), schema.formats(request), strict=True)
     extras = schema.trained_extras(request, context)
     return (
         *(_rows_like(x, axes, x.size(-1), x.dtype) for x, axes in qkv),
-        *(lse.new_empty(0) if x is None else x.new_empty(x.shape) for x in extras),
+        *(None if x is None else x.new_empty(x.shape) for x in extras),
     )
 
 

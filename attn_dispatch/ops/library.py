@@ -12,7 +12,7 @@ from attn_dispatch.core.precision import cast_operand
 from attn_dispatch.core.request import AUTOCAST, DIFFERENTIABLE, Trained
 from attn_dispatch.core.torch_compat.dynamo import has_memory_budget, is_exporting
 from attn_dispatch.dispatch import autograd
-from attn_dispatch.ops import fakes, kernels, schema
+from attn_dispatch.ops import fakes, kernels, lean, schema
 
 _rules = torch.library.Library("attn_dispatch", "FRAGMENT")
 
@@ -71,6 +71,16 @@ def _autocast(op: Any, device: str, *arguments: Any) -> Any:
         return op(*(cast_operand(x, dtype) if name in AUTOCAST else x for name, x in named))
 
 
+def _forward(run: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    return schema.forward_results(run(*schema.unpack(arguments)))
+
+
+def _backward(run: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    saved, rest = arguments[: len(schema.SAVED)], arguments[len(schema.SAVED) :]
+    grads = run(saved, *schema.unpack(rest))
+    return schema.backward_results(grads, lse=saved[schema.SAVED.index("lse")])
+
+
 def _define(name: str, signature: str, kernel: Any, fake: Any, *tags: torch.Tag) -> Any:
     tags = torch.Tag.needs_exact_strides, *tags
     definition = torch.library.custom_op(
@@ -81,7 +91,8 @@ def _define(name: str, signature: str, kernel: Any, fake: Any, *tags: torch.Tag)
 
 
 def _define_forward(name: str, *tags: torch.Tag) -> Any:
-    definition = _define(name, schema.FORWARD, kernels.forward, fakes.forward, *tags)
+    real, fake = (partial(_forward, run) for run in (kernels.forward, fakes.forward))
+    definition = _define(name, schema.FORWARD, real, fake, *tags)
     definition.register_autograd(autograd.differentiate, setup_context=_save)
     op = getattr(torch.ops.attn_dispatch, name).default
     for device in ("cpu", "cuda"):
@@ -89,10 +100,15 @@ def _define_forward(name: str, *tags: torch.Tag) -> Any:
     return op
 
 
+def _define_backward(name: str) -> Any:
+    real, fake = (partial(_backward, run) for run in (kernels.backward, fakes.backward))
+    _define(name, schema.BACKWARD, real, fake).register_autograd(refuse_second_order)
+    return getattr(torch.ops.attn_dispatch, name).default
+
+
 attention = _define_forward("attention")
 # The flash kernels and `cudnn_torch` take no seed, and draw from the generator. With this tag a
 # compiled recompute restores it for them.
 attention_dropout = _define_forward("attention_dropout", torch.Tag.nondeterministic_seeded)
-_backward = _define("attention_backward", schema.BACKWARD, kernels.backward, fakes.backward)
-_backward.register_autograd(refuse_second_order)
-attention_backward = torch.ops.attn_dispatch.attention_backward.default
+attention_backward = _define_backward("attention_backward")
+lean.stand_in_for(attention, attention_dropout, attention_backward)

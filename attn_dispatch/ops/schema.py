@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attn_dispatch.core.request import (
@@ -18,6 +19,9 @@ from attn_dispatch.core.request import (
     Trained,
     arguments_of,
 )
+
+Results = tuple[Tensor | None, ...]
+"""An op's results, with None for those that the call lacks."""
 
 RNG_WORDS = 3
 """A dropout state has two words for a backend that takes no seed, then the backend's number."""
@@ -39,12 +43,13 @@ class Context(NamedTuple):
 
 _TYPES = {name: x.schema_type for name, x in (ARGUMENTS | arguments_of(Context)).items()}
 _RELEASED = Request._fields[: Request._fields.index("backend") + 1]
-_LATER = {name: Request._field_defaults[name] for name in ARGUMENTS if name not in _RELEASED}
+DEFAULTS = {name: Request._field_defaults[name] for name in ARGUMENTS if name not in _RELEASED}
 
-NAMES = (*_RELEASED, *Context._fields, *_LATER)
+NAMES = (*_RELEASED, *Context._fields, *DEFAULTS)
 """The names of the forward op's arguments, in its order."""
 _DECLARATIONS = ", ".join(
-    f"{_TYPES[name]} {name}" + (f"={_LATER[name]!r}" if name in _LATER else "") for name in NAMES
+    f"{_TYPES[name]} {name}" + (f"={DEFAULTS[name]!r}" if name in DEFAULTS else "")
+    for name in NAMES
 )
 FORWARD = f"({_DECLARATIONS}) -> (Tensor, Tensor, Tensor, Tensor)"
 """It returns out, lse, max_logit and rng_state. What the call lacks is an empty tensor."""
@@ -54,7 +59,10 @@ BACKWARD = (
 )
 """It returns the gradients of the `DIFFERENTIABLE` arguments."""
 
-_DEFAULTS = tuple(map(_LATER.get, NAMES))
+SAVED = ("grad_out", "grad_lse", "out", "lse", "rng_state")
+"""The names of the backward op's arguments before those of the forward op."""
+
+_IN_ORDER = tuple(map(DEFAULTS.get, NAMES))
 _request_in, _context_in = (itemgetter(*map(NAMES.index, x._fields)) for x in (Request, Context))
 
 
@@ -65,12 +73,28 @@ def pack(request: Request, context: Context) -> list[Any]:
 
 
 def unpack(arguments: tuple[Any, ...]) -> tuple[Request, Context]:
-    arguments += _DEFAULTS[len(arguments) :]  # PyTorch drops defaults from the end.
+    arguments += _IN_ORDER[len(arguments) :]  # PyTorch drops defaults from the end.
     request, context = Request._make(_request_in(arguments)), Context._make(_context_in(arguments))
     if context.query_mask is not None:
         pair: Any = context.query_mask, request.attention_mask
         request = request._replace(attention_mask=pair)
     return request, context
+
+
+def forward_results(results: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Put an empty tensor in the place of each result that the call lacks."""
+    out, lse, max_logit, rng_state = results
+    max_logit = lse.new_empty(0) if max_logit is None else max_logit
+    return (
+        out,
+        lse,
+        max_logit,
+        lse.new_empty(0, dtype=torch.int64) if rng_state is None else rng_state,
+    )
+
+
+def backward_results(grads: Sequence[Tensor | None], lse: Tensor) -> tuple[Tensor, ...]:
+    return tuple(lse.new_empty(0) if grad is None else grad for grad in grads)
 
 
 def formats(request: Request) -> tuple[str, str, str]:

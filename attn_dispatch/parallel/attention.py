@@ -11,12 +11,14 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.core.pieces import Rule
+from attn_dispatch.core.plain import plain_request
 from attn_dispatch.core.request import Request, draw_seed, trained_in
 from attn_dispatch.core.tracing import always_recomputed, is_traced, outside_graphs
 from attn_dispatch.dispatch.autograd import Results, run
 from attn_dispatch.dispatch.describe import describe
+from attn_dispatch.dispatch.form import Form
 from attn_dispatch.dispatch.normalize import normalize
-from attn_dispatch.dispatch.plan import plan_for_call
+from attn_dispatch.dispatch.plan import plan_for_inputs
 from attn_dispatch.dispatch.select import select
 from attn_dispatch.functional import attend, requested_results
 from attn_dispatch.parallel import blockwise, heads
@@ -72,7 +74,7 @@ def attend_in_shards(request: Request, group: ContextGroup, caller: ScopeMemory 
             raise NotImplementedError("context parallelism cannot be exported or traced")
         settings = current_settings()
         with agreement(group, request._asdict()) if settings.check else nullcontext():
-            call, sides = _describe(normalize(request), group, settings)
+            call, sides = _describe(plain_request(normalize(request)), group, settings)
             with caller.recall() if caller else nullcontext():
                 decision = select(call, request.backend, settings, caller)
 
@@ -138,9 +140,10 @@ def _over_keys(
     call: Call, sides: tuple[Side, Side], group: ContextGroup, decision: Decision
 ) -> Results:
     params, device, peers = call.params, call.q.device, group.key_peers
+    form = Form(params, call.scale)
     if peers is None:
         call = call._replace(seed=draw_seed(device) if params.attention_dropout else None)
-        return run(plan_for_call(call, decision), call)
+        return run(plan_for_inputs(decision, form, call.tensors), call.tensors)
 
     queries, keys = (
         (side.used if params.is_ragged else side.stored).merged(group.size // peers.size)
@@ -148,18 +151,20 @@ def _over_keys(
     )
     job = Job(queries, keys, Rule.of(params), peers.rank, device)
     transport = Gather if group.comm_type == "all_gather" else Ring
-    plan = blockwise.Blockwise(transport(peers, job), decision)
+    plan = blockwise.Blockwise(transport(peers, job), decision, form)
     # The blocks hold the lengths now, so those need not be saved.
     call = call._replace(starts_q=None, used_q=None, starts_kv=None, used_kv=None)
     if params.is_ragged and not params.is_packed:
         out, lse, max_logit = _as_packed(call, plan)
     else:
-        out, lse, max_logit = run(plan, call)
+        out, lse, max_logit = run(plan, call.tensors)
     return out, lse, None if max_logit is None else peers.maximum(max_logit)
 
 
 def _as_packed(call: Call, plan: blockwise.Blockwise) -> Results:
     q, k, v = (torch.flatten(tensor, 0, 1)[None] for tensor in (call.q, call.k, call.v))
-    out, lse, max_logit = run(plan, call._replace(q=q, k=k, v=v))
+    out, lse, max_logit = run(plan, call._replace(q=q, k=k, v=v).tensors)
     rows = call.q.shape[:2]
-    return out[0].unflatten(0, rows), lse[0].unflatten(1, rows).transpose(0, 1), max_logit
+    if call.params.return_lse:
+        lse = lse[0].unflatten(1, rows).transpose(0, 1)
+    return out[0].unflatten(0, rows), lse, max_logit

@@ -14,8 +14,9 @@ from attn_dispatch.core.pieces import Kind, piece_params
 from attn_dispatch.core.plain import as_plain
 from attn_dispatch.core.request import draw_seed
 from attn_dispatch.dispatch import sinks
+from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
 from attn_dispatch.dispatch.passes import on_device, with_lse
-from attn_dispatch.dispatch.plan import plan_for_call
+from attn_dispatch.dispatch.plan import Plan, plan_for_inputs
 from attn_dispatch.parallel.keys import Gather, Ring
 from attn_dispatch.parallel.merge import Total
 from attn_dispatch.parallel.schedule import Block
@@ -37,8 +38,20 @@ class Blockwise(NamedTuple):
 
     keys: Ring | Gather
     decision: Decision
+    form: Form
 
-    def forward(self, call: Call) -> Forward:
+    def forward(self, inputs: Inputs) -> Forward:
+        return self.form.forward(self._merged_results, inputs)
+
+    def backward(
+        self, inputs: Inputs, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> InputGradients:
+        return self.form.backward(self._summed_gradients, inputs, saved, grad_out, grad_lse)
+
+    def _plan(self, piece: Call) -> Plan:
+        return plan_for_inputs(self.decision, Form(piece.params, piece.scale), piece.tensors)
+
+    def _merged_results(self, call: Call) -> Forward:
         """Merge the blocks' results. The `rng_state` has a seed and a state for each block."""
         params, lse, states = call.params, call.empty_lse().fill_(-torch.inf), []
         out = Total(call.q, call.v.size(3), lse)
@@ -49,7 +62,7 @@ class Blockwise(NamedTuple):
             for block in blocks:
                 seed = draw_seed(call.q.device) if params.attention_dropout else None
                 piece = _block_call(call, block, held, seed)
-                part = plan_for_call(piece, self.decision).forward(piece)
+                part = self._plan(piece).forward(piece.tensors)
                 out.add(block.queries, part.out, _with_alibi(part.lse, call, block, -1))
                 states += [seed, part.rng_state]
                 if max_logit is not None and part.max_logit is not None:
@@ -57,7 +70,7 @@ class Blockwise(NamedTuple):
         rng_state: Any = tuple(states)
         return Forward(out.result(call.out_dtype), lse, rng_state, max_logit)
 
-    def backward(
+    def _summed_gradients(
         self, call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
     ) -> Gradients:
         """Sum the blocks' gradients. The `deltas` give this rank's share of the sinks' gradient."""
@@ -76,8 +89,8 @@ class Blockwise(NamedTuple):
                 lse = rows.of(saved.lse, 2).clone(memory_format=torch.contiguous_format)
                 lse = _with_alibi(lse, call, block, 1)
                 piece = _block_call(call, block, held, seed)
-                grads = plan_for_call(piece, self.decision).backward(
-                    piece,
+                grads = self._plan(piece).backward(
+                    piece.tensors,
                     Forward(rows.of(saved.out), lse, state, has_more_keys=True),
                     rows.of(grad_out),
                     None if grad_lse is None else rows.of(grad_lse, 2),

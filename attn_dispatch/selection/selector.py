@@ -20,17 +20,14 @@ from attn_dispatch.selection.reporting import log_decision
 from attn_dispatch.selection.routing import Preference, Ranking, preference
 from attn_dispatch.selection.scope import scoped_names
 from attn_dispatch.selection.settings import Settings, current_settings
+from attn_dispatch.selection.slow_start import is_slow_to_start, is_worth_a_slow_start
 from attn_dispatch.selection.traits import Traits, facts_of, traits_of
 
 DECISION_CACHE_SIZE = 2048
 _VARIABLE = "ATTN_DISPATCH_BACKEND"
 
-Occasion = Literal["inquiry", "call", "first call"]
-"""Why a decision is needed, which determines how backends that are slow to start are treated.
-
-An "inquiry" imports every candidate, a "call" imports a slow one only to run it, and a "first call"
-avoids it if it can.
-"""
+Occasion = Literal["inquiry", "call"]
+"""An "inquiry" imports every candidate, and a "call" one that is slow to start only to run it."""
 
 
 class _Force(NamedTuple):
@@ -50,6 +47,7 @@ class _Question:
     ranks: AcrossRanks | None
     ranking: Ranking | None
     occasion: Occasion
+    may_start_slowly: bool
     examples: tuple[AttentionParams, ...] = field(compare=False)
     """Calls with these traits, for a library's own support check. They are not in the key."""
 
@@ -78,17 +76,16 @@ def decide(
         params = replace(params, deterministic=settings.is_deterministic(None))
     ranks, calls = across_ranks(params) if params.context_parallel else (None, (params,))
     traits, force = ranks.traits[0] if ranks else traits_of(params), force_of(backend, settings)
-    # All ranks must get one answer, and their machines' profiles may differ.
+    # All ranks must get one answer, and their profiles and warm-ups may differ.
     ranking = None if ranks else profile_for(settings, platform).ranking(traits)
-    question = _Question(traits, platform, settings, force, ranks, ranking, occasion, calls)
+    may_wait = ranks is not None or is_worth_a_slow_start(traits)
+    question = _Question(
+        traits, platform, settings, force, ranks, ranking, occasion, may_wait, calls
+    )
     decision = _answer(question)
     if decision.backend is None:
         raise NoBackendError(decision)
     return decision
-
-
-def is_slow_to_start(*names: str | None) -> bool:
-    return any(matrix.capabilities(name).slow_start for name in names if name)
 
 
 def force_of(backend: str | Sequence[str] | None, settings: Settings) -> _Force | None:
@@ -151,7 +148,7 @@ def _grounds(
         return _remedy(question), "rule"
     if chosen != best:
         slow = " and ".join(filter(is_slow_to_start, best))
-        return f"the first call of its kind does not wait for {slow} to compile", "first call"
+        return f"{slow} is faster but takes seconds to start; warm_up() allows that", "first call"
     return order.reasons[chosen[0]], "measurement" if chosen[0] in order.measured else "rule"
 
 
@@ -226,7 +223,7 @@ def _stand_ins(
     best: tuple[str, ...], able: list[str], order: Preference, question: _Question
 ) -> tuple[str, ...]:
     """Return fused backends that spare a first call the wait for a slow start, or else ()."""
-    if question.occasion != "first call" or question.force or not order.is_shipped:
+    if question.may_start_slowly or question.force or not order.is_shipped:
         return ()
     fused = (name for name in able if name in registry.BUILT_IN and name != "unfused")
     quick = [name for name in fused if not is_slow_to_start(name)]

@@ -12,7 +12,8 @@ from attn_dispatch.dispatch.plan import plan_for
 def call_of(backend: str = "unfused", **arguments: Any) -> Call:
     """Return the checked call that `attention()` would hand to `backend`."""
     request = normalize(Request(**arguments, backend=backend))
-    _, call = plan_for(request)
+    plan, inputs = plan_for(request)
+    call = plan.form.call_of(inputs)
     return call._replace(seed=draw_seed(call.q.device)) if request.dropout_p else call
 
 

@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.backends.adapters import dead_rows, pages
-from attn_dispatch.backends.adapters.alignment import (
-    aligned,
-    equal_or_mla_head_dims,
-    needs_no_adapter,
-)
+from attn_dispatch.backends.adapters.alignment import aligned, equal_or_mla_head_dims
 from attn_dispatch.backends.contract import Backend, Forward, Gradients, Passes
 from attn_dispatch.backends.cudnn import fp8, graphs
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import dense_strides, empty_rows
+from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.params import AttentionParams
 
 _KEY_TILE = 128
@@ -57,23 +53,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
     return dead_rows.clear_gradients(call, dq, dk, dv)._replace(bias=dbias)
 
 
-def prepare(call: Call) -> Passes | None:
-    if not needs_no_adapter(call):
-        return None
-    hollow, dim = call._replace(q=call.q.to("meta")), call.v.size(3)
-    out = hollow.q.new_empty_strided((*call.q.shape[:3], dim), dense_strides(call.q, dim))
-    lse = hollow.empty_lse()
-    operands = {"q": call.q, "k": call.k, "v": call.v, "out": out}
-    problem = _problem(call, operands | {"lse": _lse_operand(call, lse, copy=False)})
-    shape, strides, lse_shape = out.shape, out.stride(), lse.shape
-
-    def plain_forward(call: Call) -> Forward:
-        q = call.q
-        out, lse = q.new_empty_strided(shape, strides), q.new_empty(lse_shape, dtype=torch.float32)
-        graphs.execute(problem, {"q": q, "k": call.k, "v": call.v, "out": out, "lse": lse})
-        return Forward(out, lse)
-
-    return Passes(plain_forward, backward)
+def prepare(_call: Call) -> Passes:
+    return Passes(forward, backward, is_replayable=True)
 
 
 def refusal(params: AttentionParams) -> str | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attn_dispatch.core import log
 from attn_dispatch.core.mask import OPEN, Band
+from attn_dispatch.core.recording import note_launch
 from attn_dispatch.core.torch_compat import private
 
 PLAN_CACHE_SIZE = 256
@@ -89,8 +90,16 @@ def execute(problem: Problem, tensors: dict[str, Tensor]) -> None:
     """Run on the current stream. `tensors` holds the operands, `lengths_*` and `*_offsets`."""
     graph, uids, workspace_bytes = build(problem)
     workspace = tensors["q"].new_empty(max(workspace_bytes, 1), dtype=torch.uint8)
-    pointers = {uid: tensors[name].data_ptr() for name, uid in uids.items()}
-    graph.execute(pointers, workspace.data_ptr(), handle=_handles.get(problem.device))
+    operands = workspace, *(tensors[name] for name in uids)
+    run = partial(_launch, graph, tuple(uids.values()), problem.device)
+    run(*map(Tensor.data_ptr, operands))
+    note_launch(run, operands)
+
+
+def _launch(
+    graph: Any, uids: tuple[int, ...], device: int, workspace: int, *addresses: int
+) -> None:
+    graph.execute(dict(zip(uids, addresses, strict=True)), workspace, handle=_handles.get(device))
 
 
 @lru_cache(maxsize=PLAN_CACHE_SIZE)

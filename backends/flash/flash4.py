@@ -1,5 +1,6 @@
 """`flash4`: the flash-attn-4 package, through the entry points below its autograd functions."""
 
+import inspect
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from attn_dispatch.backends.adapters.alignment import (
     aligned,
     aligned_qkv,
     equal_or_mla_head_dims,
-    needs_no_adapter,
+    is_plain_call,
 )
 from attn_dispatch.backends.contract import NO_LSE, Backend, Forward, Gradients, Passes
 from attn_dispatch.backends.flash.shared_name import import_flash4
@@ -21,6 +22,7 @@ from attn_dispatch.core import log
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN
+from attn_dispatch.core.recording import as_step, record_again
 
 _COMPILER_FLAGS = ("-d", "-h", "--h")
 _PAGED_HEAD_MULTIPLE = 16
@@ -29,17 +31,35 @@ _lock = threading.Lock()
 """FA4's compiler keeps its state in globals, and any call may compile."""
 
 
-def forward(call: Call) -> Forward:
+class _RecordedKernels(dict[Any, Any]):
+    """A cache of FA4's compiled kernels, whose launches a replay repeats without the interface."""
+
+    def __setitem__(self, key: Any, kernel: Any) -> None:
+        super().__setitem__(key, partial(as_step, kernel))
+
+
+def _record_launches() -> None:
+    for function in filter(inspect.isfunction, vars(_interface).values()):
+        if (owner := getattr(function, "compile_cache", None)) is not None:
+            known, owner.cache = owner.cache, _RecordedKernels()
+            for key, kernel in known.items():
+                owner.cache[key] = kernel
+
+
+_record_launches()
+
+
+def forward(call: Call, needs_lse: bool = True) -> Forward:
     # Detached, as FA4 compiles another kernel for inputs that require a gradient.
     q = aligned(call.q).detach()
-    out, lse = empty_rows(q, call.v.size(3)), call.empty_lse()
+    out, lse = empty_rows(q, call.v.size(3)), call.empty_lse() if needs_lse else NO_LSE
     sinks = None if call.sinks is None else call.sinks.detach().float()
     _call(
         _interface._flash_attn_fwd,
         **_unbatched(call, q=q, out=out, lse=lse),
         **_options(call) | _keys(call),
         learnable_sink=sinks,
-        return_lse=True,
+        return_lse=needs_lse,
     )
     return dead_rows.clear_forward(call, out, lse)._replace(has_sinks=True)
 
@@ -65,21 +85,9 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     return dead_rows.clear_gradients(call, dq, dk, dv)
 
 
-def prepare(call: Call) -> Passes | None:
-    if not needs_no_adapter(call):
-        return None
-    dim, needs_lse = call.v.size(3), call.params.needs_lse
-    run = partial(_call, _interface._flash_attn_fwd, **_options(call), return_lse=needs_lse)
-
-    def plain_forward(call: Call) -> Forward:
-        q, k, v = call.q, call.k, call.v
-        if q.requires_grad or k.requires_grad or v.requires_grad:
-            q, k, v = q.detach(), k.detach(), v.detach()
-        out, lse = empty_rows(q, dim), call.empty_lse() if needs_lse else NO_LSE
-        run(q=q, k=k, v=v, out=out, lse=lse)
-        return Forward(out, lse)
-
-    return Passes(plain_forward, backward)
+def prepare(call: Call) -> Passes:
+    needs_lse = call.params.needs_lse or not is_plain_call(call) or dead_rows.may_exist(call)
+    return Passes(partial(forward, needs_lse=needs_lse), backward, is_replayable=True)
 
 
 def _call(kernel: Any, **arguments: Any) -> None:
@@ -96,6 +104,7 @@ def _call(kernel: Any, **arguments: Any) -> None:
                 sys.argv = argv
         has_compiled = len(compiled) > known
     if has_compiled:
+        record_again()  # FA4 launches a new kernel without taking it from its cache.
         log.first_use(f"flash4's {kernel.__name__}", began)
 
 

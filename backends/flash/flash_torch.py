@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from attn_dispatch.backends.adapters.alignment import equal_head_dims
-from attn_dispatch.backends.adapters.torch_autograd import passes_around
 from attn_dispatch.backends.contract import Backend, Forward, Gradients, Passes
 from attn_dispatch.backends.flash import torch_cpu, torch_cuda
 from attn_dispatch.core.call import Call
@@ -18,8 +17,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
 
 
 def prepare(call: Call) -> Passes | None:
-    attend = (torch_cuda if call.q.is_cuda else torch_cpu).plain_op(call)
-    return attend and passes_around(attend, Passes(forward, backward), call)
+    return (torch_cuda if call.q.is_cuda else torch_cpu).prepare(Passes(forward, backward), call)
 
 
 BACKEND = Backend(forward, backward, equal_head_dims, prepare=prepare)

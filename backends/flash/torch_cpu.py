@@ -1,6 +1,5 @@
 """PyTorch's CPU flash kernel, which takes a top-left causal mask or an additive one."""
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -11,8 +10,8 @@ from attn_dispatch.backends.adapters.additive.blocks import masks_of
 from attn_dispatch.backends.adapters.additive.mask import swamping_size
 from attn_dispatch.backends.adapters.additive.passes import Kernel, Operands
 from attn_dispatch.backends.adapters.alignment import is_plain_call
-from attn_dispatch.backends.adapters.torch_autograd import guarded
-from attn_dispatch.backends.contract import Forward, Gradients
+from attn_dispatch.backends.adapters.torch_autograd import guarded, passes_around
+from attn_dispatch.backends.contract import Forward, Gradients, Passes
 from attn_dispatch.backends.unfused import backend as unfused
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
@@ -35,8 +34,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     return unfused.backward(call, saved, grad_out, None)
 
 
-def plain_op(call: Call) -> Callable[[Call], Tensor] | None:
-    """Return the op with its options bound, if it can take calls like this one as they are."""
+def prepare(general: Passes, call: Call) -> Passes | None:
+    """Bind the op's options, if it can take calls like this one as they are."""
     params, scale = call.params, call.scale
     if not is_plain_call(call) or params.band not in ((OPEN, OPEN, False), (OPEN, 0, False)):
         return None
@@ -51,7 +50,7 @@ def plain_op(call: Call) -> Callable[[Call], Tensor] | None:
         out, _ = cpu_flash_forward(q, k, v, is_causal=is_causal, scale=scale)
         return guarded(out, lambda grad: grad).transpose(1, 2)
 
-    return attend
+    return passes_around(attend, general, call)
 
 
 def _may_hide_nan(call: Call, *results: Tensor) -> bool:

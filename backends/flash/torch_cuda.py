@@ -1,14 +1,12 @@
 """PyTorch's CUDA FlashAttention-2 ops: the dense kernels, and the varlen ones for ragged input."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.adapters.alignment import aligned_qkv, is_aligned, is_plain_call
-from attn_dispatch.backends.adapters.torch_autograd import guarded
-from attn_dispatch.backends.contract import Forward, Gradients
+from attn_dispatch.backends.adapters.alignment import aligned_qkv
+from attn_dispatch.backends.contract import Forward, Gradients, Passes
 from attn_dispatch.backends.flash import varlen
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
@@ -37,12 +35,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     return varlen.backward_result(call, *grads)
 
 
-def plain_op(call: Call) -> Callable[[Call], Tensor] | None:
-    """Return the op with its options bound, if it can take calls like this one as they are."""
-    options, scale = _plain_options(call), call.scale
-    if not (options and is_plain_call(call) and all(map(is_aligned, (call.q, call.k, call.v)))):
-        return None
-    return lambda call: guarded(flash_forward(call.q, call.k, call.v, *options, scale=scale)[0])
+def prepare(general: Passes, _call: Call) -> Passes:
+    return general._replace(is_replayable=True)
 
 
 def _plain_options(call: Call) -> tuple[Any, ...] | None:

@@ -1,6 +1,7 @@
 """`sdpa_torch`: PyTorch's memory-efficient kernel, for GPUs that no faster backend runs on."""
 
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -67,7 +68,15 @@ def refusal(params: AttentionParams) -> str | None:
     return None if is_usable else "PyTorch has no such kernel for this GPU, dtype and head size"
 
 
-def prepare(call: Call) -> Passes | None:
+def prepare(call: Call) -> Passes:
+    # Where the dropout state lies depends on whether a graph is being captured.
+    general = Passes(forward, backward, is_replayable=not call.params.attention_dropout)
+    attend = _plain_op(call)
+    return general if attend is None else passes_around(attend, general, call)
+
+
+def _plain_op(call: Call) -> Callable[[Call], Tensor] | None:
+    """Return the op with its options bound, if it can take calls like this one as they are."""
     params, scale = call.params, call.scale
     if not is_plain_call(call) or params.band not in ((OPEN, OPEN, False), (OPEN, 0, False)):
         return None
@@ -83,7 +92,7 @@ def prepare(call: Call) -> Passes | None:
         out = efficient_forward(call.q, k, v, *options, scale=scale)[0]
         return in_order_of(guarded(out, _packed_tight), call.q)
 
-    return passes_around(attend, Passes(forward, backward), call)
+    return attend
 
 
 def _forward(call: Call, operands: Operands) -> Forward:

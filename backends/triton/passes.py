@@ -16,7 +16,7 @@ from attn_dispatch.backends.triton.kernels.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.kernels.clear import clear_rows
 from attn_dispatch.backends.triton.kernels.decode import decode, is_decoding
 from attn_dispatch.backends.triton.kernels.forward import forward_kernel
-from attn_dispatch.backends.triton.launch import launch, register_buffer
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
@@ -29,10 +29,7 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     decodes = tiles is None and is_decoding(call)
     arguments = Arguments(call if decodes else _widened(call))
     call = arguments.call
-    out, lse = (
-        register_buffer(empty_rows(call.q, call.v.size(3), call.out_dtype)),
-        register_buffer(call.empty_lse()),
-    )
+    out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     results = arguments.query_view(out), lse, _readable(call.sinks)
     if decodes:
@@ -54,10 +51,8 @@ def backward(
 ) -> Gradients:
     arguments, bias = Arguments(call), call.bias
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
-    dq = register_buffer(empty_rows(call.q))
-    dk, dv = (
-        register_buffer(_empty_keys(call, like, saved.has_more_keys)) for like in (call.k, call.v)
-    )
+    dq = empty_rows(call.q)
+    dk, dv = (_empty_keys(call, like, saved.has_more_keys) for like in (call.k, call.v))
     dlse = None if grad_lse is None else grad_lse.contiguous()
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     terms = _empty_row_terms(call)
@@ -130,10 +125,8 @@ def _into_pages(gradient: Tensor, page_table: Tensor, pool: Tensor) -> Tensor:
 def _empty_row_terms(call: Call) -> RowTerms:
     batch, rows, heads, _ = call.q.shape
     shape = batch, heads, even_rows(rows, call.starts_q)
-    words = register_buffer(call.q.new_empty(shape, dtype=torch.int64))
-    norms = (
-        None if call.bias is None else register_buffer(call.q.new_empty(shape, dtype=torch.float32))
-    )
+    words = call.q.new_empty(shape, dtype=torch.int64)
+    norms = None if call.bias is None else call.q.new_empty(shape, dtype=torch.float32)
     return RowTerms(words, norms)
 
 

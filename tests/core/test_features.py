@@ -14,12 +14,13 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.fp8 import E4M3
 from attn_dispatch.core.request import Request
+from attn_dispatch.dispatch import passes
 from attn_dispatch.integrations.transformers import native
 from attn_dispatch.parallel import blockwise, heads
 from attn_dispatch.parallel.attention import _refuse_other_features
 from attn_dispatch.testing.calls import call_of
 from tests.support.adapters import adapter_on_cpu
-from tests.support.helpers import HAS_GPU, VENDORS, assert_right, int32, packed, qkv
+from tests.support.helpers import HAS_GPU, assert_right, int32, packed, qkv
 
 ROWS = 96
 dense = partial(qkv, b=1, sq=ROWS, h=2, d=16, dtype=torch.float16)
@@ -94,12 +95,13 @@ def test_a_call_shows_its_feature(feature):
 
 
 @every_feature
-@pytest.mark.parametrize("name", [name for name in VENDORS if name != "flash2"])
-def test_a_vendor_prepares_only_plain_calls(name, feature):
-    call = call_with(feature)
-    handled = alignment.FEATURES - ({"deterministic"} if name == "sdpa_torch" else set())
+@pytest.mark.parametrize("name", ["flash4", "cudnn_torch", "sdpa_torch"])
+def test_a_vendor_leaves_out_the_lse_only_of_plain_calls(name, feature):
+    """The plain pass is given a plain call, so it shows what it would drop of the other."""
+    handled = alignment.FEATURES - {"lse"} - ({"deterministic"} if name == "sdpa_torch" else set())
     with adapter_on_cpu(name) as backend:
-        assert (backend.prepare(call) is not None) == (feature in handled)
+        lse = backend.prepare(call_with(feature)).forward(call_of(**dense())).lse
+    assert (lse is None) == (feature in handled)
 
 
 @every_feature
@@ -110,9 +112,10 @@ def test_the_cpu_kernel_prepares_only_plain_calls(feature):
 
 
 @every_feature
-def test_triton_records_only_what_it_lists(feature):
-    backend = pytest.importorskip("attn_dispatch.backends.triton.backend")
-    assert (backend.prepare(call_with(feature)) is not None) == (feature in backend.FEATURES)
+def test_only_the_listed_features_are_replayed(feature):
+    pytest.importorskip("triton")
+    is_replayable = passes.prepare("triton", call_with(feature)).is_replayable
+    assert is_replayable == (feature in passes.REPLAYED_FEATURES)
 
 
 @every_feature

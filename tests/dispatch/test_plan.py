@@ -15,6 +15,7 @@ from attn_dispatch.backends import Backend, Passes, registry
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.dispatch import autograd
 from attn_dispatch.dispatch import plan as plans
+from attn_dispatch.dispatch.form import Form
 from attn_dispatch.testing.conformance import deviations
 from attn_dispatch.testing.inputs import Inputs
 from tests.support.forms import forms
@@ -124,15 +125,15 @@ def test_tensors_that_were_one_may_part():
 def test_a_plain_call_goes_straight_to_the_kernel(
     backend, device, qkv_format, mask_type, monkeypatch
 ):
-    """Neither the backend's general forward pass runs, nor our autograd function."""
-    modules = {"flash_torch": "flash", "flash4": "flash", "sdpa_torch": "sdpa"}
-    module = f"attn_dispatch.backends.{modules.get(backend, 'cudnn')}.{backend}"
-    general = registry.load(backend)._replace(forward=None)
-    monkeypatch.setattr(f"{module}.forward", None)
-    monkeypatch.setattr(registry, "load", lambda _name: general)
-    monkeypatch.setattr(autograd, "_Attention", None)
+    """It is replayed, or else needs neither the general forward pass nor our autograd function."""
+    if is_pytorchs_own := device == "cpu" or backend == "sdpa_torch":
+        module = f"attn_dispatch.backends.{backend.removesuffix('_torch')}.{backend}"
+        monkeypatch.setattr(f"{module}.forward", None)
+        monkeypatch.setattr(autograd, "_Attention", None)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    for _ in range(2):
+    for turn in range(3):
+        if turn == 2 and not is_pytorchs_own:
+            monkeypatch.setattr(Form, "call_of", None)
         tensors = qkv(sq=40, hkv=2, dtype=dtype, device=device)
         arguments = {name: from_rows(x, qkv_format).contiguous() for name, x in tensors.items()}
         arguments |= {"qkv_format": qkv_format, "attn_mask_type": mask_type}

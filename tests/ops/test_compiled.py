@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.utils import counters
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from attn_dispatch import (
     DotProductAttention,
@@ -374,3 +375,40 @@ def test_use_backend_as_a_decorator_in_a_full_graph(graphs, ran):
     attend = use_backend("unfused")(lambda q: attention(q, q, q))
     torch.compile(lambda q: attend(q) + 1, backend="aot_eager", fullgraph=True)(qkv()["q"])
     assert ran == [("unfused", "forward")]
+
+
+def ops_that_run(function, *arguments):
+    """Train through a compiled function, and return the nodes of our ops in both of its graphs."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition as partition
+
+    def note(graph, _inputs):
+        nodes.extend(node for node in graph.graph.nodes if "attn_dispatch" in str(node.target))
+        return make_boxed_func(graph.forward)
+
+    nodes, backend = [], aot_autograd(fw_compiler=note, partition_fn=partition)
+    torch.compile(function, fullgraph=True, backend=backend)(*arguments).sum().backward()
+    return nodes
+
+
+def test_compiled_graphs_pass_only_the_tensors_that_a_call_has():
+    q = qkv()["q"].requires_grad_()
+    forward, backward = ops_that_run(lambda q: attention(q, q, q, attn_mask_type="causal"), q)
+    assert [str(node.target).split(".")[1] for node in (forward, backward)] == [
+        "lean_attention",
+        "lean_attention_backward",
+    ]
+    assert [(len(node.args), len(node.args[1])) for node in (forward, backward)] == [(4, 2), (4, 5)]
+    assert [len(node.meta["val"]) for node in (forward, backward)] == [2, 3]
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_compiled_policy_may_keep_the_released_op(is_kept):
+    kept = [torch.ops.attn_dispatch.attention.default] if is_kept else []
+    policy = partial(create_selective_checkpoint_contexts, kept)
+
+    def model(q):
+        block = lambda q: attention(q, q, q).sin()  # noqa: E731
+        return checkpoint(block, q, use_reentrant=False, context_fn=policy)
+
+    assert len(ops_that_run(model, qkv()["q"].requires_grad_())) == (2 if is_kept else 3)

@@ -286,3 +286,13 @@ def test_another_packages_dropout(has_own_state, offload, monkeypatch, op_calls)
     else:
         out.sum().backward()
         check_probe(out.detach(), v.grad)
+
+
+def test_a_graph_exported_within_use_backend_keeps_the_released_op_and_trains(ran):
+    layer, x = small_layer(), torch.randn(2, 8, 32)
+    with use_backend("unfused"):
+        program = torch.export.export(layer, (x,))
+    program = program.run_decompositions()
+    assert our_nodes(program.graph) == ["attn_dispatch.attention.default"]
+    program.module()(x).sum().backward()
+    assert ran == both_passes("unfused")

@@ -13,6 +13,7 @@ import torch
 from attn_dispatch.backends import registry
 from attn_dispatch.backends.adapters.additive import blocks
 from attn_dispatch.backends.flash import flash_torch, torch_cuda
+from attn_dispatch.core.recording import as_step
 from tests.support import vendor_kernels
 
 _PACKAGE = "attn_dispatch.backends"
@@ -73,11 +74,22 @@ def _flash2(patch, _register):
     return _private_copy("flash.flash2").BACKEND
 
 
+def _behind_a_cache(kernel):
+    """Like FA4's entry points, it launches a kernel that it takes from its `compile_cache`."""
+
+    def entry_point(**arguments):
+        assert not any(x.requires_grad for x in arguments.values() if torch.is_tensor(x))
+        entry_point.compile_cache.cache["key"](**arguments)
+
+    entry_point.compile_cache = SimpleNamespace(cache={"key": _by_keywords(kernel)})
+    return entry_point
+
+
 def _flash4(patch, _register):
-    forward = _by_keywords(vendor_kernels.flash4_forward)
-    backward = _by_keywords(vendor_kernels.flash4_backward)
-    forward.compile_cache = backward.compile_cache = SimpleNamespace(cache={})
-    interface = SimpleNamespace(_flash_attn_fwd=forward, _flash_attn_bwd=backward)
+    interface = SimpleNamespace(
+        _flash_attn_fwd=_behind_a_cache(vendor_kernels.flash4_forward),
+        _flash_attn_bwd=_behind_a_cache(vendor_kernels.flash4_backward),
+    )
     patch.setattr(f"{_PACKAGE}.flash.shared_name.import_flash4", lambda: interface)
     return _private_copy("flash.flash4").BACKEND
 
@@ -92,7 +104,10 @@ def _cudnn_torch(_patch, register):
 def _cudnn_frontend(patch, _register):
     patch.setitem(sys.modules, "cudnn", MagicMock())
     graphs = _private_copy("cudnn.graphs")
-    graphs.execute, graphs.objection = vendor_kernels.cudnn_graph, lambda _problem: None
+    graphs.objection = lambda _problem: None
+    graphs.execute = lambda problem, tensors: as_step(
+        lambda **tensors: vendor_kernels.cudnn_graph(problem, tensors), **tensors
+    )
     package = import_module(f"{_PACKAGE}.cudnn")
     patch.setitem(sys.modules, f"{_PACKAGE}.cudnn.graphs", graphs)
     patch.setattr(package, "graphs", graphs, raising=False)

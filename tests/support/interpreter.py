@@ -6,8 +6,6 @@ from types import SimpleNamespace
 
 import torch
 
-from attn_dispatch.backends.triton import launch
-
 
 def install():
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
@@ -26,10 +24,6 @@ def install():
         return run
 
     InterpretedFunction.__getitem__ = launcher
-    launch.private = SimpleNamespace(
-        raw_stream=lambda _device: None,
-        empty_on_current_gpu=torch._C._dynamo.guards._empty_strided_cpu,
-    )
 
 
 @dataclass(frozen=True)

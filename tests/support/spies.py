@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from attn_dispatch.backends import Passes, registry
 from attn_dispatch.core.plan_cache import forget_plans
+from attn_dispatch.core.recording import as_step
 from attn_dispatch.dispatch.plan import Plan
 
 
@@ -27,7 +28,7 @@ def passes_run():
 
     def spy(name, which, run):
         def noted(*arguments):
-            runs.append((name, which))
+            as_step(runs.append, (name, which))  # so that a replay notes its runs too
             return run(*arguments)
 
         return noted
@@ -41,9 +42,12 @@ def passes_run():
         return differentiable and noted
 
     def prepare(name, call):
-        forward, backward, differentiable = load(name).prepare(call) or Passes(*load(name)[:2])
-        both = spy(name, "forward", forward), spy(name, "backward", backward)
-        return Passes(*both, spy_on_both(name, differentiable))
+        passes = load(name).prepare(call) or Passes(*load(name)[:2])
+        return passes._replace(
+            forward=spy(name, "forward", passes.forward),
+            backward=spy(name, "backward", passes.backward),
+            differentiable=spy_on_both(name, passes.differentiable),
+        )
 
     with replanned(registry, "load", lambda x: load(x)._replace(prepare=partial(prepare, x))):
         yield runs
@@ -52,21 +56,21 @@ def passes_run():
 @contextmanager
 def on_forward(note):
     """Call `note(plan, call)` before each forward pass of a plan."""
-    prepare = Plan._prepare
+    prepare = Plan._prepare_forward
 
-    def spy(plan, run):
-        def noted(call):
-            note(plan, call)
-            return run(call)
+    def spy(plan, run, call_of):
+        def noted(given):
+            note(plan, call_of(given))
+            return run(given)
 
         return run and noted
 
-    def prepare_with_spies(plan, call):
-        forward, backward, differentiable = prepare(plan, call)
-        plan._passes = Passes(spy(plan, forward), backward, spy(plan, differentiable))
-        return plan._passes
+    def prepare_with_spies(plan, inputs):
+        plan._forward_pass = spy(plan, prepare(plan, inputs), plan.form.call_of)
+        plan._differentiable = spy(plan, plan._differentiable, lambda call: call)
+        return plan._forward_pass
 
-    with replanned(Plan, "_prepare", prepare_with_spies):
+    with replanned(Plan, "_prepare_forward", prepare_with_spies):
         yield
 
 

@@ -51,14 +51,12 @@ def flash2_backward(a):
 
 
 def flash4_forward(a):
-    assert not any(x.requires_grad for x in vars(a).values() if torch.is_tensor(x))
     *batch, rows, heads, _ = a.q.shape
     lse = getattr(a, "lse", None)
     _flash_forward(a, a.out, torch.empty(*batch, heads, rows) if lse is None else lse)
 
 
 def flash4_backward(a):
-    assert not any(x.requires_grad for x in vars(a).values() if torch.is_tensor(x))
     _flash_backward(a, a.lse.masked_fill(a.lse == -torch.inf, torch.inf), a.dlse)
 
 

@@ -71,6 +71,9 @@ NAMES = {
         _SPEED,
         lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device="cuda"),
     ),
+    "FunctionalMode": Name(
+        "torch._subclasses.functional_tensor:FunctionalTensorMode", _SPEED, type("Unused", (), {})
+    ),
     "DynamicInt": Name("torch.fx.experimental.sym_node:DynamicInt", _SPEED, int),
     # Autograd's state.
     "next_node_number": Name(f"{_AUTOGRAD}_get_sequence_nr", _SCOPES),
@@ -80,6 +83,8 @@ NAMES = {
     "push_saved_tensors_hooks": Name(f"{_AUTOGRAD}_push_saved_tensors_default_hooks", _INTERCEPT),
     "CheckpointFrame": Name("torch.utils.checkpoint:_CheckpointFrame", _INTERCEPT),
     # Modes.
+    "push_dispatch_mode": Name("torch._C:_push_on_torch_dispatch_stack", _SPEED),
+    "pop_dispatch_mode": Name("torch._C:_pop_torch_dispatch_stack", _SPEED),
     "without_dispatch_modes": Name(f"{_MODES}_disable_current_modes", _SELECTIVE),
     "push_function_mode": Name("torch._C:_push_on_torch_function_stack", _INTERCEPT),
     "pop_function_mode": Name("torch._C:_pop_torch_function_stack", _INTERCEPT),

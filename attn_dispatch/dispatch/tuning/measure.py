@@ -18,8 +18,8 @@ from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.precision import widened
 from attn_dispatch.core.timing import Step, device_ms, host_us
 from attn_dispatch.core.torch_compat import private
-from attn_dispatch.dispatch.autograd import input_gradients
-from attn_dispatch.dispatch.passes import prepare
+from attn_dispatch.dispatch.form import Form
+from attn_dispatch.dispatch.prepared import Prepared
 from attn_dispatch.dispatch.tuning import samples
 from attn_dispatch.selection import matrix
 from attn_dispatch.selection.platform import Platform
@@ -152,21 +152,23 @@ class _Sample:
 
     def steps_of(self, name: str) -> dict[tuple[str, int], Step]:
         call = self.timed
-        plan = prepare(name, call)
-        steps: list[Step] = [partial(plan.forward, call)]
+        passes = Prepared(Form(call.params, call.scale), name, name)
+        steps: list[Step] = [partial(passes.forward, call.tensors)]
         if call.params.is_training:
-            saved = plan.forward(call)
-            steps.append(partial(input_gradients, plan, call, saved, self.grad_out, None))
+            saved = passes.forward(call.tensors)
+            steps.append(partial(passes.backward, call.tensors, saved, self.grad_out, None))
         for step in steps:
             step()
         return {(name, number): step for number, step in enumerate(steps)}
 
     def _results(self, name: str) -> tuple[Tensor | None, ...]:
         call = self.checked
-        saved = (plan := prepare(name, call)).forward(call)
+        passes = Prepared(Form(call.params, call.scale), name, name)
+        saved = passes.forward(call.tensors)
         if not call.params.is_training:
             return (saved.out,)
-        return saved.out, *input_gradients(plan, call, saved, self.grad_out, None)
+        *grads, _deltas = passes.backward(call.tensors, saved, self.grad_out, None)
+        return saved.out, *grads
 
 
 def _is_near(result: Tensor | None, right: Tensor | None, eps: float) -> bool:

@@ -1,14 +1,13 @@
 """Writing a decode step's keys and values into a cache, in one launch that stays in bounds."""
 
-from functools import partial
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from attn_dispatch.backends.triton.device.addressing import View, tile_width, view_of
-from attn_dispatch.backends.triton.launch import launch, run_or_replay
+from attn_dispatch.backends.triton.launch import launch
+from attn_dispatch.core.recording import run_or_replay
 
 
 def append(
@@ -21,7 +20,7 @@ def append(
     """
     table = None if table is None else table.contiguous()
     tensors = k_cache, v_cache, k, v, lengths.contiguous(), table
-    run_or_replay(append, tensors, partial(_launch, *tensors))
+    run_or_replay(append, tensors, _launch)
     increment_version((k_cache, v_cache))
 
 

@@ -1,7 +1,7 @@
 """A kernel that writes only the dead rows of a result, so its cost follows their number."""
 
 from collections import abc
-from functools import partial
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -16,9 +16,10 @@ from attn_dispatch.backends.triton.device.addressing import (
     view_of,
 )
 from attn_dispatch.backends.triton.device.masking import find_band
-from attn_dispatch.backends.triton.launch import launch, run_or_replay
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.mask import Band
+from attn_dispatch.core.recording import run_or_replay
 
 _PROGRAMS = 2048
 _ELEMENTS_PER_STEP = 4096
@@ -28,8 +29,15 @@ def clear_rows(
     own: Sequences, other: Sequences, band: Band, tensors: abc.Sequence[Tensor], lse: Tensor | None
 ) -> None:
     """Write 0 to the dead rows of `tensors`, one or two of them, and -inf to those of `lse`."""
+    longest, other_longest = own.max_length, other.max_length
+
+    def run(*given: Any) -> None:
+        *tensors, lse, starts, used, other_starts, other_used = given
+        sides = Sequences(starts, used, longest), Sequences(other_starts, other_used, other_longest)
+        _clear(*sides, band, tensors, lse)
+
     inputs = *tensors, lse, own.starts, own.used, other.starts, other.used
-    run_or_replay((band, other.max_length), inputs, partial(_clear, own, other, band, tensors, lse))
+    run_or_replay((band, other_longest, len(tensors)), inputs, run)
 
 
 def _clear(

@@ -26,7 +26,7 @@ from attn_dispatch.backends.triton.device.addressing import (
     token_and_head,
 )
 from attn_dispatch.backends.triton.device.softmax import finite
-from attn_dispatch.backends.triton.launch import launch, register_buffer
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import Tile, architecture
 from attn_dispatch.core.call import Call
 
@@ -77,9 +77,9 @@ def empty_parts(call: Call, schedule: SplitSchedule) -> Parts:
     slots = schedule.shares + min(schedule.shares, call.params.batch_size * schedule.tiles)
     rows = slots * call.k.size(2) * schedule.part_rows
     return Parts(
-        register_buffer(call.q.new_empty(rows * call.v.size(3), dtype=torch.float32)),
-        register_buffer(call.q.new_empty(2 * rows, dtype=torch.float32)),
-        register_buffer(call.q.new_empty(2 * schedule.shares, dtype=torch.int32)),
+        call.q.new_empty(rows * call.v.size(3), dtype=torch.float32),
+        call.q.new_empty(2 * rows, dtype=torch.float32),
+        call.q.new_empty(2 * schedule.shares, dtype=torch.int32),
     )
 
 

@@ -11,7 +11,7 @@ from attn_dispatch.backends.triton.device.pairs import (
     load_pairs,
     pairs_of,
 )
-from attn_dispatch.backends.triton.launch import launch, register_buffer
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import unexpanded
 
@@ -40,9 +40,7 @@ class BiasCopy:
     def __init__(self, bias: Tensor) -> None:
         self._bias = unexpanded(bias)
         batch, heads, rows, columns = self._bias.shape
-        self._buffer = register_buffer(
-            bias.new_empty(batch * heads * _aligned(rows) * _aligned(columns))
-        )
+        self._buffer = bias.new_empty(batch * heads * _aligned(rows) * _aligned(columns))
         self._is_transposed: bool | None = None
 
     def aligned(self, transposed: bool) -> Tensor:

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attn_dispatch.backends.triton.device.addressing import even_rows
 from attn_dispatch.backends.triton.device.dropout import Dropout
-from attn_dispatch.backends.triton.launch import launch, register_buffer
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call
 
 _HALF_RANGE = 2**31
@@ -20,7 +20,7 @@ def dropout_of(call: Call) -> Dropout | None:
     batch, rows = call.key_rows
     count = _query_words(call) + batch * call.k.size(2) * even_rows(rows, call.starts_kv)
     blocks = -(-(count + _SPARE_WORDS) // _BLOCK)
-    words = register_buffer(call.q.new_empty(blocks * _BLOCK, dtype=torch.int32))
+    words = call.q.new_empty(blocks * _BLOCK, dtype=torch.int32)
     launch(_words_kernel, (blocks,), words, call.seed, _BLOCK)
     rate = call.params.attention_dropout
     threshold = min(rate * 2 - 1, 1 - 2**-24) * _HALF_RANGE

@@ -12,7 +12,7 @@ from torch import Tensor
 from attn_dispatch.backends.triton.device.addressing import Seqlens, View, find_sequence, load_rows
 from attn_dispatch.backends.triton.device.masking import find_band
 from attn_dispatch.backends.triton.device.scoring import Scoring, slope_of
-from attn_dispatch.backends.triton.launch import launch, register_buffer
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.features import features_of
 
@@ -36,10 +36,8 @@ def horizons_of(call: Call, q: View, k: View, scoring: Scoring) -> Tensor | None
         return None
     params, lanes = call.params, (call.params.batch_size, call.params.num_heads)
     parts = min(-(-call.keys.max_length // _ROWS_PER_PART), _MOST_PARTS.value)
-    extremes = register_buffer(
-        call.q.new_empty((*lanes, 3, _MOST_PARTS.value), dtype=torch.float32)
-    )
-    horizons = register_buffer(call.q.new_empty(lanes, dtype=torch.int32))
+    extremes = call.q.new_empty((*lanes, 3, _MOST_PARTS.value), dtype=torch.float32)
+    horizons = call.q.new_empty(lanes, dtype=torch.int32)
     launch(
         _extremes_kernel,
         (horizons.numel(), parts),

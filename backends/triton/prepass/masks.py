@@ -15,8 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord, load_pairs, pairs_of
 from attn_dispatch.backends.triton.device.ptx import WORD_BITS
 from attn_dispatch.backends.triton.device.schedule import Summary
-from attn_dispatch.backends.triton.launch import launch, register_buffer
+from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.recording import as_step, run_or_replay
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import base_of, count_writes
 from attn_dispatch.core.tracing import is_captured
 
@@ -33,19 +35,27 @@ _cache: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 def cached_per_mask(build: Callable[..., R], hidden: Tensor, *options: int) -> R:
     """Cache what `build` makes of a mask, while the mask lives and PyTorch sees no write to it."""
+    return as_step(_look_up, build, hidden, *options)
+
+
+def _look_up(build: Callable[..., R], hidden: Tensor, *options: int) -> R:
     # Inference tensors count no writes, and a graph must read the mask again on every replay.
     if (version := count_writes(hidden)) is None or is_captured(hidden.device):
-        return build(hidden, *options)
+        return _built(build, hidden, options)
     owner = base_of(hidden)
-    stream = torch.cuda.current_stream().cuda_stream if hidden.is_cuda else None
+    stream = private.raw_stream(hidden.get_device()) if hidden.is_cuda else None
     contents = version, hidden.data_ptr(), hidden.shape, hidden.stride()
     key = *contents, stream, build, options
     known = _cache.get(owner, {})
     if (built := known.get(key)) is None:
-        built = build(hidden, *options)
+        built = _built(build, hidden, options)
         current = [item for item in known.items() if item[0][0] == version]
         _cache[owner] = dict([*current, (key, built)][-_ENTRIES_PER_MASK:])
     return cast(R, built)
+
+
+def _built(build: Callable[..., R], hidden: Tensor, options: tuple[int, ...]) -> R:
+    return run_or_replay((build, options), (hidden,), lambda mask: build(mask, *options))
 
 
 def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
@@ -55,8 +65,8 @@ def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
     own_tiles, tiles = -(-own_rows // own), -(-other_rows // other)
     width = tiles // 16 * 16 + 16  # so that no stride makes Triton compile anew
     rows = batch, heads // group, own_tiles
-    states = register_buffer(hidden.new_empty((*rows, tiles), dtype=torch.int8))
-    data = register_buffer(hidden.new_empty((*rows, 3, width), dtype=torch.int32))
+    states = hidden.new_empty((*rows, tiles), dtype=torch.int8)
+    data = hidden.new_empty((*rows, 3, width), dtype=torch.int32)
     sizes = rows[1], own_rows, other_rows, group, own, other
     launch(_states_kernel, (states.numel(),), states, pairs_of(hidden), *sizes)
     launch(_lists_kernel, (states.numel() // tiles,), data, states, tiles, width, _SCAN_WIDTH)

@@ -3,27 +3,33 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from attn_dispatch import AttentionParams, Platform, attention, last_decision
+from attn_dispatch import (
+    AttentionParams,
+    Platform,
+    attention,
+    get_attention_backend,
+    last_decision,
+    warm_up,
+)
 from attn_dispatch.backends import registry
-from attn_dispatch.selection import first_calls
+from attn_dispatch.selection import slow_start
+from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import current_settings
 from tests.support.helpers import assert_right, on_gpus, qkv
 
 H100 = replace(Platform.named("h100"), local_device=torch.device("cpu"))
 LARGE = AttentionParams(batch_size=4, max_seqlen_q=4096, head_dim_qk=128, attn_mask_type="causal")
+HUGE = replace(LARGE, max_seqlen_q=2**15, max_seqlen_kv=2**15)
 
 
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch, _clean_start):
-    monkeypatch.setattr(first_calls, "_STAND_INS", 1)
-    monkeypatch.setattr(first_calls, "_calls", Counter())
+    monkeypatch.setattr(slow_start, "_is_warm", False)
 
 
 @pytest.fixture
@@ -38,32 +44,48 @@ def imported(monkeypatch):
     return names
 
 
-def chosen(params=LARGE, backend=None, is_captured=False):
-    params = replace(params, deterministic=bool(params.deterministic))
-    decision = first_calls.decide_for_call(params, H100, current_settings(), backend, is_captured)
+def chosen(params=LARGE, backend=None):
+    decision = decide(params, H100, current_settings(), backend, "call")
     return decision.backend, decision.decided_by
 
 
-def test_only_a_second_large_call_imports_flash4(imported):
-    for _ in range(3):
-        assert chosen(replace(LARGE, max_seqlen_q=64, max_seqlen_kv=64)) == ("flash_torch", "rule")
-    assert chosen() == ("cudnn_torch", "first call")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_kind_of_call_keeps_its_first_backend(imported, deterministic):
+    large = replace(LARGE, deterministic=deterministic)
+    first = "triton" if deterministic else "cudnn_torch", "first call"
+    assert [chosen(large) for _ in range(3)] == [first] * 3
     assert "flash4" not in imported
-    assert chosen(replace(LARGE, batch_size=9)) == ("flash4", "rule")
+    assert chosen(HUGE) == ("flash4", "rule")
     assert "flash4" in imported
-    assert chosen(replace(LARGE, qkv_format="thd"))[1] == "first call"
+    assert chosen(large) == first
 
 
-def test_a_capture_gets_the_backend_of_its_warm_up(imported):
-    for _ in range(2):
-        warm_up = chosen()
-        assert [chosen(is_captured=True) for _ in range(2)] == [warm_up] * 2
-    assert warm_up == ("flash4", "rule")
+def test_an_inquiry_gets_the_answer_of_a_call_and_the_remedy(imported):
+    decision = get_attention_backend(LARGE, H100)
+    assert (decision.backend, decision.decided_by) == chosen()
+    assert "flash4 is faster" in decision.why
+    assert "warm_up()" in decision.why
+
+
+def test_warming_up_starts_flash4_for_every_call_that_it_is_best_at(imported, monkeypatch):
+    assert chosen()[0] == "cudnn_torch"
+    monkeypatch.setattr(Platform, "current", lambda: H100)
+    assert warm_up() == ("flash4",) == tuple(imported & {"flash4"})
+    assert chosen() == ("flash4", "rule")
+
+
+@pytest.mark.parametrize("obstacle", ["device", "variable", "import"])
+def test_warming_up_leaves_out_what_cannot_run(imported, obstacle, monkeypatch):
+    platform = Platform.current("cpu") if obstacle == "device" else H100
+    monkeypatch.setattr(Platform, "current", lambda: platform)
+    monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "flash4" if obstacle == "variable" else "")
+    if obstacle == "import":
+        monkeypatch.setattr(registry, "import_error", {"flash4": "OSError: broken"}.get)
+    assert (warm_up(), imported) == ((), set())
 
 
 def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
     assert chosen(replace(LARGE, is_training=False), backend="flash") == ("flash4", "override")
-    assert chosen(replace(LARGE, deterministic=True)) == ("flash4", "rule")
     assert chosen(replace(LARGE, cp_size=2)) == ("flash4", "rule")
     monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "triton,flash2")
     assert chosen(replace(LARGE, softcap=5.0, num_gqa_groups=1)) == ("flash4", "rule")
@@ -72,21 +94,9 @@ def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
     assert chosen(replace(LARGE, num_gqa_groups=2)) == ("flash4", "rule")
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_call_and_its_recompute_get_the_same_backend(imported, reentrant):
-    choices = []
-
-    def block(x):
-        choices.append(chosen(replace(LARGE, is_training=torch.is_grad_enabled())))
-        return x.sin()
-
-    checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
-    assert choices == [("flash4", "rule")] * 2
-
-
 def test_a_late_import_that_fails_is_a_rejection(imported, monkeypatch):
     monkeypatch.setattr(registry, "import_error", {"flash4": "OSError: broken"}.get)
-    assert [chosen() for _ in range(2)][1] == ("cudnn_torch", "rule")
+    assert chosen(HUGE) == ("cudnn_torch", "rule")
 
 
 @on_gpus("flash4")
@@ -99,6 +109,7 @@ def test_both_the_stand_in_and_flash4_are_right(backend, device, ran):
         assert_right(None, arguments, None)
         assert (last_decision().decided_by == "first call") == is_first
         assert (ran == [(backend, "forward")]) != is_first
+        assert warm_up() == (backend,)
 
 
 @on_gpus("triton", "cudnn_frontend", "flash4")

@@ -1,0 +1,90 @@
+"""Running a backend's passes on a call's tensors as the caller laid them out.
+
+Views of q, k and v would each cost autograd a node. So plans take them in the caller's format, and
+change that only within the passes, where a replay leaves the views out.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, ForwardPass
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import from_rows, in_order_of, to_rows
+from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.dispatch import sinks
+
+Inputs = Sequence[Any]
+"""These are `Call.tensors`, but with q, k and v in the format of a `Form`."""
+
+
+class InputGradients(NamedTuple):
+    """The gradients of the `DIFFERENTIABLE` arguments, and then `Gradients.deltas`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    sinks: Tensor | None
+    deltas: Tensor | None
+
+
+class Form(NamedTuple):
+    """All that a `Call` has besides its tensors, and how the caller holds those."""
+
+    params: AttentionParams
+    scale: float
+    qkv_format: str = "bshd"
+    has_fixed_strides: bool = False
+    """Whether the results must follow the order of q, k and v in memory, as the ops promise."""
+
+    def call_of(self, inputs: Inputs) -> Call:
+        q, k, v, *rest = inputs
+        k, v = to_rows(k, self._kv_format), to_rows(v, self._kv_format)
+        return Call(self.params, self.scale, to_rows(q, self.qkv_format), k, v, *rest)
+
+    def forward(self, run: ForwardPass, inputs: Inputs) -> Forward:
+        call = self.call_of(inputs)
+        out, lse, rng_state, max_logit, *_ = run(call)
+        out = self._as_given(out, call.q, self.qkv_format)
+        return Forward(out, lse if self.params.needs_lse else NO_LSE, rng_state, max_logit)
+
+    def backward(
+        self,
+        run: BackwardPass,
+        inputs: Inputs,
+        saved: Forward,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+    ) -> InputGradients:
+        call, axes = self.call_of(inputs), self.qkv_format
+        saved = saved._replace(out=to_rows(saved.out, axes))
+        dq, dk, dv, grad_bias, deltas = run(call, saved, to_rows(grad_out, axes), grad_lse)
+        return InputGradients(
+            self._as_given(dq, call.q, axes),
+            self._as_given(dk, call.k, self._kv_format),
+            self._as_given(dv, call.v, self._kv_format),
+            grad_bias,
+            sinks.gradient(call, saved.lse, deltas, grad_lse),
+            deltas,
+        )
+
+    @property
+    def _kv_format(self) -> str:
+        return "bshd" if self.params.is_paged else self.qkv_format
+
+    def _as_given(self, result: Tensor, like: Tensor, axes: str) -> Tensor:
+        return from_rows(in_order_of(result, like) if self.has_fixed_strides else result, axes)
+
+
+def with_seed(inputs: Inputs, seed: Tensor | None) -> Inputs:
+    return *inputs[:_SEED], seed, *inputs[_SEED + 1 :]
+
+
+def position_of(field: str) -> int:
+    """Return where `Inputs` hold this field of a `Call`."""
+    return Call._fields.index(field) - Call._fields.index("q")
+
+
+_SEED = position_of("seed")

@@ -1,0 +1,106 @@
+"""Two backends' passes for inputs of one signature, prepared and recorded on their first use."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, Passes
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import from_rows
+from attn_dispatch.core.plain import as_plain
+from attn_dispatch.core.recording import Recording
+from attn_dispatch.core.signature import signature_of
+from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.autograd import may_have_saved_tensors_hooks
+from attn_dispatch.core.torch_compat.kernels import kernel_swaps
+from attn_dispatch.dispatch import autograd
+from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
+from attn_dispatch.dispatch.passes import prepare
+
+_Pass = Callable[[Inputs], Any]
+_MOST_GRADIENT_LAYOUTS = 16
+_AFTER_INPUTS = 5
+"""A backward pass also gets the output, the LSE, the dropout state and two gradients."""
+
+
+class Prepared:
+    """It runs the named backends on inputs of one signature, and holds no tensor."""
+
+    __slots__ = ("_backends", "_backward_passes", "_differentiable", "_forward_pass", "form")
+
+    def __init__(self, form: Form, forward_backend: str, backward_backend: str) -> None:
+        self.form, self._backends = form, (forward_backend, backward_backend)
+        self._forward_pass: _Pass | None = None
+        self._backward_passes: dict[Hashable, _Pass] = {}
+        self._differentiable: Callable[[Call], Tensor] | None = None
+
+    def run(self, inputs: Inputs) -> autograd.Results:
+        """Run an eager call, and leave its backward pass to autograd."""
+        if self._forward_pass is None:
+            self._prepare_forward(inputs)
+        # A recompute must save what its forward pass saved, and the two may get different plans.
+        if self._differentiable is None or may_have_saved_tensors_hooks():
+            return autograd.run(self, inputs)
+        out = self._differentiable(self.form.call_of(inputs))
+        return from_rows(out, self.form.qkv_format), NO_LSE, None
+
+    def forward(self, inputs: Inputs) -> Forward:
+        return (self._forward_pass or self._prepare_forward(inputs))(inputs)
+
+    def backward(
+        self, inputs: Inputs, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> InputGradients:
+        """Run a pass that is prepared for this layout of the gradients and the saved tensors.
+
+        Autograd chooses the first, and offloading may have changed the second.
+        """
+        tensors = *inputs, saved.out, saved.lse, saved.rng_state, grad_out, grad_lse
+        if (signature := signature_of(tensors)) is None:
+            tensors = tuple(as_plain("a gradient or a saved tensor", x) for x in tensors)
+            return self._prepare_backward(tensors, saved.has_more_keys, is_kept=False)(tensors)
+        key = signature, saved.has_more_keys, device_state(inputs[0])
+        if (run := self._backward_passes.get(key)) is None:
+            if len(self._backward_passes) >= _MOST_GRADIENT_LAYOUTS:
+                self._backward_passes.clear()
+            run = self._backward_passes[key] = self._prepare_backward(tensors, saved.has_more_keys)
+        return run(tensors)
+
+    def _prepare_forward(self, inputs: Inputs) -> _Pass:
+        (name, backward_name), params = self._backends, self.form.params
+        passes = prepare(name, self.form.call_of(inputs))
+        gives_only_output = not (params.return_lse or params.return_max_logit)
+        if params.is_training and backward_name == name and gives_only_output:
+            self._differentiable = passes.differentiable
+        run = partial(self.form.forward, passes.forward)
+        self._forward_pass = _recorded(run, passes, signature_of(inputs) is not None)
+        return self._forward_pass
+
+    def _prepare_backward(
+        self, tensors: Inputs, has_more_keys: bool, is_kept: bool = True
+    ) -> _Pass:
+        passes = prepare(self._backends[1], self.form.call_of(tensors[:-_AFTER_INPUTS]))
+        run = partial(_backward, self.form, passes.backward, has_more_keys)
+        return _recorded(run, passes, is_kept)
+
+
+def _recorded(run: _Pass, passes: Passes, is_kept: bool) -> _Pass:
+    return Recording(run) if passes.is_replayable and is_kept else run
+
+
+def _backward(
+    form: Form, run: BackwardPass, has_more_keys: bool, tensors: Inputs
+) -> InputGradients:
+    *inputs, out, lse, rng_state, grad_out, grad_lse = tensors
+    saved = Forward(out, lse, rng_state, has_more_keys=has_more_keys)
+    return form.backward(run, inputs, saved, grad_out, grad_lse)
+
+
+def device_state(q: Tensor) -> Hashable:
+    """Return the current GPU, and those of PyTorch's switches that choose a kernel on it."""
+    if not q.is_cuda:
+        return None
+    precision = q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
+    return private.current_gpu(), kernel_swaps(), precision

@@ -1,0 +1,45 @@
+"""Backends that take many seconds to start, and the calls that are worth that wait.
+
+A kind of call keeps the backend that it first gets, so no later call waits, and a recompute matches
+its forward pass.
+"""
+
+from attn_dispatch.backends import registry
+from attn_dispatch.core.plan_cache import forget_plans
+from attn_dispatch.selection import matrix
+from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.settings import current_settings
+from attn_dispatch.selection.traits import Traits
+
+FLOPS_THAT_REPAY = 2**43
+"""FA4 saves such a call 5 ms or more, so a deep model earns back its start in a hundred steps."""
+
+_is_warm = False
+
+
+def warm_up() -> tuple[str, ...]:
+    """Import the backends that are slow to start, and from now on use them wherever they are best.
+
+    Without this they serve only very large calls. Call it before the first step: the first call of
+    each kind then waits for its kernels, unless an earlier run has left them on disk.
+
+    Returns:
+        The names of the backends that it has started, which leaves out any that cannot run here.
+    """
+    global _is_warm
+    disabled, platform = current_settings().disabled, Platform.current()
+    slow = (name for name in registry.names() if is_slow_to_start(name) and name not in disabled)
+    usable = (name for name in slow if not any(matrix.platform_objections(name, platform)))
+    started = tuple(name for name in usable if registry.import_error(name) is None)
+    if not _is_warm:
+        _is_warm = True
+        forget_plans()
+    return started
+
+
+def is_slow_to_start(*names: str | None) -> bool:
+    return any(matrix.capabilities(name).slow_start for name in names if name)
+
+
+def is_worth_a_slow_start(traits: Traits) -> bool:
+    return _is_warm or traits.flops >= FLOPS_THAT_REPAY
