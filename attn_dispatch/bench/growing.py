@@ -76,6 +76,7 @@ def step_ms(decode: Decode, steps: int, device: torch.device) -> tuple[list[floa
     return on_host, taken
 
 
+@torch.no_grad()
 def main(steps: int) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     contenders: dict[str, Callable[..., Decode]] = {

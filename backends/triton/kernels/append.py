@@ -19,8 +19,7 @@ def append(
     sequence that has no room is left out, and so is a token whose page is not in the cache.
     """
     table = None if table is None else table.contiguous()
-    tensors = k_cache, v_cache, k, v, lengths.contiguous(), table
-    run_or_replay(append, tensors, _launch)
+    run_or_replay(append, (k_cache, v_cache, k, v, lengths, table), _launch)
     increment_version((k_cache, v_cache))
 
 
@@ -28,20 +27,20 @@ def _launch(
     k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None
 ) -> None:
     batch, tokens, heads, dim = k.shape
-    sizes = tokens, *k_cache.shape[:2], 1 if table is None else table.size(1)
+    sizes = lengths.stride(0), tokens, *k_cache.shape[:2], 1 if table is None else table.size(1)
     views = map(view_of, (k_cache, v_cache, k, v))
     launch(_append_kernel, (batch * tokens, heads), *views, lengths, table, *sizes, dim, v.size(3))
 
 
-@triton.jit(do_not_specialize=("tokens", "pool_size", "page_size", "width"))
+@triton.jit(do_not_specialize=("length_stride", "tokens", "pool_size", "page_size", "width"))
 def _append_kernel(
     k_cache: View, v_cache: View, k: View, v: View, lengths: tl.tensor, table: tl.tensor,
-    tokens: int, pool_size: int, page_size: int, width: int,
+    length_stride: int, tokens: int, pool_size: int, page_size: int, width: int,
     DIM_K: tl.constexpr, DIM_V: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     sequence, token = program // tokens, program % tokens
-    length = tl.load(lengths + sequence).to(tl.int64)
+    length = tl.load(lengths + sequence * length_stride).to(tl.int64)
     if (length >= 0) & (length <= width * page_size - tokens):
         page, row = sequence, (length + token) % page_size
         if table is not None:
