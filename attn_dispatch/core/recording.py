@@ -5,6 +5,7 @@ PyTorch's, and any other kernel through `as_step` or `note_launch`. A run is nev
 reads a tensor's values on the host, or uses a tensor that it was not given and did not make.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
+from attn_dispatch.core import log
 from attn_dispatch.core.plan_cache import lookup, store
 from attn_dispatch.core.replay import Buffer, Layout, Replay, Step, View
 from attn_dispatch.core.signature import signature_of
@@ -27,7 +29,6 @@ _ALLOCATIONS = frozenset(
     {"aten::empty.memory_format", "aten::empty_strided", "aten::empty_like"}
     | {"aten::new_empty", "aten::new_empty_strided"}
 )
-_UNPREDICTABLE = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.inplace_view})
 
 
 class Recording:
@@ -35,6 +36,7 @@ class Recording:
 
     It returns tensors or None, perhaps in tuples. Its inputs must have one signature in all runs,
     the first of them must be on the current device, and autograd must not be following them.
+    A replay enters none of its context managers.
     """
 
     __slots__ = ("_function", "_replay")
@@ -109,7 +111,8 @@ class _Recorder:
 
     def __init__(self, inputs: Inputs) -> None:
         self.steps: list[Step] = []
-        self.is_incomplete, self._is_repeatable = False, True
+        self.is_incomplete = False
+        self._obstacle: str | None = None
         self._views: dict[int, tuple[ref[Tensor], View]] = {}
         self._device = inputs[0].device
         self._inputs = [None if x is None else self._new_buffer(x) for x in inputs]
@@ -123,20 +126,16 @@ class _Recorder:
     ) -> Any:
         result = op(*args, **(kwargs or {}))
         source = args[0] if args and isinstance(args[0], Tensor) else None
-        if not isinstance(result, Tensor):
-            self._is_repeatable &= not isinstance(result, (bool, int, float))
-        elif op.name() in _ALLOCATIONS and result.device == self._device:
+        if op.name() in _ALLOCATIONS and result.device == self._device:
             self._new_buffer(result).is_allocated = True
-            return result
         elif source is not None and op.is_view and _is_new_view(result, source):
             if (view := self._find(source)) is not None:
                 offset = view.offset + result.storage_offset() - source.storage_offset()
                 self._note(result, view.buffer, int(offset))
-            return result
-        elif source is not None:  # A copy to the host is there to be read.
-            self._is_repeatable &= source.is_cpu or not result.is_cpu
-        self._is_repeatable &= _UNPREDICTABLE.isdisjoint(op.tags)
-        self.add(op, args, kwargs or {}, result)
+        else:
+            if _is_unpredictable(op, args, result):
+                self._obstacle = self._obstacle or f"its signature does not say what {op} gives"
+            self.add(op, args, kwargs or {}, result)
         return result
 
     def add(self, function: Any, arguments: Sequence[Any], named: Any, result: Any) -> None:
@@ -151,14 +150,17 @@ class _Recorder:
 
     def replay_of(self, result: Any) -> Replay | None:
         views = self.as_views(result)
-        return (
-            Replay(self._inputs, self.steps, views, self._device) if self._is_repeatable else None
-        )
+        if self._obstacle is None:
+            return Replay(self._inputs, self.steps, views, self._device)
+        if log.shows(logging.DEBUG):
+            log.write(f"a pass is not replayed: {self._obstacle}", logging.DEBUG)
+        return None
 
     def as_views(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            view = self._find(value)
-            self._is_repeatable &= view is not None
+            if (view := self._find(value)) is None:
+                foreign = f"it uses a tensor of shape {list(value.shape)} from elsewhere"
+                self._obstacle = self._obstacle or foreign
             return view
         if not isinstance(value, (tuple, list)) or not _holds_tensors(value):
             return value
@@ -187,8 +189,19 @@ def _layout_of(tensor: Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def _is_new_view(result: Tensor, source: Tensor) -> bool:
-    is_like = result is not source and result.dtype == source.dtype
+def _is_unpredictable(op: Any, args: Sequence[Any], result: Any) -> bool:
+    """Tell whether an op reads values, sizes its result by them, or reshapes in place."""
+    if isinstance(result, (bool, int, float)) or torch.Tag.inplace_view in op.tags:
+        return True
+    if op.name() == "aten::index.Tensor":
+        return any(x is not None and x.element_size() == 1 for x in args[1])  # a mask
+    is_on_host = isinstance(result, Tensor) and result.is_cpu
+    is_copied = is_on_host and any(not x.is_cpu for _, x in _tensors_in(args))
+    return is_copied or torch.Tag.dynamic_output_shape in op.tags
+
+
+def _is_new_view(result: Any, source: Tensor) -> bool:
+    is_like = isinstance(result, Tensor) and result is not source and result.dtype == source.dtype
     return is_like and result.untyped_storage() is source.untyped_storage()
 
 

@@ -136,7 +136,7 @@ def _resize(tensor: Tensor, dim: int) -> Tensor:
         return tensor
     resized, kept = empty_rows(tensor, dim), min(dim, tensor.size(3))
     resized[..., :kept] = tensor[..., :kept]
-    resized[..., kept:] = 0
+    resized[..., kept:].zero_()
     return resized
 
 

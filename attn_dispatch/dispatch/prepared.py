@@ -103,4 +103,4 @@ def device_state(q: Tensor) -> Hashable:
     if not q.is_cuda:
         return None
     precision = q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
-    return private.current_gpu(), kernel_swaps(), precision
+    return private.current_gpu(), kernel_swaps(), precision, torch.is_autocast_enabled("cuda")

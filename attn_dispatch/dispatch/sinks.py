@@ -13,6 +13,7 @@ from attn_dispatch.backends.adapters import dead_rows
 from attn_dispatch.backends.contract import Forward
 from attn_dispatch.backends.unfused import backend as unfused
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.recording import as_step
 
 # out . dout errs about as much as textbook attention does, for each head by chance more or less.
 # So the largest error now and again breaks the accuracy rule over few heads, but not over many.
@@ -43,7 +44,8 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
         from attn_dispatch.backends.triton import passes as fused
 
         return fused.sum_deltas(call, saved, grad_out)
-    return cast(Tensor, unfused.backward(call, saved, grad_out, None).deltas)
+    # It turns autocast off, which a replay of its ops would not.
+    return cast(Tensor, as_step(unfused.backward, call, saved, grad_out, None).deltas)
 
 
 def output_gives_deltas(call: Call) -> bool:

@@ -51,7 +51,8 @@ _DECLARATIONS = ", ".join(
     f"{_TYPES[name]} {name}" + (f"={DEFAULTS[name]!r}" if name in DEFAULTS else "")
     for name in NAMES
 )
-FORWARD = f"({_DECLARATIONS}) -> (Tensor, Tensor, Tensor, Tensor)"
+FORWARD_RETURNS = "(Tensor, Tensor, Tensor, Tensor)"
+FORWARD = f"({_DECLARATIONS}) -> {FORWARD_RETURNS}"
 """It returns out, lse, max_logit and rng_state. What the call lacks is an empty tensor."""
 BACKWARD = (
     "(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor rng_state, "

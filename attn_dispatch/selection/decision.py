@@ -48,7 +48,7 @@ class Decision:
     context_parallel: str | None = None
     """How the call is shared among ranks, if it is."""
     decided_by: Source = "rule"
-    """What decided: a route, a tuned profile, an override, or sparing a first call a wait."""
+    """What decided: a route, a tuned profile, an override, or avoiding a slow start."""
 
     def explain(self) -> str:
         lines = [self.summary()]

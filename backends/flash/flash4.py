@@ -50,7 +50,7 @@ _record_launches()
 
 
 def forward(call: Call, needs_lse: bool = True) -> Forward:
-    # Detached, as FA4 compiles another kernel for inputs that require a gradient.
+    # FA4's interface would compile another kernel for inputs that require a gradient.
     q = aligned(call.q).detach()
     out, lse = empty_rows(q, call.v.size(3)), call.empty_lse() if needs_lse else NO_LSE
     sinks = None if call.sinks is None else call.sinks.detach().float()
@@ -104,7 +104,7 @@ def _call(kernel: Any, **arguments: Any) -> None:
                 sys.argv = argv
         has_compiled = len(compiled) > known
     if has_compiled:
-        record_again()  # FA4 launches a new kernel without taking it from its cache.
+        record_again()  # FA4 may launch a new kernel without taking it from its cache.
         log.first_use(f"flash4's {kernel.__name__}", began)
 
 

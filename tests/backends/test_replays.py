@@ -36,6 +36,7 @@ def replayable_forms(device):
     fused = torch.randn(2, 40, 3, 4, 64, dtype=half(device), device=device).transpose(1, 3)
     return known | {
         "dropout": window | {"dropout_p": 0.25},
+        "narrow_bias": known["bias"] | {"bias": known["bias"]["bias"].to(half(device))},
         "copied_bias": qkv(sq=131, dtype=half(device), device=device)
         | {"bias": torch.randn(131, 131, device=device)},
         "sinks": window | {"sinks": torch.randn(4, device=device)},
@@ -72,8 +73,16 @@ def test_a_replay_gives_the_same_bits(backend, device, name, monkeypatch):
             "flash4": ("window", "lengths", "packed", "sinks", "odd_heads", "heads_first"),
             "cudnn_frontend": ("window", "lengths", "packed", "sinks", "dropout", "heads_first"),
             "cudnn_torch": ("odd_heads", "heads_first"),
-            "flash_torch": ("window", "lengths", "packed", "sinks", "dropout", "heads_first"),
-            "sdpa_torch": ("window", "lengths", "mask", "bias"),
+            "flash_torch": (
+                "window",
+                "lengths",
+                "packed",
+                "paged",
+                "sinks",
+                "dropout",
+                "heads_first",
+            ),
+            "sdpa_torch": ("window", "lengths", "mask", "narrow_bias", "packed", "paged"),
         }.items()
         for name in names
     ],

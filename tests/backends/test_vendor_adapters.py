@@ -13,7 +13,9 @@ import torch
 from attn_dispatch import Platform, attention
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.dispatch import plan as plans
+from attn_dispatch.dispatch.form import Form
 from attn_dispatch.testing import conformance
+from attn_dispatch.testing.accuracy import Reference, evaluate
 from tests.support.adapters import adapter_on_cpu
 from tests.support.helpers import VENDORS, assert_acceptable, both_passes, grad_for, qkv
 from tests.support.spies import passes_run
@@ -76,3 +78,19 @@ def test_a_plain_call_is_prepared(name, adapter, qkv_format, mask_type, results,
         inputs = conformance.Inputs(arguments | {"return_lse": results == "lse"}, grad)
         assert_acceptable(conformance.deviations(name, inputs, attend))
     assert adapter.prepare(calls[-1]) is not None
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize("name", [name for name in VENDORS if name != "flash2"])
+@pytest.mark.parametrize("dim", [16, 20])
+def test_both_passes_are_replayed_under_any_autocast(name, dim, monkeypatch):
+    """Heads of 20 are padded, and without Triton the sinks' gradient is summed by matmuls."""
+    for is_replayed in (False, True):
+        arguments = qkv(sq=24, d=dim, dtype=torch.bfloat16) | {"sinks": torch.randn(4)}
+        if is_replayed:
+            monkeypatch.setattr(Form, "call_of", None)
+        inputs = conformance.Inputs(arguments, grad_for(arguments))
+        reference = Reference(*inputs)
+        with torch.autocast("cpu", enabled=is_replayed):
+            results = evaluate(partial(attention, backend=name), *inputs)
+        assert_acceptable(reference.compare(results))

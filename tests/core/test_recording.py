@@ -17,6 +17,7 @@ from attn_dispatch.core.recording import (
 )
 from attn_dispatch.core.replay import STREAM
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.selection.settings import current_settings
 
 CONSTANT = torch.ones(3, 4)
 
@@ -52,6 +53,7 @@ REPLAYED = {
     "in place": lambda x, y: x[1].mul_(y[0]).sum(),
     "into a view": into_a_view,
     "several results": lambda x, y: Pair(x.max(1).values, (y.sort()[1], None, 3)),
+    "indices": lambda x, y: x[:, y[0].argsort()],
     "a list": lambda x, y: torch.cat([*x.unbind(), y[0]]),
     "a tensor by name": lambda x, y: as_step(lambda a, *, b, n: a * b.tolist()[n], x, b=y[1], n=2),
     "no result": lambda x, y: x.copy_(y) is None or None,
@@ -77,9 +79,12 @@ def test_what_follows_from_the_signature_is_replayed(name, mode):
 
 @in_and_out_of_inference_mode
 @pytest.mark.parametrize("name", LEFT_TO_PYTHON)
-def test_anything_else_is_not(name, mode):
+def test_anything_else_is_not(name, mode, monkeypatch, caplog):
+    monkeypatch.setenv("ATTN_DISPATCH_LOG", "debug")
+    current_settings()
     with mode():
         assert runs_of(LEFT_TO_PYTHON[name]) == 3
+    assert caplog.text.count("a pass is not replayed: it") == 1
 
 
 def test_inputs_that_share_a_storage_may_lie_elsewhere_in_it_or_part():

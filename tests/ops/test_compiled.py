@@ -402,6 +402,14 @@ def test_compiled_graphs_pass_only_the_tensors_that_a_call_has():
     assert [len(node.meta["val"]) for node in (forward, backward)] == [2, 3]
 
 
+def test_the_partitioner_can_find_the_device_of_a_call_with_dropout():
+    forward, _ = ops_that_run(
+        lambda q: attention(q, q, q, dropout_p=0.5), qkv()["q"].requires_grad_()
+    )
+    assert "lean" in str(forward.target)
+    assert isinstance(forward.meta["val"], tuple)
+
+
 @pytest.mark.parametrize("is_kept", [False, True])
 def test_a_compiled_policy_may_keep_the_released_op(is_kept):
     kept = [torch.ops.attn_dispatch.attention.default] if is_kept else []
