@@ -155,7 +155,10 @@ def test_swapped_kernels_are_noticed(swap_flash):
 
 @on_gpus(None)
 @pytest.mark.filterwarnings("ignore:.*[Oo]verrid")
-def test_routing_leaves_flash_torch_once_its_kernels_are_swapped(backend, device, swap_flash):
+def test_routing_leaves_flash_torch_once_its_kernels_are_swapped(
+    backend, device, swap_flash, monkeypatch
+):
+    monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "triton")
     arguments = qkv(sq=64, dtype=torch.bfloat16, device=device) | {"dropout_p": 0.1}
     assert_right(backend, arguments)
     assert last_decision().backend == "flash_torch"

@@ -21,7 +21,6 @@ from tests.support.spies import replanned
 pytest.importorskip("triton")
 
 from attn_dispatch.backends.adapters import dead_rows
-from attn_dispatch.backends.triton import arguments as triton_arguments
 from attn_dispatch.backends.triton import passes
 from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.kernels import bias_gradient
@@ -129,15 +128,19 @@ def test_hidden_tiles_are_skipped_and_clear_ones_not_read(window):
 def test_a_summary_is_kept_until_its_mask_changes_or_dies():
     arguments = qkv(sq=75, skv=90, h=1, d=16, dtype=half(DEVICE), device=DEVICE)
     mask = block_mask().clone()
-    with patch.object(triton_arguments, "build_summary", wraps=masks.build_summary) as build:
+
+    def summaries():
+        return [call.args[0] for call in build.call_args_list].count(masks.build_summary)
+
+    with patch.object(masks, "_built", wraps=masks._built) as build:
         for window in (None, (20, 0), None):
             assert_right(
                 "triton", {**arguments, "attention_mask": mask, "window_size": window}, None
             )
-        assert build.call_count == 1
+        assert summaries() == 1
         mask.logical_not_()
         assert_right("triton", {**arguments, "attention_mask": mask}, None)
-        assert build.call_count == 2
+        assert summaries() == 2
         with torch.inference_mode():
             unversioned = mask.clone()
             for _ in range(2):
