@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, Any
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attn_dispatch.integrations.transformers.attention import attention_forward
+from attn_dispatch.integrations.transformers.mask_arguments import (
+    set_position_packing,
+    watch_mask_arguments,
+)
 from attn_dispatch.integrations.transformers.masks import mask_structure
 from attn_dispatch.integrations.transformers.models import watch_models
 from attn_dispatch.integrations.transformers.structure import NAME
@@ -14,9 +18,10 @@ if TYPE_CHECKING:
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, mask_structure)
+watch_mask_arguments()
 watch_models()
 
-__all__ = ["swap_bloom_attention"]
+__all__ = ["set_position_packing", "swap_bloom_attention"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attn_dispatch.core.errors import warn
@@ -11,7 +12,10 @@ from attn_dispatch.functional import attend
 from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations.native import takes_native_sdpa
 from attn_dispatch.integrations.transformers.native import attend_natively, fits_native_sdpa
-from attn_dispatch.integrations.transformers.packing import warn_of_other_layers, with_documents
+from attn_dispatch.integrations.transformers.packing import (
+    warn_of_other_layers,
+    with_documents,
+)
 from attn_dispatch.integrations.transformers.structure import NAME, NO_WEIGHTS, Structure
 
 _REFUSED = ("indices", "block_indices", "head_mask", "cache")
@@ -46,34 +50,37 @@ def attention_forward(
             bias = structure if bias is None else bias + structure
         structure = _structure_of(module, structure, kwargs)
     elif structure.cut_from is not None:
-        structure = _kept_queries(*structure.cut_from, module, key.transpose(1, 2), kwargs)
+        structure = _kept_queries(*structure.cut_from, module, key, kwargs)
 
+    if structure.keys is not None and (keys := structure.used_keys(key.size(2))) < key.size(2):
+        key, value = key[:, :, :keys], value[:, :, :keys]
+        bias = None if bias is None else bias[..., :keys]
+    structure = with_documents(structure, module, query, key, bias, kwargs)
+    is_compiling = torch.compiler.is_compiling()
+    arguments = structure.traced_arguments() if is_compiling else structure.arguments
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if (keys := structure.used_keys(k.size(1))) < k.size(1):
-        k, v, bias = k[:, :keys], v[:, :keys], None if bias is None else bias[..., :keys]
-    structure = with_documents(structure, module, q, k, bias, kwargs)
-    if is_packed := "cu_seqlens_q" in structure.arguments:
+    if is_packed := "cu_seqlens_q" in arguments:
         warn_of_other_layers(module, kwargs)
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     request = Request(
         q,
         k,
         v,
-        bias=bias,
-        sinks=s_aux,
-        alibi_slopes=alibi_slopes,
+        bias,
+        s_aux,
+        alibi_slopes,
         qkv_format="thd" if is_packed else "bshd",
         softcap=softcap or None,
         softmax_scale=scaling,
         dropout_p=dropout,
         deterministic=kwargs.get("deterministic") or None,
         return_lse=sinks is not None,
-        **structure.arguments,
+        **arguments,
     )
     if sinks is not None:
         out, lse = attend(request, SCOPES)
         out = _with_query_sinks(out, lse, sinks, query.size(0))
-    elif takes_native_sdpa(query.device) and fits_native_sdpa(request):
+    elif not query.is_cuda and takes_native_sdpa(query.device) and fits_native_sdpa(request):
         out = attend_natively(request, query.size(0))
     elif is_packed:
         out = attend(request, SCOPES).unflatten(0, (query.size(0), -1))
@@ -104,8 +111,8 @@ def _kept_queries(
     whole: Structure, rows: slice, module: nn.Module, k: Tensor, kwargs: dict[str, Any]
 ) -> Structure:
     """Find the documents among all queries, and only then keep the rows that the model kept."""
-    k = k[:, : whole.used_keys(k.size(1))]
-    like_q = k[:, :1].expand(-1, whole.shape[2], -1, -1)
+    k = k[:, :, : whole.used_keys(k.size(2))]
+    like_q = k[:, :, :1].expand(-1, -1, whole.shape[2], -1)
     hidden = with_documents(whole, module, like_q, k, None, kwargs).hidden(rows)
     return Structure({"attention_mask": unexpanded(hidden)}, form=whole.form)
 

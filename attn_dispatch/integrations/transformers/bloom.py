@@ -10,7 +10,7 @@ from transformers.models.bloom import modeling_bloom
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.integrations.transformers.attention import attention_forward
 from attn_dispatch.integrations.transformers.positions import starts_from_positions
-from attn_dispatch.integrations.transformers.structure import NAME, Structure
+from attn_dispatch.integrations.transformers.structure import NAME, Structure, reads_positions
 from attn_dispatch.nn.dot_product import default_alibi_slopes
 
 M = TypeVar("M", bound=nn.Module)
@@ -53,11 +53,11 @@ def _has_plain_distances(mask: Any) -> bool:
     return isinstance(mask, Structure) and mask.mask is None and mask.is_causal
 
 
-def _refuse_packing(_model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+def _refuse_packing(model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
     """Refuse packed documents, as BLOOM drops `position_ids` and `cu_seq_lens_q`."""
     positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
     is_packed: Any = kwargs.get("cu_seq_lens_q") is not None
-    if positions is not None and not is_packed:
+    if positions is not None and not is_packed and reads_positions(model.config):
         is_token = mask.bool() if mask is not None and mask.shape == positions.shape else None
         is_packed = starts_from_positions(positions, is_token)[:, 1:].any()
     if isinstance(is_packed, Tensor) and torch.compiler.is_compiling():

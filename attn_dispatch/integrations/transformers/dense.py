@@ -41,14 +41,18 @@ def hidden_keys(arguments: dict[str, Any], form: Form, used: int, rows: slice) -
     if right != OPEN:
         hidden = hidden | (ahead > right)
 
-    if (mask := arguments.get("attention_mask")) is not None:
+    mask = arguments.get("attention_mask")
+    if (offsets := arguments.get("cu_seqlens_q")) is not None:
+        tokens = torch.arange(batch_size * q_length, device=form.device, dtype=offsets.dtype)
+        documents = torch.searchsorted(offsets, tokens, right=True) - 1
+        if mask is not None:  # It has a row for each document.
+            mask = mask[documents, tokens - offsets[documents]].view(batch_size, q_length)
+        documents = documents.view(batch_size, 1, q_length)
+        hidden = hidden | _widened(documents[:, :, rows, None] != documents[:, :, None], kv_length)
+    if mask is not None:
         mask = mask if mask.dim() == 4 else mask[:, None, None]
         mask = mask if mask.size(2) == 1 else mask[:, :, rows]
         hidden = hidden | (mask if mask.size(3) == 1 else _widened(mask, kv_length))
-    if (offsets := arguments.get("cu_seqlens_q")) is not None:
-        tokens = torch.arange(batch_size * q_length, device=form.device, dtype=offsets.dtype)
-        documents = torch.searchsorted(offsets, tokens, right=True).view(batch_size, 1, q_length)
-        hidden = hidden | _widened(documents[:, :, rows, None] != documents[:, :, None], kv_length)
     return hidden.expand(batch_size, -1 if hidden.dim() == 4 else 1, queries.size(0), kv_length)
 
 

@@ -13,8 +13,15 @@ from attn_dispatch.core.mask import OPEN
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.integrations.transformers.dense import Form
 from attn_dispatch.integrations.transformers.documents import split_at
+from attn_dispatch.integrations.transformers.inputs import inputs_for, thread
+from attn_dispatch.integrations.transformers.packing import read_ahead
 from attn_dispatch.integrations.transformers.rules import Band, Rule, read_band
-from attn_dispatch.integrations.transformers.structure import NO_WEIGHTS, Keys, Structure
+from attn_dispatch.integrations.transformers.structure import (
+    NO_WEIGHTS,
+    Keys,
+    Structure,
+    reads_positions,
+)
 
 _KNOWN_HINTS = (
     "allow_is_bidirectional_skip",
@@ -45,16 +52,21 @@ def mask_structure(
     Queries and keys start at their offsets. `attention_mask` is indexed from position 0, and is
     True for a token.
     """
+    config, positions = hints.get("config"), thread.positions
+    if positions is not None:
+        thread.positions = None
     if isinstance(attention_mask, Structure):
         return attention_mask  # `generate` made it ahead, for a static cache
-    if getattr(hints.get("config"), "output_attentions", False):
+    if getattr(config, "output_attentions", False):
         warn(NO_WEIGHTS, 3)  # the layers see this option only if it is an argument
     if isinstance(q_offset, Tensor) and q_length > 1 and not import_utils.is_tracing(q_offset):
         q_offset = int(q_offset)
     shape, dtype = (batch_size, 1, q_length, kv_length), hints.get("dtype", torch.float32)
-    form = Form(shape, dtype, device, type(hints.get("config")).__module__)
+    form = Form(shape, dtype, device, type(config).__module__)
     used: Any = q_offset - kv_offset + q_length
     is_square = not isinstance(used, Tensor) and bool(used == q_length > 1)
+    inputs = inputs_for(config) if is_square else None
+    may_pack = is_square and reads_positions(config)
     band = _band_of(mask_function, hints)
     if band is not None and band.documents is not None:
         is_one_row = is_square and kv_length == q_length and not kv_offset
@@ -66,8 +78,11 @@ def mask_structure(
         visible: Any = masking_utils.sdpa_mask(
             *sizes, mask_function, attention_mask, device=device, **hints
         )
-        may_pack = is_square and kv_length == q_length
-        return Structure({"attention_mask": ~unexpanded(visible)}, may_pack=may_pack, form=form)
+        structure = Structure({"attention_mask": ~unexpanded(visible)}, form=form)
+        if is_square and kv_length == q_length:
+            structure.may_pack = may_pack
+            read_ahead(structure, inputs, positions)
+        return structure
 
     window = band.left, band.right
     arguments, stored = _band_arguments(window, is_square), kv_length
@@ -87,11 +102,15 @@ def mask_structure(
         may_wait = "seqlens_kv" not in arguments and not import_utils.is_tracing(tokens)
         arguments |= _padding(tokens.bool(), may_wait, takes_lengths=is_square or is_free)
     keys = None if is_free else Keys(stored, kv_length)
-    structure = Structure(arguments, keys, is_square and kv_length == q_length, form)
-    if band.documents is None:
-        return structure
-    changes = band.documents != band.documents.roll(1, 1)
-    return split_at(structure, changes | (torch.arange(q_length, device=device) == 0))
+    structure = Structure(arguments, keys, may_pack and kv_length == q_length, form)
+    # Offsets overrule the rule's documents, so a graph need not wait to learn where those start.
+    has_offsets = inputs is not None and "cu_seq_lens_q" in inputs.offsets
+    if band.documents is not None and not (has_offsets and is_causal):
+        changes = band.documents != band.documents.roll(1, 1)
+        structure = split_at(structure, changes | (torch.arange(q_length, device=device) == 0))
+    if is_square and kv_length == q_length:
+        read_ahead(structure, inputs, positions)
+    return structure
 
 
 def _band_arguments(window: tuple[int, int], is_square: bool) -> dict[str, Any]:

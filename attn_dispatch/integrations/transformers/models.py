@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from attn_dispatch.integrations.transformers.attention import attention_forward
 from attn_dispatch.integrations.transformers.positions import carry_positions
 from attn_dispatch.integrations.transformers.structure import INSTEAD, NAME, is_chosen
+from attn_dispatch.integrations.transformers.towers import pack_towers
 
 _SOFTMAXES = frozenset(("softmax", "Softmax", "scaled_dot_product_attention"))
 _APPLIED = frozenset(
@@ -81,6 +82,7 @@ def _set_up(model: Any) -> None:
     for module in modules:
         if isinstance(module, PreTrainedModel):
             carry_positions(module)
+    pack_towers(model, modules)
     own = [x for x in _with_own_attention(modules) if x not in _REPORTED]
     if own:
         names = ", ".join(sorted({type(x).__name__ for x in own}))

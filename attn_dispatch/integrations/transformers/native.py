@@ -1,10 +1,13 @@
 """A layer's call on PyTorch's own SDPA, for a device that no fused backend runs on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from attn_dispatch.core.precision import as_autocast
 from attn_dispatch.core.request import Request
+from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.integrations.native import pytorchs_sdpa
 from attn_dispatch.integrations.transformers.dense import Form, hidden_keys
 
@@ -31,6 +34,8 @@ def attend_natively(request: Request, batch_size: int) -> Tensor:
     extras = request.attention_mask, request.window_size, request.seqlens_kv, request.cu_seqlens_q
     mask = None if request.bias is None else request.bias.to(as_autocast(q).dtype)
     is_plain = all(x is None for x in extras)
+    if _are_windows(request, batch_size):
+        return _attend_to_each_window(request, q, k, v)
     if is_plain and (not is_causal or (queries == 1 and request.attn_mask_type != "causal")):
         is_causal = False
     elif not is_plain or mask is not None or queries != keys:
@@ -55,3 +60,19 @@ def attend_natively(request: Request, batch_size: int) -> Tensor:
         enable_gqa=q.size(1) != k.size(1),
     )
     return out.transpose(1, 2)
+
+
+def _are_windows(request: Request, batch_size: int) -> bool:
+    """Tell whether a call is packed as a tower's is, whose dense mask could take gigabytes."""
+    others = request.attention_mask, request.window_size, request.bias, request.cu_seqlens_kv
+    is_free = request.attn_mask_type == "no_mask" and all(x is None for x in others)
+    return is_free and request.cu_seqlens_q is not None and batch_size == 1 and not is_traced()
+
+
+def _attend_to_each_window(request: Request, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    offsets: Any = request.cu_seqlens_q
+    cuts = [end for end in offsets.unique().tolist() if 0 < end < q.size(2)]
+    options: Any = {"scale": request.softmax_scale, "enable_gqa": q.size(1) != k.size(1)}
+    windows: Any = zip(*(x.tensor_split(cuts, 2) for x in (q, k, v)), strict=True)
+    outs = [pytorchs_sdpa(*x, None, request.dropout_p, **options) for x in windows]
+    return torch.cat([out.transpose(1, 2) for out in outs], 1)

@@ -1,19 +1,23 @@
 """Carrying a model's `position_ids` to its attention layers, which many models do not do.
 
-A hook adds them to the keyword arguments that a model hands down, the way that `cu_seq_lens_q`
-travels. No state outlives the call, so recomputes, threads and compilers need nothing more.
+A hook records them for the mask function. For layers that get no mask from it, the hook also adds
+them to the keyword arguments that a model hands down, the way that `cu_seq_lens_q` travels.
 """
 
 import inspect
+import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from attn_dispatch.core.errors import warn
-from attn_dispatch.core.torch_compat.dynamo import at_trace_time
+from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time, trace_only_inline
 from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.dispatch.describe import can_sync
+from attn_dispatch.integrations.transformers.inputs import begin_call, end_call
 from attn_dispatch.integrations.transformers.structure import NAME, is_chosen
 
 KEYWORD = "attn_dispatch_positions"
@@ -46,7 +50,7 @@ def carry_positions(model: nn.Module) -> None:
     layers = " ".join({type(x).__name__ for x in model.modules()})
     vars(model)["_attn_dispatch_route"] = _Route(names, takes_keywords, layers)
     model.register_forward_pre_hook(_add_positions, with_kwargs=True)
-    model.register_forward_hook(_warn_if_lost, with_kwargs=True)
+    model.register_forward_hook(_warn_if_lost, with_kwargs=True, always_call=True)
 
 
 @at_trace_time
@@ -55,7 +59,8 @@ def note_reached(layer: type) -> None:
 
     Its bases count too, as wrappers such as FSDP give a built layer a subclass.
     """
-    _REACHED.update(x.__name__ for x in layer.__mro__[:-2])
+    if layer.__name__ not in _REACHED:
+        _REACHED.update(x.__name__ for x in layer.__mro__[:-2])
 
 
 def starts_from_positions(positions: Tensor, is_token: Tensor | None = None) -> Tensor:
@@ -83,23 +88,40 @@ def starts_from_inputs(positions: Tensor, mask: Tensor | None) -> Tensor:
     return starts_from_positions(positions, is_token)
 
 
-def _inputs(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _named(model: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     names = model._attn_dispatch_route.parameters
-    given = {**dict(zip(names, args, strict=False)), **kwargs} if args else kwargs
-    return given.get("position_ids"), given.get("attention_mask")
+    return {**dict(zip(names, args, strict=False)), **kwargs} if args else kwargs
 
 
-def _may_pack(model: Any, positions: Any, mask: Any) -> bool:
+def _may_pack(positions: Any, mask: Any) -> bool:
     if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.size(1) < 2:
         return False
-    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
-        return False  # A mask that the caller prepared is taken as complete.
-    return is_chosen(model.config)
+    # A mask that the caller prepared is taken as complete.
+    return mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+
+
+def _runs_as_stock(model: Any) -> bool:
+    """Tell whether our hook's arguments go straight to transformers' own `forward`.
+
+    A patch or a later hook might pack the batch on the way.
+    """
+    is_last = list(model._forward_pre_hooks.values())[-1] is _add_positions
+    return is_last and "forward" not in model.__dict__ and _has_stock_forward(type(model))
+
+
+@at_trace_time
+def _has_stock_forward(kind: Any) -> bool:
+    """Go by the function's globals, as a wrapper copies its `__module__`."""
+    return getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("transformers.")
 
 
 def _add_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    given = _inputs(model, args, kwargs)
-    if _may_pack(model, *given) and model._attn_dispatch_route.takes_keywords:
+    if not is_chosen(model.config):
+        return None
+    caller = None if torch.compiler.is_compiling() else sys._getframe(1)
+    inputs = begin_call(model, _named(model, args, kwargs), _runs_as_stock(model), caller)
+    given = (None if inputs.is_unpacked else inputs.positions), inputs.mask
+    if model._attn_dispatch_route.takes_keywords and _may_pack(*given):
         return args, {**kwargs, KEYWORD: given}
     if given[0] is None and KEYWORD in kwargs:
         # These positions are the outer model's, and this part of it reads other tokens.
@@ -107,10 +129,13 @@ def _add_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def _warn_if_lost(model: Any, args: Any, kwargs: dict[str, Any], _output: Any) -> None:
-    """Warn of a model that drops its keyword arguments, or has attention code of its own."""
-    given = _inputs(model, args, kwargs)
-    if not _may_pack(model, *given) or _reaches_any(model._attn_dispatch_route.layers):
+def _warn_if_lost(model: Any, _args: Any, _kwargs: dict[str, Any], output: Any) -> None:
+    """End the call, and warn of a model that drops its keywords or has its own attention code."""
+    inputs = end_call() if is_chosen(model.config) else None
+    if inputs is None or output is None or inputs.is_unpacked:
+        return
+    given = inputs.positions, inputs.mask
+    if not _may_pack(*given) or _reaches_any(model._attn_dispatch_route.layers):
         return
     if is_traced() or not can_sync(given[0]) or starts_from_inputs(*given)[:, 1:].any():
         warn(
@@ -118,6 +143,12 @@ def _warn_if_lost(model: Any, args: Any, kwargs: dict[str, Any], _output: Any) -
             "packed into one row attend to each other. Give each its own row, or pass a 4-D mask",
             2,
         )
+
+
+# The hooks of a model that is compiled whole then run before and after its graph, as plain Python.
+with suppress(private.UnsupportedTorchError):
+    trace_only_inline(_add_positions)
+    trace_only_inline(_warn_if_lost)
 
 
 @at_trace_time

@@ -23,12 +23,32 @@ _UNSUPPORTED = (
     f"this model reads its attention mask itself, so it cannot use attn_implementation={NAME!r}. "
     f"Use 'eager' or 'sdpa'. {INSTEAD}"
 )
+SWITCH = "attn_dispatch_position_packing"
+"""The attribute of a configuration that `set_position_packing` sets."""
 _ALL = slice(None)
 
 
 def is_chosen(config: Any) -> bool:
     """Tell whether a configuration names us. transformers has no public way to ask."""
     return getattr(config, "_attn_implementation", None) == NAME
+
+
+def reads_text(config: Any) -> bool:
+    return hasattr(config, "vocab_size") and not hasattr(config, "num_mel_bins")
+
+
+def reads_positions(config: Any) -> bool:
+    return getattr(config, SWITCH, True)
+
+
+class Resizable(NamedTuple):
+    """A packing in a form that gives a compiled layer nothing to specialize on."""
+
+    arguments: dict[str, Any]
+    """All but the offsets. The longest length is a dynamic integer."""
+    offsets: Tensor
+    """They are padded to a size that depends only on the number of tokens."""
+    used: int
 
 
 class Keys(NamedTuple):
@@ -75,6 +95,9 @@ class Structure:
         """Queries and keys are the same tokens, and nobody has looked for documents among them."""
         self.packed: dict[bool, tuple[Tensor, Structure]] = {}
         """Without a bias and with one: a layer's positions or offsets, and what it made of them."""
+        self.read_ahead: str | None = None
+        """The model's argument that `packed[False]` was made from, if all layers can rely on it."""
+        self.resizable: Resizable | None = None
         self.unsplit: tuple[Structure, Tensor] | None = None
         """If it was split into documents: what it was before, and where they start."""
         self._copies: dict[torch.device, Structure] = {}
@@ -102,6 +125,13 @@ class Structure:
     def with_arguments(self, **changes: Any) -> "Structure":
         """Return a copy with these arguments changed, in which no documents are looked for."""
         return Structure({**self.arguments, **changes}, self.keys, form=self.form)
+
+    def traced_arguments(self) -> dict[str, Any]:
+        """Return the arguments for a graph, which should serve every packing."""
+        if self.resizable is None:
+            return self.arguments
+        arguments, offsets, used = self.resizable
+        return {**arguments, "cu_seqlens_q": offsets[:used]}
 
     def hidden(self, rows: slice = _ALL) -> Tensor:
         """Return these rows of the mask as [b, 1, rows, skv], where True means hidden."""
@@ -159,6 +189,9 @@ class Structure:
         form = self._form()._replace(device=device)
         copy = Structure({**self.arguments, **moved}, self.keys, self.may_pack, form)
         copy.unsplit = self.unsplit and (self.unsplit[0]._moved(device), self.unsplit[1].to(device))
+        if self.read_ahead is not None:
+            source, packed = self.packed[False]
+            copy.read_ahead, copy.packed[False] = self.read_ahead, (source, packed._moved(device))
         copy.cut_from = self.cut_from and (self.cut_from[0]._moved(device), self.cut_from[1])
         self._copies[device] = copy
         return copy

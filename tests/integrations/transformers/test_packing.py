@@ -52,7 +52,7 @@ def test_documents_are_found_once_per_forward(spelling, monkeypatch):
 
 @pytest.mark.parametrize("has_offsets", [False, True])
 @pytest.mark.parametrize(
-    ("mask", "is_dense"),
+    ("mask", "has_holes"),
     [
         ([1, 1, 1, 1, 1, 1, 1, 0, 0], False),
         ([0, 0, 1, 1, 1, 1, 1, 1, 1], False),
@@ -60,7 +60,7 @@ def test_documents_are_found_once_per_forward(spelling, monkeypatch):
         ([1, 0, 1, 1, 1, 1, 0, 1, 1], True),
     ],
 )
-def test_documents_with_padding(mask, is_dense, has_offsets, calls):
+def test_documents_with_padding(mask, has_holes, has_offsets, calls):
     (ours, eager), mask = twins("llama"), torch.tensor([mask])
     positions = torch.zeros_like(mask).masked_scatter(
         mask == 1, int32([0, 1, 2, 0, 1, 2, 3]).long()
@@ -71,7 +71,8 @@ def test_documents_with_padding(mask, is_dense, has_offsets, calls):
         inputs["cu_seq_lens_q"] = int32([0, int(mask[0].nonzero()[3]), 9])
     expected = each_alone(eager, ids[mask == 1], (3, count - 3))
     assert_same(logits_and_gradients(ours, inputs, mask), expected)
-    assert [call.hidden is not None for call in calls] == [is_dense] * 2
+    seen = [(call.params.qkv_format, call.params.mask_tensor) for call in calls]
+    assert seen == [("thd", "padding" if has_holes else None)] * 2
 
 
 @pytest.mark.parametrize("spelling", ["no_cache", "offsets"])

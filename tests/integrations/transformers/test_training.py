@@ -1,7 +1,6 @@
 """Training transformers models: autocast, recomputes, adapters and compilers."""
 
 import copy
-import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -82,30 +81,13 @@ def compiled(model, device, **options):
     return torch.compile(model, backend="inductor" if device == "cuda" else "aot_eager", **options)
 
 
-@pytest.fixture
-def _no_hub_kernels(monkeypatch):
-    """Newer transformers wraps Llama's attention in code that no compiled checkpoint accepts.
-
-    That holds with `sdpa` too, and would keep these graphs from ever reaching us.
-    """
-    layer = hf.models.llama.modeling_llama.LlamaAttention
-    monkeypatch.setattr(layer, "forward", inspect.unwrap(layer.forward))
-
-
 @pytest.mark.usefixtures("_no_hub_kernels")
 @targets(None)
 @pytest.mark.parametrize(
-    ("spelling", "checkpointed", "is_dense"),
-    [
-        ("defaults", False, False),
-        ("no_cache", True, False),
-        ("offsets", True, False),
-        ("all_ones", True, True),
-    ],
+    ("spelling", "checkpointed"),
+    [("defaults", False), ("no_cache", True), ("offsets", True), ("all_ones", True)],
 )
-def test_one_graph_serves_every_packing(
-    backend, device, spelling, checkpointed, is_dense, graphs, calls
-):
+def test_one_graph_serves_every_packing(backend, device, spelling, checkpointed, graphs, calls):
     ours, eager = twins("llama", device)
     if checkpointed:
         ours.config.use_cache = False
@@ -114,7 +96,7 @@ def test_one_graph_serves_every_packing(
     for rows in (ROWS, ((3, 3, 6), (10, 1, 1)), ((12,), (12,)))[: 2 + (spelling != "offsets")]:
         assert_documents_are_apart(ours, eager, packed_batch(rows, device, spelling), rows, run)
     assert graphs() == 1
-    assert {call.hidden is not None for call in calls} == {is_dense}
+    assert {(call.params.qkv_format, call.params.mask_tensor) for call in calls} == {("thd", None)}
 
 
 @pytest.mark.parametrize("name", ["gemma2", "bloom", "bert"])
