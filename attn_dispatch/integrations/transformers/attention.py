@@ -58,10 +58,10 @@ def attention_forward(
     structure = with_documents(structure, module, query, key, bias, kwargs)
     is_compiling = torch.compiler.is_compiling()
     arguments = structure.traced_arguments() if is_compiling else structure.arguments
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    q, k, v = query, key, value
     if is_packed := "cu_seqlens_q" in arguments:
         warn_of_other_layers(module, kwargs)
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        q, k, v = _as_tokens(q), _as_tokens(k), _as_tokens(v)
     request = Request(
         q,
         k,
@@ -69,7 +69,7 @@ def attention_forward(
         bias,
         s_aux,
         alibi_slopes,
-        qkv_format="thd" if is_packed else "bshd",
+        qkv_format="thd" if is_packed else "bhsd",
         softcap=softcap or None,
         softmax_scale=scaling,
         dropout_p=dropout,
@@ -85,8 +85,12 @@ def attention_forward(
     elif is_packed:
         out = attend(request, SCOPES).unflatten(0, (query.size(0), -1))
     else:
-        out = attend(request, SCOPES)
+        out = attend(request, SCOPES).transpose(1, 2)
     return out.contiguous(), None
+
+
+def _as_tokens(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1)
 
 
 def _with_query_sinks(out: Tensor, lse: Tensor, sinks: Tensor, batch_size: int) -> Tensor:
@@ -94,6 +98,8 @@ def _with_query_sinks(out: Tensor, lse: Tensor, sinks: Tensor, batch_size: int) 
     if out.dim() == 3:
         out = out.unflatten(0, (batch_size, -1))
         lse = lse.unflatten(1, (batch_size, -1)).transpose(0, 1)
+    else:
+        out = out.transpose(1, 2)
     if sinks.dim() != 4 or sinks.size(3) != 1:
         raise NotImplementedError(f"sinks has shape {tuple(sinks.shape)}; expected [b, h, s, 1]")
     return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype)

@@ -29,7 +29,9 @@ def fits_native_sdpa(request: Request) -> bool:
 
 def attend_natively(request: Request, batch_size: int) -> Tensor:
     """Return [b, s, h, d]. The mask is a tensor only where transformers' "sdpa" would make one."""
-    q, k, v = (x.reshape(batch_size, -1, *x.shape[-2:]).transpose(1, 2) for x in request[:3])
+    q, k, v = request[:3]
+    if request.qkv_format == "thd":
+        q, k, v = (x.unflatten(0, (batch_size, -1)).transpose(1, 2) for x in (q, k, v))
     queries, keys, is_causal = q.size(2), k.size(2), "causal" in request.attn_mask_type
     extras = request.attention_mask, request.window_size, request.seqlens_kv, request.cu_seqlens_q
     mask = None if request.bias is None else request.bias.to(as_autocast(q).dtype)
@@ -73,6 +75,6 @@ def _attend_to_each_window(request: Request, q: Tensor, k: Tensor, v: Tensor) ->
     offsets: Any = request.cu_seqlens_q
     cuts = [end for end in offsets.unique().tolist() if 0 < end < q.size(2)]
     options: Any = {"scale": request.softmax_scale, "enable_gqa": q.size(1) != k.size(1)}
-    windows: Any = zip(*(x.tensor_split(cuts, 2) for x in (q, k, v)), strict=True)
-    outs = [pytorchs_sdpa(*x, None, request.dropout_p, **options) for x in windows]
+    windows = zip(*(x.tensor_split(cuts, 2) for x in (q, k, v)), strict=True)
+    outs = [pytorchs_sdpa(x, y, z, None, request.dropout_p, **options) for x, y, z in windows]
     return torch.cat([out.transpose(1, 2) for out in outs], 1)

@@ -83,7 +83,7 @@ def test_plain_attention_stays_plain_in_compiled_blocks(mode, compiler, calls):
     compiler.blocks(ours)
     for extra in PLAIN:
         assert_as_eager(ours, eager, {"input_ids": batch()["input_ids"], **extra})
-    assert forms(calls) == {("bshd", False, None)}
+    assert forms(calls) == {("bhsd", False, None)}
     assert not compiler.mentions(*MASK_WORK)
     # With a cache, transformers' own code tells the layers apart.
     assert len(compiler.code) == (2 if mode == "cache" else 1)
@@ -95,7 +95,7 @@ def test_plain_attention_stays_plain_in_a_whole_graph(mode, compiler, calls):
     run = compiler.whole(ours)
     for extra in (PLAIN[0], PLAIN[3]):
         assert_as_eager(ours, eager, {"input_ids": batch()["input_ids"], **extra}, run)
-    assert forms(calls) == {("bshd", False, None)}
+    assert forms(calls) == {("bhsd", False, None)}
     assert not compiler.mentions("document_")
 
 
@@ -114,7 +114,7 @@ def test_a_graph_for_plain_positions_never_takes_packed_ones(compiler, calls):
     run = compiler.whole(ours)
     for rows in (((12,), (12,)), *PACKINGS[:2]):
         assert_documents_are_apart(ours, eager, packed_batch(rows), rows, run)
-    assert [call.params.qkv_format for call in calls] == ["bshd", "thd", "thd"]
+    assert [call.params.qkv_format for call in calls] == ["bhsd", "thd", "thd"]
     assert len(compiler.code) == 2
 
 
@@ -137,7 +137,7 @@ def test_other_models_in_compiled_blocks(name, compiler, calls):
     assert_as_eager(ours, eager, batch("none"))
     assert_as_eager(ours, eager, batch("right"))
     assert_documents_are_apart(ours, eager, packed_batch(spelling="all_ones"))
-    assert forms(calls) == {("bshd", False, None), ("bshd", True, None), ("thd", True, None)}
+    assert forms(calls) == {("bhsd", False, None), ("bhsd", True, None), ("thd", True, None)}
     assert not compiler.mentions(*MASK_WORK)
 
 
@@ -145,7 +145,7 @@ def test_a_model_within_a_larger_graph_needs_no_dense_mask(compiler, calls):
     ours, eager = llamas("checkpointed", num_hidden_layers=1)
     run = compiler.inlined(ours)
     assert_as_eager(ours, eager, {"input_ids": batch()["input_ids"]}, run)
-    assert forms(calls) == {("bshd", False, None)}
+    assert forms(calls) == {("bhsd", False, None)}
     calls.clear()
     inputs = packed_batch(spelling="all_ones")
     assert_documents_are_apart(ours, eager, inputs, run=run)
@@ -183,7 +183,7 @@ def test_lora_in_compiled_blocks(compiler, calls):
         models.append(peft.get_peft_model(model, config))
     compiler.blocks(models[0])
     assert_as_eager(*models, batch())
-    assert forms(calls) == {("bshd", False, None)}
+    assert forms(calls) == {("bhsd", False, None)}
 
 
 @pytest.mark.parametrize("way", ["hook", "patch"])
@@ -287,7 +287,7 @@ def test_the_switch_is_saved_spares_offsets_and_turns_back(tmp_path, compiler, c
     ours = hf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="attn_dispatch")
     run = compiler.inlined(ours)
     run(**packed_batch())
-    assert forms(calls) == {("bshd", False, None)}
+    assert forms(calls) == {("bhsd", False, None)}
     assert not compiler.mentions("document_")
     assert_documents_are_apart(ours, eager, packed_batch(spelling="offsets"))
     assert_documents_are_apart(set_position_packing(ours, True), eager, packed_batch(), run=run)
