@@ -30,7 +30,9 @@ def pack_towers(model: nn.Module, modules: list[nn.Module]) -> None:
     """Have those of a model's `modules` that can pack do so whenever they select our attention."""
     packers = [x for x in modules if hasattr(x, "config") and _can_pack(type(x))]  # type: ignore[arg-type]
     for module in packers:
-        if not reads_text(module.config):
+        # A tower may have a vocabulary too, of visual tokens. No layer for text has this parameter.
+        takes_offsets = "cu_seqlens" in inspect.signature(type(module).forward).parameters
+        if takes_offsets or not reads_text(module.config):
             _TOWERS.add(type(module.config).__name__)
             for source in (type(module).forward.__module__, "transformers.vision_utils"):
                 _wrap(source, _ASKS, _asking)

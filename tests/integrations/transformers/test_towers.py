@@ -10,8 +10,8 @@ import transformers as hf
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as windowed
 from transformers.models.qwen2_vl import modeling_qwen2_vl as whole_images
 
-import attn_dispatch.integrations.transformers  # noqa: F401
-from tests.support.helpers import targets
+from attn_dispatch.integrations.transformers import towers
+from tests.support.helpers import int32, targets
 from tests.support.small_models import assert_same
 
 GRID = torch.tensor([[1, 8, 6], [2, 4, 4]])
@@ -78,6 +78,14 @@ def test_compiled_blocks_read_no_length(graphs, calls):
     assert len(calls) == 4
     assert code
     assert not any(".max()" in x or "tolist" in x for x in code)
+
+
+def test_a_tower_with_a_vocabulary_ignores_the_texts_offsets(calls, monkeypatch):
+    monkeypatch.setattr(towers, "_TOWERS", set())
+    monkeypatch.setattr(whole_images.Qwen2VLVisionConfig, "vocab_size", 10, raising=False)
+    tower, inputs = tower_and_inputs("qwen2_vl")
+    assert_as_eager(tower, inputs | {"cu_seq_lens_q": int32([0, 3, 9])})
+    assert [call.params.batch_size for call in calls] == [3, 3]
 
 
 def test_copies_pack_too(calls):
