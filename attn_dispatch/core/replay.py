@@ -18,6 +18,8 @@ from attn_dispatch.core.torch_compat import private
 
 STREAM = object()
 """Among a step's arguments, it stands for the raw stream that is current in each replay."""
+_ALIGNMENT = 512
+"""PyTorch's allocator gives addresses that are multiples of this."""
 
 
 class Layout(NamedTuple):
@@ -68,8 +70,10 @@ class Replay:
         for view in _views_in(result):
             if _fills_its_buffer(view):  # The caller then gets a tensor that is no view.
                 view.buffer.layout = view.layout
+        self._scratch, self._offsets = _pooled(steps, result)
         last_uses = {view.buffer: at for at, x in enumerate(steps) for view in _views_in(x[1])}
         last_uses |= dict.fromkeys((view.buffer for view in _views_in(result)), len(steps))
+        last_uses[self._scratch] = len(steps)
         for at, step in enumerate(steps):
             self._add(step)
             if at < len(steps) - 1:  # It needs no more memory than the recorded run did.
@@ -120,9 +124,12 @@ class Replay:
         return self._hold(view.buffer, self._emit(_alias, whole, *where))
 
     def _address(self, view: View) -> int:
-        if view.buffer not in self._addresses:
-            self._addresses[view.buffer] = self._emit(Tensor.data_ptr, self._whole(view.buffer))
-        start, offset = self._addresses[view.buffer], view.offset * view.layout.dtype.itemsize
+        buffer, offset = view.buffer, view.offset * view.layout.dtype.itemsize
+        if buffer in self._offsets:
+            buffer, offset = self._scratch, offset + self._offsets[buffer]
+        if buffer not in self._addresses:
+            self._addresses[buffer] = self._emit(Tensor.data_ptr, self._whole(buffer))
+        start = self._addresses[buffer]
         return self._emit(add, start, self._constant(offset)) if offset else start
 
     def _whole(self, buffer: Buffer) -> int:
@@ -178,6 +185,18 @@ def _views_in(value: Any) -> Iterator[View]:
                 yield from _views_in(part)
 
 
+def _pooled(steps: list[Step], result: Any) -> tuple[Buffer, dict[Buffer, int]]:
+    """Return one allocation for all that are only used by address, and where each lies in it."""
+    as_tensors = (result, *(step.arguments for step in steps if not step.takes_addresses))
+    apart, offsets, end = {view.buffer for view in _views_in(as_tensors)}, {}, 0
+    for view in _views_in([step.arguments for step in steps if step.takes_addresses]):
+        if (buffer := view.buffer).is_allocated and buffer not in apart and buffer not in offsets:
+            offsets[buffer] = end
+            size = _span(buffer.layout) * buffer.layout.dtype.itemsize
+            end += -(-size // _ALIGNMENT) * _ALIGNMENT
+    return Buffer(Layout((end,), (1,), torch.uint8), is_allocated=True), offsets
+
+
 def _fills_its_buffer(view: View) -> bool:
     whole = view.buffer.layout
     is_as_large = prod(view.layout.shape) == prod(whole.shape) == _span(whole) == _span(view.layout)
@@ -187,4 +206,6 @@ def _fills_its_buffer(view: View) -> bool:
 def _span(layout: Layout) -> int:
     """Return the number of elements from a tensor's first in memory to its last."""
     shape, strides, _ = layout
+    if 0 in shape:
+        return 0
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

@@ -98,17 +98,17 @@ def test_inputs_that_share_a_storage_may_lie_elsewhere_in_it_or_part():
 
 def test_a_launch_gets_addresses():
     def run(inputs):
-        out, scratch = torch.empty(2, 4), torch.empty(8)
+        out, scratch, other = torch.empty(2, 4), torch.empty(8), torch.empty(3)
         note_launch(lambda *given: launches.append(given), (STREAM, Pair(inputs[0][1:], 1), out))
-        note_launch(lambda *given: launches.append(given), ((scratch, (scratch[2:], 7)),))
+        note_launch(lambda *given: launches.append(given), ((scratch, (scratch[2:], 7)), other))
         return out.T
 
     launches, recording, (x, y) = [], Recording(run), torch.ones(2, 4)
     recording([x])
     out = recording([y])
-    first, ((scratch, (within, size)),) = launches
+    first, ((scratch, (within, size)), other) = launches
     assert first == (None, (y[1:].data_ptr(), 1), out.data_ptr())
-    assert (within - scratch, size) == (8, 7)
+    assert (within - scratch, size, other - scratch) == (8, 7, 512)
     assert (out.stride(), out._base) == ((1, 4), None)
 
 

@@ -111,7 +111,7 @@ NAMES = {
     "cpu_flash_backward": Name(
         f"{_ATEN}_scaled_dot_product_flash_attention_for_cpu_backward.default", "flash_torch"
     ),
-    "cudnn_forward": Name(f"{_ATEN}_scaled_dot_product_cudnn_attention.default", "cudnn_torch"),
+    "cudnn_forward": Name("torch:_scaled_dot_product_cudnn_attention", "cudnn_torch"),
     "cudnn_backward": Name(
         f"{_ATEN}_scaled_dot_product_cudnn_attention_backward.default", "cudnn_torch"
     ),
