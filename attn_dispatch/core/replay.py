@@ -120,8 +120,11 @@ class Replay:
         whole = self._whole(view.buffer)
         if not view.offset and view.layout == view.buffer.layout:
             return whole
-        where = map(self._constant, (view.offset, *view.layout[:2]))
-        return self._hold(view.buffer, self._emit(_alias, whole, *where))
+        where = [*map(self._constant, view.layout[:2])]
+        if view.offset:
+            start = self._emit(Tensor.storage_offset, whole)
+            where.append(self._emit(add, start, self._constant(view.offset)))
+        return self._hold(view.buffer, self._emit(Tensor.as_strided, whole, *where))
 
     def _address(self, view: View) -> int:
         buffer, offset = view.buffer, view.offset * view.layout.dtype.itemsize
@@ -166,10 +169,6 @@ def _picker(places: Sequence[int]) -> Callable[..., Any]:
 
 def _pack(*parts: Any) -> tuple[Any, ...]:
     return parts
-
-
-def _alias(tensor: Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
 def _empty_on_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

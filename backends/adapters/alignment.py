@@ -4,6 +4,7 @@ from functools import cache
 
 from torch import Tensor
 
+from attn_dispatch.backends.adapters import dead_rows
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.layout import empty_rows
@@ -32,6 +33,12 @@ def aligned_qkv(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 def is_plain_call(call: Call) -> bool:
     """Tell whether the call is only dense q, k and v under a band."""
     return features_of(call) <= FEATURES
+
+
+def needs_no_adapter(call: Call) -> bool:
+    """Tell whether a kernel can take a plain call as it is, and writes every row of its results."""
+    is_readable = all(map(is_aligned, (call.q, call.k, call.v)))
+    return is_plain_call(call) and is_readable and not dead_rows.may_exist(call)
 
 
 def whole_vectors(size: int) -> int:

@@ -15,9 +15,10 @@ from attn_dispatch.backends.adapters.alignment import (
     aligned_qkv,
     equal_or_mla_head_dims,
     is_aligned,
-    is_plain_call,
+    needs_no_adapter,
 )
-from attn_dispatch.backends.contract import NO_LSE, Backend, Forward, Gradients, Passes
+from attn_dispatch.backends.adapters.torch_autograd import guarded, passes_around
+from attn_dispatch.backends.contract import Backend, Forward, Gradients, Passes
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import dense_strides
 from attn_dispatch.core.recording import as_step
@@ -28,14 +29,14 @@ _NO_DROPOUT = -0.0
 _SPARE_ELEMENTS = 8 * 127
 
 
-def forward(call: Call, needs_lse: bool = True) -> Forward:
+def forward(call: Call) -> Forward:
     dropout = call.params.attention_dropout
     q, k, v = (tensor.transpose(1, 2) for tensor in aligned_qkv(call))
-    options = None, needs_lse, dropout or _NO_DROPOUT, call.params.band.is_bounded
+    options = None, True, dropout or _NO_DROPOUT, call.params.band.is_bounded
     # A recording would see a rate of -0.0 as the default, which is 0.0.
     out, lse, *_, seed, offset, _ = as_step(cudnn_forward, q, k, v, *options, scale=call.scale)
     rng_state = torch.stack((seed, offset)) if dropout else None
-    return Forward(out.transpose(1, 2), lse.view(lse.shape[:3]) if needs_lse else NO_LSE, rng_state)
+    return Forward(out.transpose(1, 2), lse.view(lse.shape[:3]), rng_state)
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | None) -> Gradients:
@@ -67,8 +68,19 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, _grad_lse: Tensor | N
 
 
 def prepare(call: Call) -> Passes:
-    needs_lse = call.params.needs_lse or not is_plain_call(call)
-    return Passes(partial(forward, needs_lse=needs_lse), backward, is_replayable=True)
+    general = Passes(forward, backward, is_replayable=True)
+    if not needs_no_adapter(call):
+        return general
+    batch, row, head, last = dense_strides(call.q, call.v.size(3))
+    lay_out, scale = partial(_laid_out, (batch, head, row, last)), call.scale
+    options = None, call.params.is_training, _NO_DROPOUT, call.params.band.is_bounded
+
+    def attend(call: Call) -> Tensor:
+        heads_first = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
+        out = cudnn_forward(*heads_first, *options, scale=scale)[0]
+        return guarded(out, lay_out).transpose(1, 2)
+
+    return passes_around(attend, general, call)
 
 
 def _laid_out(strides: tuple[int, ...], tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from attn_dispatch.backends.adapters.alignment import (
     aligned,
     aligned_qkv,
     equal_or_mla_head_dims,
-    is_plain_call,
+    needs_no_adapter,
 )
 from attn_dispatch.backends.contract import NO_LSE, Backend, Forward, Gradients, Passes
 from attn_dispatch.backends.flash.shared_name import import_flash4
@@ -86,7 +86,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
 
 
 def prepare(call: Call) -> Passes:
-    needs_lse = call.params.needs_lse or not is_plain_call(call) or dead_rows.may_exist(call)
+    needs_lse = call.params.needs_lse or not needs_no_adapter(call)
     return Passes(partial(forward, needs_lse=needs_lse), backward, is_replayable=True)
 
 

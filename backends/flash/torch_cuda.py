@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.adapters.alignment import aligned_qkv
+from attn_dispatch.backends.adapters.alignment import aligned_qkv, needs_no_adapter
+from attn_dispatch.backends.adapters.torch_autograd import guarded, passes_around
 from attn_dispatch.backends.contract import Forward, Gradients, Passes
 from attn_dispatch.backends.flash import varlen
 from attn_dispatch.core.call import Call
@@ -35,8 +36,15 @@ def backward(call: Call, saved: Forward, grad_out: Tensor) -> Gradients:
     return varlen.backward_result(call, *grads)
 
 
-def prepare(general: Passes, _call: Call) -> Passes:
-    return general._replace(is_replayable=True)
+def prepare(general: Passes, call: Call) -> Passes:
+    general, options, scale = general._replace(is_replayable=True), _plain_options(call), call.scale
+    if not (options and needs_no_adapter(call)):
+        return general
+
+    def attend(call: Call) -> Tensor:
+        return guarded(flash_forward(call.q, call.k, call.v, *options, scale=scale)[0])
+
+    return passes_around(attend, general, call)
 
 
 def _plain_options(call: Call) -> tuple[Any, ...] | None:

@@ -23,7 +23,9 @@ def results_on(backend, arguments):
     if arguments["k"].element_size() == 1 or 1 in arguments["q"].shape:
         return attention(**arguments), *attention(**arguments, return_lse=True)
     trained = {name: arguments[name].detach().requires_grad_() for name in names}
-    out = attention(**arguments | trained)
+    # Under these hooks, a plain call does not go to PyTorch's own derivative.
+    with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+        out = attention(**arguments | trained)
     return attention(**arguments), out, *torch.autograd.grad(out, [*trained.values()], out.sin())
 
 

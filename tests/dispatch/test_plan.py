@@ -126,7 +126,7 @@ def test_a_plain_call_goes_straight_to_the_kernel(
     backend, device, qkv_format, mask_type, monkeypatch
 ):
     """It is replayed, or else needs neither the general forward pass nor our autograd function."""
-    if is_pytorchs_own := device == "cpu" or backend == "sdpa_torch":
+    if is_pytorchs_own := backend.endswith("_torch"):
         module = f"attn_dispatch.backends.{backend.removesuffix('_torch')}.{backend}"
         monkeypatch.setattr(f"{module}.forward", None)
         monkeypatch.setattr(autograd, "_Attention", None)
