@@ -112,14 +112,17 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
 
 @outside_graphs
 def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
-    if caller is None:
-        plan, inputs = plan_for(request)
+    if caller is None or caller.has_no_scope():
+        plan, inputs = plan_for(request, caller)
     else:
         with caller.recall():
             plan, inputs = plan_for(request, caller)
     if plan.form.params.attention_dropout:
         inputs = with_seed(inputs, draw_seed(request.q.device))
-    return requested_results(request, *plan.run(inputs))
+    results = plan.run(inputs)
+    if request.return_lse or request.return_max_logit:
+        return requested_results(request, *results)
+    return results[0]
 
 
 def requested_results(request: Request, out: Tensor, lse: Tensor, max_logit: Any) -> Any:

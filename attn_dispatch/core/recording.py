@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attn_dispatch.core import log
 from attn_dispatch.core.plan_cache import lookup, store
-from attn_dispatch.core.replay import Buffer, Layout, Replay, Step, View
+from attn_dispatch.core.replay import Buffer, Layout, Step, View, replay_of
 from attn_dispatch.core.signature import signature_of
 from attn_dispatch.core.torch_compat.modes import set_aside, watching
 
@@ -45,7 +45,7 @@ class Recording:
         self._function = function
         self._replay: Callable[[Inputs], Any] = self._record
 
-    def __call__(self, inputs: Inputs) -> Any:
+    def run(self, inputs: Inputs) -> Any:
         # A recording around this one needs to see the steps.
         return (self._replay if _thread.recorder is None else self._function)(inputs)
 
@@ -70,7 +70,8 @@ def run_or_replay(kind: Hashable, inputs: Inputs, run: Callable[..., R]) -> R:
     if _thread.recorder is not None or (signature := signature_of(inputs)) is None:
         return run(*inputs)
     key = kind, signature
-    return (lookup(key) or store(key, Recording(lambda given: run(*given)), inputs[0]))(inputs)
+    recording = lookup(key) or store(key, Recording(lambda given: run(*given)), inputs[0])
+    return recording.run(inputs)
 
 
 def as_step(function: Callable[..., R], *arguments: Any, **named: Any) -> R:
@@ -148,10 +149,10 @@ class _Recorder:
         made = [(at, self._new_buffer(x)) for at, x in _tensors_in(result) if id(x) not in given]
         self.steps.append(Step(function, views, takes_addresses=False, results=made))
 
-    def replay_of(self, result: Any) -> Replay | None:
+    def replay_of(self, result: Any) -> Callable[[Inputs], Any] | None:
         views = self.as_views(result)
         if self._obstacle is None:
-            return Replay(self._inputs, self.steps, views, self._device)
+            return replay_of(self._inputs, self.steps, views, self._device)
         if log.shows(logging.DEBUG):
             log.write(f"a pass is not replayed: {self._obstacle}", logging.DEBUG)
         return None

@@ -1,14 +1,25 @@
 """Running the steps of a recorded pass again, on other tensors and without the Python behind them.
 
-A replay is a flat list of instructions over one list of values. Each instruction picks its
-arguments from that list, calls one function, and puts the result back.
+A replay is a function of straight-line code, which is written here from the steps:
+
+    def replay(inputs, c0, c1, c2, c3, c4, c5, c6):
+        [t0, t1] = inputs
+        stream = c0(c1)
+        t2 = c2(c3, c4, c5)
+        t3 = t1.data_ptr()
+        t4 = t2.data_ptr()
+        c6(stream, t3, t4)
+        return t2
+
+Its constants are default arguments, so passes that differ only in their sizes share one code.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache
+from itertools import count
 from math import prod
-from operator import add, getitem, itemgetter
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,121 +65,120 @@ class Step(NamedTuple):
     """Each tensor that it returned, after the indices that lead to it in the result."""
 
 
-class Replay:
+def replay_of(
+    inputs: Sequence[Buffer | None], steps: list[Step], result: Any, device: torch.device
+) -> Callable[[Sequence[Tensor | None]], Any]:
+    """Return a function that takes new inputs, runs the steps on them, and returns the result."""
+    for view in _views_in(result):
+        if _fills_its_buffer(view):  # The caller then gets a tensor that is no view.
+            view.buffer.layout = view.layout
+    writer = _Writer(inputs, device, *_pooled(steps, result))
+    last_uses = {view.buffer: at for at, x in enumerate(steps) for view in _views_in(x.arguments)}
+    last_uses |= dict.fromkeys((view.buffer for view in _views_in(result)), len(steps))
+    last_uses[writer.scratch] = len(steps)
+    for at, step in enumerate(steps):
+        writer.call(step)
+        if at < len(steps) - 1:  # It needs no more memory than the recorded run did.
+            writer.free([x for x in writer.tensors if last_uses.get(x, at) <= at])
+    writer.lines.append(f"return {writer.expression(result, as_address=False)}")
+    code = _compiled(tuple(writer.lines), len(writer.constants))
+    return FunctionType(code, globals(), argdefs=tuple(writer.constants))
+
+
+class _Writer:
+    """The lines of a replay so far, and the names that they have given to values."""
+
     def __init__(
-        self, inputs: Sequence[Buffer | None], steps: list[Step], result: Any, device: torch.device
+        self,
+        inputs: Sequence[Buffer | None],
+        device: torch.device,
+        scratch: Buffer,
+        offsets: dict[Buffer, int],
     ) -> None:
-        self._gpu = device.index if device.type == "cuda" else None
-        self._allocate = private.empty_on_current_gpu if device.type == "cuda" else _empty_on_cpu
-        self._values: list[Any] = [None] * (1 + len(inputs))
-        self._inputs = slice(1, 1 + len(inputs))
-        self._program: list[tuple[int, Callable[..., Any], Callable[..., Any]]] = []
-        self._tensors = {buffer: at for at, buffer in enumerate(inputs, 1) if buffer is not None}
-        self._addresses: dict[Buffer, int] = {}
-        self._holders: dict[Buffer, list[int]] = {}
+        self.scratch, self._offsets = scratch, offsets
+        self.constants: list[Any] = []
+        self.tensors = {x: f"t{at}" for at, x in enumerate(inputs) if x is not None}
+        self._addresses: dict[Buffer, str] = {}
+        self._numbers = count(len(inputs))
+        names = ("_" if x is None else self.tensors[x] for x in inputs)
+        self.lines = [f"[{', '.join(names)}] = inputs"]
+        if device.type == "cuda":
+            self._allocate = private.empty_on_current_gpu
+            self.lines.append(f"stream = {self._applied(private.raw_stream, device.index)}")
+        else:
+            self._allocate = _empty_on_cpu
+            self.lines.append("stream = None")
 
-        for view in _views_in(result):
-            if _fills_its_buffer(view):  # The caller then gets a tensor that is no view.
-                view.buffer.layout = view.layout
-        self._scratch, self._offsets = _pooled(steps, result)
-        last_uses = {view.buffer: at for at, x in enumerate(steps) for view in _views_in(x[1])}
-        last_uses |= dict.fromkeys((view.buffer for view in _views_in(result)), len(steps))
-        last_uses[self._scratch] = len(steps)
-        for at, step in enumerate(steps):
-            self._add(step)
-            if at < len(steps) - 1:  # It needs no more memory than the recorded run did.
-                self._free([x for x in self._holders if last_uses.get(x, at) <= at])
-        self._result = self._place(result, as_address=False)
-
-    def __call__(self, inputs: Sequence[Tensor | None]) -> Any:
-        values = self._values.copy()
-        values[self._inputs] = inputs
-        if self._gpu is not None:
-            values[0] = private.raw_stream(self._gpu)
-        for target, function, pick in self._program:
-            values[target] = function(*pick(values))
-        return values[self._result]
-
-    def _add(self, step: Step) -> None:
-        sources = [self._place(x, step.takes_addresses) for x in step.arguments]
-        whole = self._emit(step.function, *sources)
+    def call(self, step: Step) -> None:
+        arguments = [self.expression(x, step.takes_addresses) for x in step.arguments]
+        call = f"{self._constant(step.function)}({', '.join(arguments)})"
+        if not step.results:
+            self.lines.append(call)
+            return
+        whole = self._assign(call)
         for path, buffer in step.results:
-            at = whole
-            for index in path:
-                at = self._hold(buffer, self._emit(getitem, at, self._constant(index)))
-            self._tensors[buffer] = self._hold(buffer, at)
-        # A tuple of results, or the result of an op in place, would keep its tensors alive.
-        if not step.takes_addresses and whole not in self._tensors.values():
-            self._program.append((whole, _nothing, _picker(())))
+            self.tensors[buffer] = self._assign(whole + "".join(f"[{x}]" for x in path))
+        self.lines.append(f"del {whole}")  # It would keep all of its tensors alive.
 
-    def _place(self, value: Any, as_address: bool) -> int:
-        """Return where a replay finds the value, after adding the instructions that make it."""
+    def free(self, buffers: list[Buffer]) -> None:
+        self.lines += [f"del {self.tensors.pop(buffer)}" for buffer in buffers]
+
+    def expression(self, value: Any, as_address: bool) -> str:
+        """Return the code for a value, after adding any lines that it needs."""
         if isinstance(value, View):
             return self._address(value) if as_address else self._tensor(value)
         if value is STREAM:
-            return 0
-        if not isinstance(value, (tuple, list)) or not (views := list(_views_in(value))):
+            return "stream"
+        if not isinstance(value, (tuple, list)) or next(_views_in(value), None) is None:
             return self._constant(value)
-        parts = [self._place(part, as_address) for part in value]
-        is_named = hasattr(value, "_fields") and not as_address
-        at = self._emit(type(value) if is_named else _pack, *parts)
-        for view in () if as_address else views:
-            self._hold(view.buffer, at)
-        return at
+        parts = f"({', '.join([self.expression(part, as_address) for part in value])},)"
+        if as_address or not hasattr(value, "_fields"):
+            return parts
+        return f"{self._constant(tuple.__new__)}({self._constant(type(value))}, {parts})"
 
-    def _tensor(self, view: View) -> int:
+    def _tensor(self, view: View) -> str:
         whole = self._whole(view.buffer)
         if not view.offset and view.layout == view.buffer.layout:
             return whole
         where = [*map(self._constant, view.layout[:2])]
         if view.offset:
-            start = self._emit(Tensor.storage_offset, whole)
-            where.append(self._emit(add, start, self._constant(view.offset)))
-        return self._hold(view.buffer, self._emit(Tensor.as_strided, whole, *where))
+            where.append(f"{whole}.storage_offset() + {self._constant(view.offset)}")
+        return f"{whole}.as_strided({', '.join(where)})"
 
-    def _address(self, view: View) -> int:
+    def _address(self, view: View) -> str:
         buffer, offset = view.buffer, view.offset * view.layout.dtype.itemsize
         if buffer in self._offsets:
-            buffer, offset = self._scratch, offset + self._offsets[buffer]
+            buffer, offset = self.scratch, offset + self._offsets[buffer]
         if buffer not in self._addresses:
-            self._addresses[buffer] = self._emit(Tensor.data_ptr, self._whole(buffer))
+            self._addresses[buffer] = self._assign(f"{self._whole(buffer)}.data_ptr()")
         start = self._addresses[buffer]
-        return self._emit(add, start, self._constant(offset)) if offset else start
+        return f"{start} + {self._constant(offset)}" if offset else start
 
-    def _whole(self, buffer: Buffer) -> int:
-        if buffer not in self._tensors:
-            at = self._emit(partial(self._allocate, *buffer.layout))
-            self._tensors[buffer] = self._hold(buffer, at)
-        return self._tensors[buffer]
+    def _whole(self, buffer: Buffer) -> str:
+        if buffer not in self.tensors:
+            self.tensors[buffer] = self._assign(self._applied(self._allocate, *buffer.layout))
+        return self.tensors[buffer]
 
-    def _hold(self, buffer: Buffer, at: int) -> int:
-        self._holders.setdefault(buffer, []).append(at)
-        return at
+    def _applied(self, function: Callable[..., Any], *arguments: Any) -> str:
+        return f"{self._constant(function)}({', '.join(map(self._constant, arguments))})"
 
-    def _free(self, buffers: list[Buffer]) -> None:
-        places = {at for buffer in buffers for at in self._holders.pop(buffer)}
-        self._program += [(at, _nothing, _picker(())) for at in places]
+    def _assign(self, expression: str) -> str:
+        name = f"t{next(self._numbers)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
 
-    def _constant(self, value: Any) -> int:
-        self._values.append(value)
-        return len(self._values) - 1
-
-    def _emit(self, function: Callable[..., Any], *sources: int) -> int:
-        self._program.append((target := self._constant(None), function, _picker(sources)))
-        return target
+    def _constant(self, value: Any) -> str:
+        if value is None:
+            return "None"
+        self.constants.append(value)
+        return f"c{len(self.constants) - 1}"
 
 
-_nothing: Any = type(None)
-
-
-def _picker(places: Sequence[int]) -> Callable[..., Any]:
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-
-
-def _pack(*parts: Any) -> tuple[Any, ...]:
-    return parts
+@lru_cache(maxsize=1024)
+def _compiled(lines: tuple[str, ...], constants: int) -> CodeType:
+    header = f"def replay(inputs, {', '.join(f'c{at}' for at in range(constants))}):"
+    module = compile("\n    ".join((header, *lines)), "<attn_dispatch replay>", "exec")
+    return next(x for x in module.co_consts if isinstance(x, CodeType))
 
 
 def _empty_on_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -97,12 +97,14 @@ ARGUMENTS: dict[str, Argument] = arguments_of(Request)
 DIFFERENTIABLE = tuple(name for name, argument in ARGUMENTS.items() if argument.differentiable)
 """A backward pass returns their gradients in this order."""
 AUTOCAST = tuple(name for name, argument in ARGUMENTS.items() if argument.autocast)
+_POSITIONS = {name: at for at, name in enumerate(Request._fields)}
 
 
 def amended(request: Request, **changes: Any) -> Request:
     """Replace fields. In torch 2.11, Dynamo loses the result of `_replace` at a graph break."""
-    fields = zip(Request._fields, request, strict=True)
-    values: list[Any] = [changes.get(name, value) for name, value in fields]
+    values: list[Any] = list(request)
+    for name, value in changes.items():
+        values[_POSITIONS[name]] = value
     return Request(*values)
 
 

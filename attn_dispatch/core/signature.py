@@ -11,6 +11,9 @@ _SCALAR_TYPES = {bool, int, float, str}
 _TENSOR_TYPES = {Tensor, nn.Parameter}
 _ALIGNMENT = 16
 """Kernels are compiled differently for an address that is a multiple of this."""
+_LARGEST_STORAGE = 2**42
+_MOST_VALUES = 256
+"""The bound ends the walk through a list that holds itself."""
 
 
 def signature_of(arguments: Iterable[Any]) -> Hashable | None:
@@ -23,37 +26,31 @@ def signature_of(arguments: Iterable[Any]) -> Hashable | None:
     memory of a CPU or GPU.
     """
     parts: list[Any] = []
+    addresses, values, trains = [], list(arguments), torch.is_grad_enabled()
     try:
-        return tuple(parts) if _extend(parts, arguments, [], torch.is_grad_enabled()) else None
+        for position, x in enumerate(values):
+            if x is None:
+                continue
+            kind = type(x)
+            if kind in _TENSOR_TYPES:
+                if not (x.is_cuda or x.is_cpu) or x.is_neg():
+                    return None
+                addresses.append(address := x.data_ptr())
+                if address < _LARGEST_STORAGE and address == x.storage_offset() * x.itemsize:
+                    return None  # It has no storage.
+                parts += (
+                    position, x.shape, x.stride(), x.dtype, x.get_device(),
+                    address % _ALIGNMENT, addresses.index(address), trains and x.requires_grad,
+                )  # fmt: skip
+            elif kind in _SCALAR_TYPES:
+                parts += position, kind, x
+            elif (kind is tuple or kind is list) and len(values) < _MOST_VALUES:
+                parts += position, kind, len(x)
+                values += x  # The loop reaches its items last.
+            elif isinstance(x, Real):  # such as NumPy's scalars, which are slower to recognize
+                parts += position, kind, x
+            else:
+                return None
     except RuntimeError:  # a nested tensor has no shape, and a sparse one no address
         return None
-
-
-def _extend(parts: list[Any], arguments: Iterable[Any], addresses: list[int], trains: bool) -> bool:
-    """Add the arguments to `parts`, and return False at the first that has no signature."""
-    for position, x in enumerate(arguments):
-        if x is None:
-            continue
-        kind = type(x)
-        if kind in _TENSOR_TYPES:
-            if not (x.is_cuda or x.is_cpu) or x.is_neg():
-                return False
-            addresses.append(address := x.data_ptr())
-            if address == x.storage_offset() * x.itemsize:  # it has no storage
-                return False
-            parts += (
-                position, x.shape, x.stride(), x.dtype, x.get_device(),
-                address % _ALIGNMENT, addresses.index(address), trains and x.requires_grad,
-            )  # fmt: skip
-        elif kind in _SCALAR_TYPES:
-            parts += position, kind, x
-        elif kind is tuple or kind is list:
-            parts += position, kind, len(x)
-            if not _extend(parts, x, addresses, trains):
-                return False
-            parts.append(None)
-        elif isinstance(x, Real):  # such as NumPy's scalars, which are slower to recognize
-            parts += position, kind, x
-        else:
-            return False
-    return True
+    return tuple(parts)

@@ -37,7 +37,7 @@ class HasPasses(Protocol):
 def run(plan: HasPasses, inputs: Inputs) -> Results:
     """Run the forward pass, and if anything is trained, let autograd run the backward pass."""
     if plan.form.params.is_training:
-        return _Attention.apply(*inputs[:_TRAINABLE], plan, inputs)
+        return _apply(*inputs[:_TRAINABLE], plan, inputs)
     result = plan.forward(inputs)
     return result.out, result.lse, result.max_logit
 
@@ -78,6 +78,10 @@ class _Attention(torch.autograd.Function):
         return out, lse if plan.form.params.return_lse else None, max_logit
 
     backward = staticmethod(differentiate)
+
+
+_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+"""Older versions of PyTorch wrap this in Python for `torch.func`, which `normalize` refuses."""
 
 
 def _eager_backward(

@@ -27,6 +27,7 @@ class _Source(NamedTuple):
 
 class Binding(NamedTuple):
     sources: tuple[_Source, ...]
+    makes_views: bool
 
     def bind(self, request: Request) -> Inputs:
         """Return the inputs of a request that has the signature of the earlier one."""
@@ -44,10 +45,6 @@ class Binding(NamedTuple):
             for field in fields:
                 values[field] = tensor
         return values
-
-    @property
-    def makes_views(self) -> bool:
-        return any(source.view for source in self.sources)
 
 
 def binding_of(call: Call, request: Request) -> Binding | None:
@@ -68,7 +65,7 @@ def binding_of(call: Call, request: Request) -> Binding | None:
         origin = max(origins, key=lambda place: _reach(given[place]))  # It covers all the others.
         view = None if tensor is given[origin] else (tensor.shape, tensor.stride())
         sources.setdefault(id(tensor), _Source(*origin, view, [])).fields.append(field)
-    return Binding(tuple(sources.values()))
+    return Binding(tuple(sources.values()), any(x.view for x in sources.values()))
 
 
 def _tensors_in(request: Request) -> dict[tuple[int, int | None], Tensor]:

@@ -23,20 +23,23 @@ def normalize(request: Request) -> Request:
         check_tensor("q", q)
         check_tensor("k", k)
         check_tensor("v", v)
-    _refuse_other_derivatives(request)
-    if (dtype := autocast_dtype(q)) is not None:
-        request = _cast(request, dtype)
-    return request if request.softmax_scale is None else _with_positive_scale(request)
-
-
-def _refuse_other_derivatives(request: Request) -> None:
-    """Refuse what a kernel would drop silently, such as a tangent."""
     if private.is_in_func_transform():
         raise NotImplementedError("attn_dispatch.attention does not support torch.func transforms")
     if may_have_tangents():
-        tensors = (value for value in request if isinstance(value, Tensor))
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise NotImplementedError("attn_dispatch.attention has no forward-mode derivatives")
+        _refuse_tangents(request)
+    if (dtype := autocast_dtype(q)) is not None:
+        request = _cast(request, dtype)
+    scale = request.softmax_scale
+    if scale is None or (type(scale) is float and SMALLEST_FACTOR <= scale <= 1):
+        return request
+    return _with_positive_scale(request)
+
+
+def _refuse_tangents(request: Request) -> None:
+    """Refuse forward-mode derivatives, which a kernel would drop silently."""
+    tensors = (value for value in request if isinstance(value, Tensor))
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError("attn_dispatch.attention has no forward-mode derivatives")
 
 
 def _cast(request: Request, dtype: torch.dtype) -> Request:

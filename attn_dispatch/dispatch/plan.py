@@ -16,9 +16,10 @@ from attn_dispatch.dispatch.describe import describe
 from attn_dispatch.dispatch.form import Form, Inputs
 from attn_dispatch.dispatch.passes import with_lse
 from attn_dispatch.dispatch.prepared import Prepared, device_state
-from attn_dispatch.dispatch.select import announce, is_provisional, select
+from attn_dispatch.dispatch.select import is_provisional, select
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import CALLS_UNTIL_STEADY, seqlens_vary
+from attn_dispatch.selection.reporting import announce
 from attn_dispatch.selection.scope import ScopeMemory, may_be_recomputed, scoped_names
 from attn_dispatch.selection.settings import Settings, current_settings
 

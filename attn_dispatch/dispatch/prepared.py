@@ -29,10 +29,10 @@ _AFTER_INPUTS = 5
 class Prepared:
     """It runs the named backends on inputs of one signature, and holds no tensor."""
 
-    __slots__ = ("_backends", "_backward_passes", "_differentiable", "_forward_pass", "form")
+    __slots__ = ("_backward_passes", "_differentiable", "_forward_pass", "backends", "form")
 
     def __init__(self, form: Form, forward_backend: str, backward_backend: str) -> None:
-        self.form, self._backends = form, (forward_backend, backward_backend)
+        self.form, self.backends = form, (forward_backend, backward_backend)
         self._forward_pass: _Pass | None = None
         self._backward_passes: dict[Hashable, _Pass] = {}
         self._differentiable: Callable[[Call], Tensor] | None = None
@@ -69,7 +69,7 @@ class Prepared:
         return run(tensors)
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
-        (name, backward_name), params = self._backends, self.form.params
+        (name, backward_name), params = self.backends, self.form.params
         passes = prepare(name, self.form.call_of(inputs))
         gives_only_output = not (params.return_lse or params.return_max_logit)
         if params.is_training and backward_name == name and gives_only_output:
@@ -81,13 +81,13 @@ class Prepared:
     def _prepare_backward(
         self, tensors: Inputs, has_more_keys: bool, is_kept: bool = True
     ) -> _Pass:
-        passes = prepare(self._backends[1], self.form.call_of(tensors[:-_AFTER_INPUTS]))
+        passes = prepare(self.backends[1], self.form.call_of(tensors[:-_AFTER_INPUTS]))
         run = partial(_backward, self.form, passes.backward, has_more_keys)
         return _recorded(run, passes, is_kept)
 
 
 def _recorded(run: _Pass, passes: Passes, is_kept: bool) -> _Pass:
-    return Recording(run) if passes.is_replayable and is_kept else run
+    return Recording(run).run if passes.is_replayable and is_kept else run
 
 
 def _backward(

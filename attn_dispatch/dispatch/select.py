@@ -6,7 +6,7 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.tracing import is_captured
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.reporting import note_decision, warn_if_slow
+from attn_dispatch.selection.reporting import announce, warn_if_slow
 from attn_dispatch.selection.scope import ScopeMemory
 from attn_dispatch.selection.selector import decide, force_of
 from attn_dispatch.selection.settings import Settings
@@ -26,13 +26,6 @@ def select(
     if call.q.is_cuda:
         warn_if_slow(decision, call.params)
     return decision
-
-
-def announce(decision: Decision, caller: ScopeMemory | None) -> None:
-    """Make it the `last_decision` of this thread, and of the module that called."""
-    note_decision(decision)
-    if caller is not None:
-        caller.decision = decision
 
 
 def is_provisional(call: Call, settings: Settings) -> bool:

@@ -10,7 +10,7 @@ from attn_dispatch.core.torch_compat.dynamo import at_trace_time
 from attn_dispatch.selection import matrix
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.reporting import note_decision
+from attn_dispatch.selection.reporting import announce
 from attn_dispatch.selection.scope import scoped_names
 from attn_dispatch.selection.settings import current_settings
 
@@ -33,7 +33,7 @@ def _decide(device: str) -> bool:
     decision = _decision_on(Platform.current(device))
     if decision is None or current_settings().forced:
         return False
-    note_decision(decision)
+    announce(decision, None)
     return True
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -56,12 +56,15 @@ def forward(request: Request, context: Context) -> Results:
     """Run the forward pass of the request's plan, and leave that plan for the backward op."""
     for watcher in thread.watchers:
         watcher.on_op()
-    trained, caller = Trained(*context.trained), ScopeMemory.of(context.caller)
-    with _scope(context, caller):
+    trained, caller = tuple.__new__(Trained, context.trained), ScopeMemory.of(context.caller)
+    if not context.scope and caller is not None and caller.has_no_scope():
         plan, inputs = plan_for(request, caller, trained)
+    else:
+        with _scope(context, caller):
+            plan, inputs = plan_for(request, caller, trained)
     out, lse, rng_state, max_logit, _, _ = plan.forward(_for_op(inputs, context))
 
-    name = cast(str, plan.decision.backend)
+    name = plan.backends[0]
     is_noted = rng_state is not None and (rng_state.is_cpu or name not in registry.BUILT_IN)
     setattr(lse.untyped_storage(), _NOTE, _Note(trained, plan, rng_state if is_noted else None))
     packed = None if context.seed is None else _packed_state(name, context.seed, rng_state)
@@ -70,15 +73,16 @@ def forward(request: Request, context: Context) -> Results:
 
 def backward(given: Sequence[Any], request: Request, context: Context) -> Results:
     """Run the backward pass of the forward op's plan, or decide anew if that cannot be found."""
-    grad_out, grad_lse, out, lse, rng_state = given
+    grad_out, grad_lse, out, lse, packed = given
     note = getattr(lse.untyped_storage(), _NOTE, None)
-    rng_state = None if context.seed is None else rng_state
-    plan, inputs = _backward_plan(request, context, note, rng_state)
-    name = cast(str, plan.decision.backward_backend)
-    saved = Forward(out, lse, None if rng_state is None else _unpacked_state(name, rng_state, note))
-    dq, dk, dv, *extras, _ = plan.backward(inputs, saved, grad_out, grad_lse)
-    pairs = zip(extras, schema.trained_extras(request, context), strict=True)
-    return dq, dk, dv, *(
+    packed = None if context.seed is None else packed
+    plan, inputs = _backward_plan(request, context, note, packed)
+    rng_state = None if packed is None else _unpacked_state(plan.backends[1], packed, note)
+    grads = plan.backward(inputs, Forward(out, lse, rng_state), grad_out, grad_lse)
+    if grads.bias is None and grads.sinks is None:
+        return grads[:-1]
+    pairs = zip((grads.bias, grads.sinks), schema.trained_extras(request, context), strict=True)
+    return *grads[:3], *(
         None if x is None or grad is None else grad.reshape(x.shape).contiguous()
         for grad, x in pairs
     )  # fmt: skip
@@ -87,7 +91,7 @@ def backward(given: Sequence[Any], request: Request, context: Context) -> Result
 def _backward_plan(
     request: Request, context: Context, note: _Note | None, rng_state: Tensor | None
 ) -> tuple[Plan, Inputs]:
-    trained = Trained(*context.trained)
+    trained = tuple.__new__(Trained, context.trained)
     plan = note.plan if note and note.trained == trained else None
     plan = plan if plan and plan.decision.backward_backend else None
     # Views would take the layouts of the forward pass for granted, which offloading can change.

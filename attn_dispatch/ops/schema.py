@@ -42,7 +42,8 @@ class Context(NamedTuple):
 
 
 _TYPES = {name: x.schema_type for name, x in (ARGUMENTS | arguments_of(Context)).items()}
-_RELEASED = Request._fields[: Request._fields.index("backend") + 1]
+_RELEASED_COUNT = Request._fields.index("backend") + 1
+_RELEASED = Request._fields[:_RELEASED_COUNT]
 DEFAULTS = {name: Request._field_defaults[name] for name in ARGUMENTS if name not in _RELEASED}
 
 NAMES = (*_RELEASED, *Context._fields, *DEFAULTS)
@@ -69,13 +70,13 @@ _request_in, _context_in = (itemgetter(*map(NAMES.index, x._fields)) for x in (R
 
 def pack(request: Request, context: Context) -> list[Any]:
     """Return the forward op's arguments. The request must hold at most one mask."""
-    given = dict(zip(Request._fields + Context._fields, (*request, *context), strict=True))
-    return [given[name] for name in NAMES]
+    return [*request[:_RELEASED_COUNT], *context, *request[_RELEASED_COUNT:]]
 
 
 def unpack(arguments: tuple[Any, ...]) -> tuple[Request, Context]:
     arguments += _IN_ORDER[len(arguments) :]  # PyTorch drops defaults from the end.
-    request, context = Request._make(_request_in(arguments)), Context._make(_context_in(arguments))
+    request = tuple.__new__(Request, _request_in(arguments))
+    context = tuple.__new__(Context, _context_in(arguments))
     if context.query_mask is not None:
         pair: Any = context.query_mask, request.attention_mask
         request = request._replace(attention_mask=pair)

@@ -17,6 +17,9 @@ from attn_dispatch.ops import library
 from attn_dispatch.ops.schema import Context, pack
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
 
+_OPTIONAL = frozenset(name for name, x in ARGUMENTS.items() if x.schema_type.endswith("?"))
+_CHECKED_AS_ROWS = frozenset(("q", "k", "v", "qkv_format", "attn_mask_type"))
+
 
 def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
     """Call the forward op, and return the output, the LSE and the largest logits."""
@@ -73,12 +76,12 @@ def _attention_for_jit(held: list[Tensor], names: str, options: str) -> tuple[Te
 
 def _with_one_mask(request: Request) -> tuple[Request, Tensor | None]:
     """Take the queries' mask out of a pair."""
-    mask, query_mask = request.attention_mask, None
-    if mask is not None:
-        tensors.check_masks(mask, request.q.device)
-        if not isinstance(mask, Tensor):
-            query_mask, mask = mask
-    return amended(request, attention_mask=mask), query_mask
+    if (mask := request.attention_mask) is None:
+        return request, None
+    tensors.check_masks(mask, request.q.device)
+    if isinstance(mask, Tensor):
+        return request, None
+    return amended(request, attention_mask=mask[1]), mask[0]
 
 
 def _typed(request: Request) -> Request:
@@ -86,10 +89,11 @@ def _typed(request: Request) -> Request:
     q, values = request.q, []
     tensors.as_rows(q, request.k, request.v, request.qkv_format, request.page_table is not None)
     resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
-    for (name, argument), value in zip(ARGUMENTS.items(), request, strict=True):
-        if value is None and argument.schema_type.endswith("?"):
+    for name, value in zip(request._fields, request, strict=True):
+        # Dynamo checks every entry of the table that this reads again, on each compiled call.
+        if (value is None and name in _OPTIONAL) or name in _CHECKED_AS_ROWS:
             pass
-        elif argument.convert is not None:
+        elif (argument := ARGUMENTS[name]).convert is not None:
             value = argument.convert(name, value)
         elif argument.is_tensor:
             tensor: Any = value

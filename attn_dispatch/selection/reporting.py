@@ -8,6 +8,7 @@ from attn_dispatch.core import log
 from attn_dispatch.core.errors import SlowPathWarning
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection.decision import Decision
+from attn_dispatch.selection.scope import ScopeMemory
 from attn_dispatch.selection.traits import FEATURES, Traits, traits_of
 
 _LARGE_FLOPS = 2**30
@@ -19,8 +20,11 @@ def latest_decision() -> Decision | None:
     return getattr(_thread, "decision", None)
 
 
-def note_decision(decision: Decision) -> None:
+def announce(decision: Decision, caller: ScopeMemory | None) -> None:
+    """Make it the `last_decision` of this thread, and of the module that called."""
     _thread.decision = decision
+    if caller is not None:
+        caller.decision = decision
 
 
 def log_decision(decision: Decision, traits: Traits) -> None:

@@ -24,6 +24,7 @@ from attn_dispatch.selection.names import parse_names
 Names = tuple[str, ...]
 
 _REMEMBERED_CHANGES = 4096
+_ONLY_UNSCOPED: frozenset[Names] = frozenset({()})
 
 
 class _Block(NamedTuple):
@@ -93,12 +94,15 @@ class ScopeMemory:
     def of(token: int | None) -> "ScopeMemory | None":
         return None if token is None else _memories.get(token)
 
+    def has_no_scope(self) -> bool:
+        """Tell whether neither this call nor any earlier one has a scope, which spares `recall`."""
+        return not _thread.stack[-1].names and self._seen == _ONLY_UNSCOPED
+
     def recall(self) -> AbstractContextManager[None]:
         """Return a context to enter around each forward pass. In a recompute it restores scope."""
         if not in_backward():
             self._seen.add(names := scoped_names())
-            # Only these calls store their thread's log, or any other thread's call would displace
-            # it.
+            # Only these calls store their thread's log, or any other thread's would displace it.
             if names or may_be_recomputed():
                 self._changes = _thread.changes
             return nullcontext()

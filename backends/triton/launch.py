@@ -1,6 +1,8 @@
 """Launching a Triton kernel, so that a replay can launch it again from addresses alone."""
 
 import time
+from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -24,6 +26,19 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) ->
         log.first_use(f"triton's {compiled.name}", began)
     if 0 not in grid:
         rest = (named[name] for name in kernel.arg_names[len(arguments) :])
-        setup = STREAM, compiled.function, compiled.packed_metadata, *_NO_HOOKS
-        run = partial(compiled.run, *(*grid, 1, 1)[:3])
-        note_launch(run, (*setup, *arguments, *rest))
+        setup = *(*grid, 1, 1)[:3], STREAM, compiled.function, compiled.packed_metadata, *_NO_HOOKS
+        _noting_launcher(compiled)(*setup, *arguments, *rest)
+
+
+def _noting_launcher(compiled: Any) -> Callable[..., None]:
+    """Return a stand-in for the kernel's launcher, which notes the launch for a replay.
+
+    Triton's launcher is Python that allocates scratch memory and then calls C. A replay of a kernel
+    that needs none calls the C itself, with the arguments that this version of Triton gives it.
+    """
+    launcher, metadata = compiled.run, compiled.metadata
+    if metadata.global_scratch_size or metadata.instrumentation_mode:
+        return lambda *arguments: note_launch(launcher, arguments)
+    noting = copy(launcher)
+    noting.launch = lambda *arguments: note_launch(launcher.launch, arguments)
+    return noting

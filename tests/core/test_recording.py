@@ -34,7 +34,7 @@ def runs_of(function, make=lambda: (torch.randn(3, 4), None, torch.randn(3, 4)))
     for _ in range(3):
         inputs = make()
         copies = [x if x is None else x.clone() for x in inputs]
-        torch.testing.assert_close(recording(inputs), function(copies[0], copies[2]))
+        torch.testing.assert_close(recording.run(inputs), function(copies[0], copies[2]))
         torch.testing.assert_close(inputs[0], copies[0])
     return len(seen)
 
@@ -104,8 +104,8 @@ def test_a_launch_gets_addresses():
         return out.T
 
     launches, recording, (x, y) = [], Recording(run), torch.ones(2, 4)
-    recording([x])
-    out = recording([y])
+    recording.run([x])
+    out = recording.run([y])
     first, ((scratch, (within, size)), other) = launches
     assert first == (None, (y[1:].data_ptr(), 1), out.data_ptr())
     assert (within - scratch, size, other - scratch) == (8, 7, 512)
@@ -123,7 +123,7 @@ def test_a_tensor_is_freed_after_its_last_use():
 
     storages, expired, recording = [], [], Recording(run)
     for _ in range(2):
-        recording([torch.ones(4)])
+        recording.run([torch.ones(4)])
     assert expired == [True, True]
 
 
@@ -134,7 +134,7 @@ def test_a_run_that_launched_unseen_is_recorded_again():
 
 def test_a_run_that_fails_leaves_no_mode_behind():
     with pytest.raises(RuntimeError, match="must match"):
-        Recording(lambda inputs: inputs[0] + inputs[0][:2])([torch.ones(3)])
+        Recording(lambda inputs: inputs[0] + inputs[0][:2]).run([torch.ones(3)])
     assert not private.dispatch_mode_count()
     assert runs_of(torch.add) == 1
 
@@ -143,7 +143,7 @@ def test_nothing_is_replayed_while_pytorch_asks_no_mode():
     x, recording = torch.zeros(1), Recording(lambda inputs: inputs[0].add_(1) is None or None)
     with torch._C._DisableTorchDispatch():
         for _ in range(3):
-            recording([x])
+            recording.run([x])
     assert x.item() == 3
 
 

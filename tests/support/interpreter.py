@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -19,24 +20,29 @@ def install():
             with_grid(kernel, grid)(*arguments, **named)
             rest = [named.get(name) for name in kernel.arg_names[len(arguments) :]]
             types = _types_of((*arguments, *rest))
-            return _Compiled(kernel.fn.__name__, types, lambda grid: with_grid(kernel, grid))
+            return _Compiled(kernel.fn.__name__, _Launcher(types, partial(with_grid, kernel)))
 
         return run
 
     InterpretedFunction.__getitem__ = launcher
 
 
+class _Launcher:
+    """Like a compiled kernel's, it knows the arguments' types, and is called with addresses."""
+
+    def __init__(self, types, with_grid):
+        self.launch = lambda grid, values: with_grid(grid)(*_typed(values, types))
+
+    def __call__(self, x, y, z, _stream, _function, _packed, _metadata, _enter, _exit, *values):
+        self.launch((x, y, z), values)
+
+
 @dataclass(frozen=True)
 class _Compiled:
-    """Like a compiled kernel, it knows its arguments' types, and is launched with addresses."""
-
     name: str
-    types: tuple = field(compare=False)
-    with_grid: object = field(compare=False)
+    run: _Launcher = field(compare=False)
     function = packed_metadata = None
-
-    def run(self, x, y, z, _stream, _function, _packed, _metadata, _enter, _exit, *values):
-        self.with_grid((x, y, z))(*_typed(values, self.types))
+    metadata = SimpleNamespace(global_scratch_size=0, instrumentation_mode="")
 
 
 def _types_of(value):

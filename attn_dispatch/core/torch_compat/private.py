@@ -57,8 +57,8 @@ NAMES = {
     "peek_saved_tensors_hooks": Name(
         f"{_AUTOGRAD}_top_saved_tensors_default_hooks", _SPEED, lambda _even_if_tracing: ()
     ),
-    # This one is public, but on its way out: torch 2.16 has dropped `torch.jit.trace`.
-    "is_jit_tracing": Name("torch.jit:is_tracing", "torch.jit.trace", lambda: False),
+    # The public function is slower, and on its way out: torch 2.16 has dropped `torch.jit.trace`.
+    "is_jit_tracing": Name("torch._C:_is_tracing", _SPEED, getattr(torch.jit, "is_tracing", bool)),
     "current_gpu": Name("torch._C:_cuda_getDevice", _SPEED, torch.cuda.current_device),
     "raw_stream": Name(
         "torch._C:_cuda_getCurrentRawStream",
