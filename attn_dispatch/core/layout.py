@@ -1,5 +1,7 @@
 """Tensor formats, and the one layout that backends see: [batch, rows, heads, dim]."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -51,3 +53,10 @@ def in_order_of(result: Tensor, like: Tensor) -> Tensor:
 def unexpanded(tensor: Tensor) -> Tensor:
     """Undo `expand`: return a view with size 1 on each axis whose stride is 0."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return the number of elements from a tensor's first in memory to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.layout import span
 from attn_dispatch.core.torch_compat import private
 
 STREAM = object()
@@ -201,20 +202,12 @@ def _pooled(steps: list[Step], result: Any) -> tuple[Buffer, dict[Buffer, int]]:
     for view in _views_in([step.arguments for step in steps if step.takes_addresses]):
         if (buffer := view.buffer).is_allocated and buffer not in apart and buffer not in offsets:
             offsets[buffer] = end
-            size = _span(buffer.layout) * buffer.layout.dtype.itemsize
+            size = span(*buffer.layout[:2]) * buffer.layout.dtype.itemsize
             end += -(-size // _ALIGNMENT) * _ALIGNMENT
     return Buffer(Layout((end,), (1,), torch.uint8), is_allocated=True), offsets
 
 
 def _fills_its_buffer(view: View) -> bool:
-    whole = view.buffer.layout
-    is_as_large = prod(view.layout.shape) == prod(whole.shape) == _span(whole) == _span(view.layout)
-    return view.buffer.is_allocated and not view.offset and is_as_large
-
-
-def _span(layout: Layout) -> int:
-    """Return the number of elements from a tensor's first in memory to its last."""
-    shape, strides, _ = layout
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    layouts = view.layout, view.buffer.layout
+    sizes = {size for shape, strides, _ in layouts for size in (prod(shape), span(shape, strides))}
+    return view.buffer.is_allocated and not view.offset and len(sizes) == 1

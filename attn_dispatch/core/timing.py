@@ -2,10 +2,11 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from math import ceil
-from statistics import median
+from operator import truediv
+from statistics import geometric_mean, median
 from typing import TypeVar
 
 import torch
@@ -48,7 +49,16 @@ def wall_ms(
     for key, step in steps.items():
         calls = max(ceil(turn_ms / synced_ms(step, device)), 1)
         clocks[key] = partial(synced_ms, step, device, calls)
-    return {key: median(times) for key, times in _in_turns(clocks, repeats).items()}
+    return medians_at_one_pace(_in_turns(clocks, repeats))
+
+
+def medians_at_one_pace(taken: Mapping[K, Sequence[float]]) -> dict[K, float]:
+    """Return the median of each key's times, after scaling every turn to the median turn's pace.
+
+    A host can change its speed twofold between turns, and plain medians may fall on either side.
+    """
+    paces = [geometric_mean(turn) for turn in zip(*taken.values(), strict=True)]
+    return {key: median(map(truediv, x, paces)) * median(paces) for key, x in taken.items()}
 
 
 def synced_ms(step: Step, device: torch.device, calls: int = 1) -> float:

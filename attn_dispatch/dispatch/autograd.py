@@ -80,7 +80,7 @@ class _Attention(torch.autograd.Function):
     backward = staticmethod(differentiate)
 
 
-_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Attention).apply
 """Older versions of PyTorch wrap this in Python for `torch.func`, which `normalize` refuses."""
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.layout import span
 from attn_dispatch.core.request import ARGUMENTS, Request
 from attn_dispatch.dispatch.form import Inputs, position_of
 
@@ -62,7 +63,8 @@ def binding_of(call: Call, request: Request) -> Binding | None:
         origins = [place for place, x in given.items() if _is_view(tensor, x)]
         if not origins or (len(origins) > 1 and tensor.is_floating_point()):
             return None  # Of several, one may be trained and another not.
-        origin = max(origins, key=lambda place: _reach(given[place]))  # It covers all the others.
+        # The longest covers all the others.
+        origin = max(origins, key=lambda place: span(given[place].shape, given[place].stride()))
         view = None if tensor is given[origin] else (tensor.shape, tensor.stride())
         sources.setdefault(id(tensor), _Source(*origin, view, [])).fields.append(field)
     return Binding(tuple(sources.values()), any(x.view for x in sources.values()))
@@ -96,8 +98,3 @@ def _has_read_lengths(call: Call, request: Request) -> bool:
 
 def _is_view(tensor: Tensor, of: Tensor) -> bool:
     return tensor.data_ptr() == of.data_ptr() and tensor.dtype == of.dtype
-
-
-def _reach(tensor: Tensor) -> int:
-    """Return the distance from a tensor's first element in memory to its last."""
-    return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

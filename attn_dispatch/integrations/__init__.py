@@ -2,5 +2,5 @@
 
 from attn_dispatch.selection.scope import ScopeMemory
 
-SCOPES = ScopeMemory()
+SCOPES = ScopeMemory(is_per_layer=False)
 """The integrations' record of `use_backend` for recomputes, as they pass no `context_fn`."""

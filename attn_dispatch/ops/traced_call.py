@@ -11,14 +11,11 @@ from attn_dispatch.core import tensors
 from attn_dispatch.core.mask import resolve_band
 from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_in
 from attn_dispatch.core.torch_compat import private
-from attn_dispatch.core.torch_compat.dynamo import has_memory_budget, is_exporting
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time, has_memory_budget, is_exporting
 from attn_dispatch.core.tracing import always_recomputed
 from attn_dispatch.ops import library
 from attn_dispatch.ops.schema import Context, pack
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
-
-_OPTIONAL = frozenset(name for name, x in ARGUMENTS.items() if x.schema_type.endswith("?"))
-_CHECKED_AS_ROWS = frozenset(("q", "k", "v", "qkv_format", "attn_mask_type"))
 
 
 def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,8 +87,7 @@ def _typed(request: Request) -> Request:
     tensors.as_rows(q, request.k, request.v, request.qkv_format, request.page_table is not None)
     resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
     for name, value in zip(request._fields, request, strict=True):
-        # Dynamo checks every entry of the table that this reads again, on each compiled call.
-        if (value is None and name in _OPTIONAL) or name in _CHECKED_AS_ROWS:
+        if _is_settled(name, value is None):
             pass
         elif (argument := ARGUMENTS[name]).convert is not None:
             value = argument.convert(name, value)
@@ -102,6 +98,18 @@ def _typed(request: Request) -> Request:
                 tensors.check_frozen(name, tensor)
         values.append(value)
     return Request(*values)  # type: ignore[arg-type]
+
+
+@at_trace_time
+def _is_settled(name: str, is_none: bool) -> bool:
+    """Tell whether an argument needs no further check.
+
+    This runs out of Dynamo's sight, or each compiled call would check the whole table again.
+    """
+    argument = ARGUMENTS[name]
+    if argument.schema_type.endswith("?"):
+        return is_none
+    return argument.convert is None  # `as_rows` or `resolve_band` has seen it.
 
 
 _JIT_OP = "attn_dispatch::attention_for_jit"

@@ -78,10 +78,10 @@ class ScopeMemory:
     A recompute runs outside the user's block, and finds its forward's scope here.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_per_layer: bool = True) -> None:
         self.decision: Decision | None = None
-        self.token = private.DynamicInt(next(_tokens))
-        """This object's id in a graph. It is dynamic, so that layers share compiled code."""
+        self.token = private.DynamicInt(next(_tokens)) if is_per_layer else next(_tokens)
+        """This object's id in a graph. A layer's is dynamic, so that layers share compiled code."""
         _memories[int(self.token)] = self
         self._seen: set[Names] = set()
         self._changes: deque[tuple[int, Names]] = deque()

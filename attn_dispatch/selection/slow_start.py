@@ -1,4 +1,4 @@
-"""Backends that take many seconds to start, and the calls that are worth that wait.
+"""Backends that take seconds to start, and the calls that are worth that wait.
 
 A kind of call keeps the backend that it first gets, so no later call waits, and a recompute matches
 its forward pass.
@@ -11,8 +11,9 @@ from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.settings import current_settings
 from attn_dispatch.selection.traits import Traits
 
-FLOPS_THAT_REPAY = 2**43
-"""FA4 saves such a call 5 ms or more, so a deep model earns back its start in a hundred steps."""
+FLOPS_THAT_REPAY = 2**38
+TRAINING_FLOPS_THAT_REPAY = 2**35
+"""FA4 saves such calls 25 microseconds or more. A few thousand steps earn back its start."""
 
 _is_warm = False
 
@@ -20,7 +21,7 @@ _is_warm = False
 def warm_up() -> tuple[str, ...]:
     """Import the backends that are slow to start, and from now on use them wherever they are best.
 
-    Without this they serve only very large calls. Call it before the first step: the first call of
+    Without this they serve only large calls. Call it before the first step: the first call of
     each kind then waits for its kernels, unless an earlier run has left them on disk.
 
     Returns:
@@ -42,4 +43,5 @@ def is_slow_to_start(*names: str | None) -> bool:
 
 
 def is_worth_a_slow_start(traits: Traits) -> bool:
-    return _is_warm or traits.flops >= FLOPS_THAT_REPAY
+    least = TRAINING_FLOPS_THAT_REPAY if traits.is_training else FLOPS_THAT_REPAY
+    return _is_warm or traits.flops >= least

@@ -1,4 +1,4 @@
-"""Importing flash-attn-4, though flash-attn 2 installs a `flash_attn` package too.
+"""Importing flash-attn-4 quickly, and though flash-attn 2 installs a `flash_attn` package too.
 
 Their distributions have different names, which is how the matrix tells them apart. But flash-attn
 2.8 also ships an early `flash_attn.cute`, which replaces flash-attn-4's if it is installed later
@@ -6,6 +6,7 @@ or comes first on the path.
 """
 
 import base64
+import gc
 import hashlib
 import os
 from collections.abc import Iterator
@@ -13,8 +14,12 @@ from contextlib import contextmanager
 from importlib import import_module, metadata, util
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import torch
 
 from attn_dispatch.configs import cache_directory
+from attn_dispatch.core.tracing import outside_graphs
 
 _INTERFACE = "flash_attn/cute/interface.py"
 _KEEPS, _KEEPS_IN = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
@@ -27,7 +32,7 @@ def import_flash4() -> ModuleType:
             "flash_attn.cute is the early copy inside flash-attn 2, not flash-attn-4's: "
             "reinstall flash-attn-4 after it, with pip's --force-reinstall --no-deps"
         )
-    with _keeping_kernels():
+    with _keeping_kernels(), _sparing_dynamo(), _without_collections():
         return import_module("flash_attn.cute.interface")
 
 
@@ -42,6 +47,37 @@ def _keeping_kernels() -> Iterator[None]:
     finally:
         for name in unset:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def _sparing_dynamo() -> Iterator[None]:
+    """Keep quack, which flash-attn-4 needs, from importing Dynamo. That would take seconds.
+
+    It only wants `torch.compiler.disable` as a decorator, and gets one that imports Dynamo later.
+    """
+    real: Any = torch.compiler.disable
+
+    def disable(fn: Any = None, *options: Any, **named: Any) -> Any:
+        is_quacks = str(getattr(fn, "__module__", "")).startswith("quack.") and not options
+        return outside_graphs(fn) if is_quacks and not named else real(fn, *options, **named)
+
+    torch.compiler.disable = disable
+    try:
+        yield
+    finally:
+        torch.compiler.disable = real
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector, which would add a third to the time of so large an import."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_from_flash2() -> bool:

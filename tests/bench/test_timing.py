@@ -44,3 +44,10 @@ def test_the_slower_of_the_host_and_the_device_sets_the_wall_time(machine):
 def test_a_long_step_runs_once_in_each_turn(machine):
     taken = timing.wall_ms({"long": machine.step("long", 1, 50)}, torch.device("cuda"), 3)
     assert (taken["long"], len(machine.log)) == (pytest.approx(51), 4)
+
+
+def test_a_change_of_the_hosts_speed_between_turns_leaves_the_ratio_alone():
+    # The host slows down in the middle of the third turn.
+    taken = timing.medians_at_one_pace({"a": [10, 10, 10, 20, 20], "b": [11, 11, 22, 22, 22]})
+    assert taken["b"] / taken["a"] == pytest.approx(1.1)
+    assert 10 <= taken["a"] <= 20

@@ -23,8 +23,11 @@ from attn_dispatch.selection.settings import current_settings
 from tests.support.helpers import assert_right, on_gpus, qkv
 
 H100 = replace(Platform.named("h100"), local_device=torch.device("cpu"))
-LARGE = AttentionParams(batch_size=4, max_seqlen_q=4096, head_dim_qk=128, attn_mask_type="causal")
-HUGE = replace(LARGE, max_seqlen_q=2**15, max_seqlen_kv=2**15)
+LARGE = AttentionParams(
+    batch_size=1, max_seqlen_q=4096, head_dim_qk=128, attn_mask_type="causal", is_training=False
+)
+HUGE = replace(LARGE, batch_size=4)
+TRAINED = replace(LARGE, num_heads=2, num_gqa_groups=2, is_training=True)
 
 
 @pytest.fixture(autouse=True)
@@ -51,13 +54,18 @@ def chosen(params=LARGE, backend=None):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_kind_of_call_keeps_its_first_backend(imported, deterministic):
-    large = replace(LARGE, deterministic=deterministic)
+    large = replace(TRAINED, deterministic=True) if deterministic else LARGE
     first = "triton" if deterministic else "cudnn_torch", "first call"
     assert [chosen(large) for _ in range(3)] == [first] * 3
     assert "flash4" not in imported
     assert chosen(HUGE) == ("flash4", "rule")
     assert "flash4" in imported
     assert chosen(large) == first
+
+
+def test_training_waits_for_flash4_at_a_smaller_size(imported):
+    assert chosen() == ("cudnn_torch", "first call")
+    assert chosen(replace(LARGE, is_training=True)) == ("flash4", "rule")
 
 
 def test_an_inquiry_gets_the_answer_of_a_call_and_the_remedy(imported):
@@ -85,8 +93,8 @@ def test_warming_up_leaves_out_what_cannot_run(imported, obstacle, monkeypatch):
 
 
 def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
-    assert chosen(replace(LARGE, is_training=False), backend="flash") == ("flash4", "override")
-    assert chosen(replace(LARGE, cp_size=2)) == ("flash4", "rule")
+    assert chosen(LARGE, backend="flash") == ("flash4", "override")
+    assert chosen(replace(LARGE, num_heads=32, cp_size=2)) == ("flash4", "rule")
     monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "triton,flash2")
     assert chosen(replace(LARGE, softcap=5.0, num_gqa_groups=1)) == ("flash4", "rule")
     (tmp_path / "routes.toml").write_text('routes = [{forward = "flash4"}]')
@@ -123,12 +131,14 @@ def test_a_compilation_is_logged_once(backend, device, caplog, monkeypatch):
 
 
 @on_gpus("flash4")
-def test_flash4_keeps_its_kernels_on_disk(backend, device, tmp_path):
+def test_flash4_starts_without_dynamo_and_keeps_its_kernels_on_disk(backend, device, tmp_path):
     script = (
-        "import os, torch, attn_dispatch\n"
+        "import gc, os, sys, torch, attn_dispatch\n"
         "q = torch.randn(1, 64, 1, 64, dtype=torch.float16, device='cuda')\n"
         "attn_dispatch.attention(q, q, q, backend='flash4')\n"
-        "assert 'FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED' not in os.environ"
+        "assert 'FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED' not in os.environ\n"
+        "assert 'torch._dynamo' not in sys.modules and gc.isenabled()\n"
+        "assert torch.compiler.disable.__module__ == 'torch.compiler'"
     )
     env = {name: x for name, x in os.environ.items() if "CUTE_DSL_CACHE" not in name}
     env["XDG_CACHE_HOME"] = str(tmp_path)
