@@ -3,6 +3,8 @@
 import torch
 
 _BEYOND_ANY_DEVICE = 2**60
+_MESSAGES = ("DefaultCPUAllocator", "out of memory", "_ALLOC_FAILED")
+"""What the CPU's allocator, the CUDA driver, and cuBLAS or cuDNN say."""
 
 
 def require_memory(size: int, device: torch.device) -> None:
@@ -18,6 +20,6 @@ def require_memory(size: int, device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Tell whether an error means out of memory. On a CPU, only torch's message shows it."""
-    is_on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_on_cpu or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    """Tell whether an error means out of memory. Only torch's GPU allocator has a type for it."""
+    says_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _MESSAGES)
+    return says_so or isinstance(error, (torch.OutOfMemoryError, MemoryError))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core import log
-from attn_dispatch.core.plan_cache import lookup, store
+from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.replay import Buffer, Layout, Step, View, replay_of
 from attn_dispatch.core.signature import signature_of
 from attn_dispatch.core.torch_compat.modes import set_aside, watching
@@ -67,11 +67,17 @@ def run_or_replay(kind: Hashable, inputs: Inputs, run: Callable[..., R]) -> R:
 
     `kind` holds all else that `run` goes by, and `run` must hold on to no tensor.
     """
-    if _thread.recorder is not None or (signature := signature_of(inputs)) is None:
+    if _thread.recorder is not None:
         return run(*inputs)
-    key = kind, signature
-    recording = lookup(key) or store(key, Recording(lambda given: run(*given)), inputs[0])
+    if (recording := find(kind, inputs, _no_conditions)) is None:
+        if signature_of(inputs) is None:
+            return run(*inputs)
+        recording = keep(kind, inputs, _no_conditions, Recording(lambda given: run(*given)))
     return recording.run(inputs)
+
+
+def _no_conditions(_first: Tensor) -> tuple[()]:
+    return ()
 
 
 def as_step(function: Callable[..., R], *arguments: Any, **named: Any) -> R:

@@ -2,29 +2,26 @@
 
 A replay is a function of straight-line code, which is written here from the steps:
 
-    def replay(inputs, c0, c1, c2, c3, c4, c5, c6):
-        [t0, t1] = inputs
+    def replay(values, c0, c1, c2, c3, c4, c5, c6):
+        [t0, t1] = values
         stream = c0(c1)
         t2 = c2(c3, c4, c5)
         t3 = t1.data_ptr()
         t4 = t2.data_ptr()
         c6(stream, t3, t4)
         return t2
-
-Its constants are default arguments, so passes that differ only in their sizes share one code.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import count
 from math import prod
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.codegen import Source
 from attn_dispatch.core.layout import span
 from attn_dispatch.core.torch_compat import private
 
@@ -82,11 +79,10 @@ def replay_of(
         if at < len(steps) - 1:  # It needs no more memory than the recorded run did.
             writer.free([x for x in writer.tensors if last_uses.get(x, at) <= at])
     writer.lines.append(f"return {writer.expression(result, as_address=False)}")
-    code = _compiled(tuple(writer.lines), len(writer.constants))
-    return FunctionType(code, globals(), argdefs=tuple(writer.constants))
+    return writer.function()
 
 
-class _Writer:
+class _Writer(Source):
     """The lines of a replay so far, and the names that they have given to values."""
 
     def __init__(
@@ -96,23 +92,23 @@ class _Writer:
         scratch: Buffer,
         offsets: dict[Buffer, int],
     ) -> None:
+        super().__init__("replay")
         self.scratch, self._offsets = scratch, offsets
-        self.constants: list[Any] = []
         self.tensors = {x: f"t{at}" for at, x in enumerate(inputs) if x is not None}
         self._addresses: dict[Buffer, str] = {}
         self._numbers = count(len(inputs))
         names = ("_" if x is None else self.tensors[x] for x in inputs)
-        self.lines = [f"[{', '.join(names)}] = inputs"]
+        self.lines.append(f"[{', '.join(names)}] = values")
         if device.type == "cuda":
             self._allocate = private.empty_on_current_gpu
-            self.lines.append(f"stream = {self._applied(private.raw_stream, device.index)}")
+            self.lines.append(f"stream = {self.applied(private.raw_stream, device.index)}")
         else:
             self._allocate = _empty_on_cpu
             self.lines.append("stream = None")
 
     def call(self, step: Step) -> None:
         arguments = [self.expression(x, step.takes_addresses) for x in step.arguments]
-        call = f"{self._constant(step.function)}({', '.join(arguments)})"
+        call = f"{self.constant(step.function)}({', '.join(arguments)})"
         if not step.results:
             self.lines.append(call)
             return
@@ -131,19 +127,19 @@ class _Writer:
         if value is STREAM:
             return "stream"
         if not isinstance(value, (tuple, list)) or next(_views_in(value), None) is None:
-            return self._constant(value)
+            return self.constant(value)
         parts = f"({', '.join([self.expression(part, as_address) for part in value])},)"
         if as_address or not hasattr(value, "_fields"):
             return parts
-        return f"{self._constant(tuple.__new__)}({self._constant(type(value))}, {parts})"
+        return f"{self.constant(tuple.__new__)}({self.constant(type(value))}, {parts})"
 
     def _tensor(self, view: View) -> str:
         whole = self._whole(view.buffer)
         if not view.offset and view.layout == view.buffer.layout:
             return whole
-        where = [*map(self._constant, view.layout[:2])]
+        where = [*map(self.constant, view.layout[:2])]
         if view.offset:
-            where.append(f"{whole}.storage_offset() + {self._constant(view.offset)}")
+            where.append(f"{whole}.storage_offset() + {self.constant(view.offset)}")
         return f"{whole}.as_strided({', '.join(where)})"
 
     def _address(self, view: View) -> str:
@@ -153,33 +149,17 @@ class _Writer:
         if buffer not in self._addresses:
             self._addresses[buffer] = self._assign(f"{self._whole(buffer)}.data_ptr()")
         start = self._addresses[buffer]
-        return f"{start} + {self._constant(offset)}" if offset else start
+        return f"{start} + {self.constant(offset)}" if offset else start
 
     def _whole(self, buffer: Buffer) -> str:
         if buffer not in self.tensors:
-            self.tensors[buffer] = self._assign(self._applied(self._allocate, *buffer.layout))
+            self.tensors[buffer] = self._assign(self.applied(self._allocate, *buffer.layout))
         return self.tensors[buffer]
-
-    def _applied(self, function: Callable[..., Any], *arguments: Any) -> str:
-        return f"{self._constant(function)}({', '.join(map(self._constant, arguments))})"
 
     def _assign(self, expression: str) -> str:
         name = f"t{next(self._numbers)}"
         self.lines.append(f"{name} = {expression}")
         return name
-
-    def _constant(self, value: Any) -> str:
-        if value is None:
-            return "None"
-        self.constants.append(value)
-        return f"c{len(self.constants) - 1}"
-
-
-@lru_cache(maxsize=1024)
-def _compiled(lines: tuple[str, ...], constants: int) -> CodeType:
-    header = f"def replay(inputs, {', '.join(f'c{at}' for at in range(constants))}):"
-    module = compile("\n    ".join((header, *lines)), "<attn_dispatch replay>", "exec")
-    return next(x for x in module.co_consts if isinstance(x, CodeType))
 
 
 def _empty_on_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -1,19 +1,29 @@
 """The key of a plan: everything about some arguments but the values and addresses in tensors."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+Condition = Callable[[], Hashable]
+"""It reads some state outside the arguments that a plan depends on, such as the current GPU."""
+
 _SCALAR_TYPES = {bool, int, float, str}
 _TENSOR_TYPES = {Tensor, nn.Parameter}
-_ALIGNMENT = 16
+ALIGNMENT = 16
 """Kernels are compiled differently for an address that is a multiple of this."""
-_LARGEST_STORAGE = 2**42
+LARGEST_STORAGE = 2**42
 _MOST_VALUES = 256
 """The bound ends the walk through a list that holds itself."""
+
+
+def key_of(arguments: Iterable[Any], conditions: Iterable[Condition] = ()) -> Hashable | None:
+    """Return the arguments' signature with what the conditions read now, or None if it has none."""
+    if (signature := signature_of(arguments)) is None:
+        return None
+    return signature, *[read() for read in conditions]
 
 
 def signature_of(arguments: Iterable[Any]) -> Hashable | None:
@@ -36,11 +46,11 @@ def signature_of(arguments: Iterable[Any]) -> Hashable | None:
                 if not (x.is_cuda or x.is_cpu) or x.is_neg():
                     return None
                 addresses.append(address := x.data_ptr())
-                if address < _LARGEST_STORAGE and address == x.storage_offset() * x.itemsize:
+                if address < LARGEST_STORAGE and address == x.storage_offset() * x.itemsize:
                     return None  # It has no storage.
                 parts += (
                     position, x.shape, x.stride(), x.dtype, x.get_device(),
-                    address % _ALIGNMENT, addresses.index(address), trains and x.requires_grad,
+                    address % ALIGNMENT, addresses.index(address), trains and x.requires_grad,
                 )  # fmt: skip
             elif kind in _SCALAR_TYPES:
                 parts += position, kind, x

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Forward
+from attn_dispatch.backends.contract import NO_LSE, Forward
 from attn_dispatch.core.errors import refuse_second_order
 from attn_dispatch.core.request import DIFFERENTIABLE
 from attn_dispatch.core.torch_compat.autograd import base_of
@@ -36,14 +36,15 @@ class HasPasses(Protocol):
 
 def run(plan: HasPasses, inputs: Inputs) -> Results:
     """Run the forward pass, and if anything is trained, let autograd run the backward pass."""
-    if plan.form.params.is_training:
-        return _apply(*inputs[:_TRAINABLE], plan, inputs)
-    result = plan.forward(inputs)
-    return result.out, result.lse, result.max_logit
+    if not plan.form.params.is_training:
+        out, lse, _, max_logit, _, _ = plan.forward(inputs)
+        return out, lse, max_logit
+    results = _apply(*inputs[:_TRAINABLE], plan, inputs)
+    return results if type(results) is tuple else (results, NO_LSE, None)
 
 
 def save(ctx: Any, backward: Callable[..., Grads], tensors: Sequence[Tensor | None]) -> None:
-    """Have `differentiate` call `backward(grad_out, grad_lse, *tensors)`.
+    """Have `differentiate` call `backward(grad_out, grad_lse, tensors)`.
 
     `tensors[0]` is the output. `backward` must hold no tensor itself, so that checkpointing and
     offloading see them all.
@@ -53,28 +54,32 @@ def save(ctx: Any, backward: Callable[..., Grads], tensors: Sequence[Tensor | No
     ctx.set_materialize_grads(False)
 
 
-def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> Grads:
+def differentiate(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None, *_: None
+) -> Grads:
     tensors = ctx.saved_tensors
     if grad_out is None:
         grad_out = torch.zeros_like(tensors[0])
     if torch.is_grad_enabled():
         return _FirstOrderOnly.apply(ctx.run_backward, grad_out, grad_lse, *tensors)
-    return ctx.run_backward(grad_out, grad_lse, *tensors)
+    return ctx.run_backward(grad_out, grad_lse, tensors)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, *arguments: Any) -> Tensor | tuple[Tensor | None, ...]:
         plan, inputs = arguments[-2:]
         out, lse, rng_state, max_logit, _, _ = plan.forward(inputs)
         if base_of(out) is not out:  # Autograd would let no one change a view in place.
             out = out.detach()
         # Context parallelism has a tuple of states, with some for each piece.
-        has_many = isinstance(rng_state, tuple)
-        backward = partial(_eager_backward, plan, len(inputs), has_many)
+        has_many = type(rng_state) is tuple
+        backward = partial(_eager_backward, plan, 2 + len(inputs), has_many)
         save(ctx, backward, (out, lse, *inputs, *(rng_state if has_many else (rng_state,))))
         if max_logit is not None:
             ctx.mark_non_differentiable(max_logit)
+        elif not plan.form.params.return_lse:
+            return out
         return out, lse if plan.form.params.return_lse else None, max_logit
 
     backward = staticmethod(differentiate)
@@ -86,16 +91,15 @@ _apply = super(torch.autograd.Function, _Attention).apply
 
 def _eager_backward(
     plan: HasPasses,
-    input_count: int,
+    states_from: int,
     has_many_states: bool,
     grad_out: Tensor,
     grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    *rest: Any,
+    tensors: Sequence[Any],
 ) -> Grads:
-    rng_state: Any = rest[input_count:] if has_many_states else rest[input_count]
-    grads = plan.backward(rest[:input_count], Forward(out, lse, rng_state), grad_out, grad_lse)
+    rng_state: Any = tensors[states_from:] if has_many_states else tensors[states_from]
+    saved = Forward(tensors[0], tensors[1], rng_state)
+    grads = plan.backward(tensors[2:states_from], saved, grad_out, grad_lse)
     return *grads[:_TRAINABLE], None, None
 
 
@@ -108,6 +112,6 @@ class _FirstOrderOnly(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, backward: Callable[..., Grads], *tensors: Tensor | None) -> Grads:
-        return backward(*tensors)
+        return backward(*tensors[:2], tensors[2:])
 
     backward: Any = staticmethod(refuse_second_order)

@@ -1,21 +1,21 @@
 """Plans: the checks, the selection and the host's work, done once for all calls of a signature."""
 
-from collections.abc import Hashable
 from typing import cast
 
 import torch
+from torch import Tensor
 
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.plain import plain_request
-from attn_dispatch.core.plan_cache import lookup, store
+from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.request import Request, Trained, trained_in
-from attn_dispatch.core.signature import signature_of
+from attn_dispatch.core.signature import Condition, signature_of
 from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.dispatch.binding import Binding, binding_of
 from attn_dispatch.dispatch.describe import describe
 from attn_dispatch.dispatch.form import Form, Inputs
 from attn_dispatch.dispatch.passes import with_lse
-from attn_dispatch.dispatch.prepared import Prepared, device_state
+from attn_dispatch.dispatch.prepared import Prepared, device_conditions
 from attn_dispatch.dispatch.select import is_provisional, select
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import CALLS_UNTIL_STEADY, seqlens_vary
@@ -44,9 +44,7 @@ def plan_for(
 
     An op passes `trained`. Its plan always gives the LSE, as its graph may yet be trained.
     """
-    settings = current_settings()
-    key = _key(request, trained, settings)
-    if (plan := lookup(key)) is not None:
+    if (plan := find(trained, request, _conditions)) is not None:
         inputs = plan.binding.bind(request)
         plan.calls_until_steady -= 1
         # A recompute must keep the kernel of its forward pass.
@@ -57,26 +55,26 @@ def plan_for(
         call = plan.form.call_of(inputs)
         seqlens_vary(call.q.shape, call.k.shape, CALLS_UNTIL_STEADY)
 
+    settings = current_settings()
     call, form, inputs = _described(request, trained, settings)
     decision = select(call, request.backend, settings, caller)
-    may_skip_checks = key is not None and not is_provisional(call, settings)
-    if may_skip_checks and (binding := binding_of(call, request)):
-        return store(key, Plan(decision, form, binding), request.q), inputs
+    may_skip_checks = not settings.check and not is_provisional(call, settings)
+    if may_skip_checks and signature_of(request) and (binding := binding_of(call, request)):
+        return keep(trained, request, _conditions, Plan(decision, form, binding)), inputs
     return plan_for_inputs(decision, form, inputs), inputs
 
 
 def plan_for_inputs(decision: Decision, form: Form, inputs: Inputs) -> Plan:
     """Return the plan of a call that is checked and decided, such as a context-parallel piece."""
-    if (signature := signature_of(inputs)) is None:
-        return Plan(decision, form)
     # Decisions are cached, and the plan keeps this one alive.
-    key = id(decision), form, signature, device_state(inputs[0])
-    return lookup(key) or store(key, Plan(decision, form), inputs[0])
+    kind = id(decision), form
+    found = find(kind, inputs, device_conditions)
+    return found or keep(kind, inputs, device_conditions, Plan(decision, form))
 
 
 def checked_inputs(request: Request, trained: Trained, settings: Settings) -> tuple[Form, Inputs]:
     """Return the form and the inputs for a backward op, which must not announce a decision."""
-    if (plan := lookup(_key(request, trained, settings))) is not None:
+    if (plan := find(trained, request, _conditions)) is not None:
         return plan.form, plan.binding.bind(request)
     return _described(request, trained, settings)[1:]
 
@@ -91,9 +89,7 @@ def _described(
     return call, form, (request.q, request.k, request.v, *call.tensors[3:])
 
 
-def _key(request: Request, trained: Trained | None, settings: Settings) -> Hashable | None:
-    """Return all that the checks and the selection go by, or None if they must run every time."""
-    if settings.check or (signature := signature_of(request)) is None:
-        return None
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    return signature, trained, settings, scoped_names(), deterministic, device_state(request.q)
+def _conditions(q: Tensor) -> tuple[Condition, ...]:
+    """Return all that the checks and the selection go by, besides the request."""
+    is_deterministic = torch.are_deterministic_algorithms_enabled
+    return current_settings, scoped_names, is_deterministic, *device_conditions(q)

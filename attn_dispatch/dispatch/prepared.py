@@ -9,13 +9,14 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, Passes
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.guards import Recent
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.core.plain import as_plain
 from attn_dispatch.core.recording import Recording
-from attn_dispatch.core.signature import signature_of
+from attn_dispatch.core.signature import Condition, key_of, signature_of
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_saved_tensors_hooks
-from attn_dispatch.core.torch_compat.kernels import kernel_swaps
+from attn_dispatch.core.torch_compat.kernels import SWAPS
 from attn_dispatch.dispatch import autograd
 from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
 from attn_dispatch.dispatch.passes import prepare
@@ -29,12 +30,21 @@ _AFTER_INPUTS = 5
 class Prepared:
     """It runs the named backends on inputs of one signature, and holds no tensor."""
 
-    __slots__ = ("_backward_passes", "_differentiable", "_forward_pass", "backends", "form")
+    __slots__ = (
+        "_backward_passes",
+        "_differentiable",
+        "_forward_pass",
+        "_recent",
+        "backends",
+        "form",
+    )
 
     def __init__(self, form: Form, forward_backend: str, backward_backend: str) -> None:
         self.form, self.backends = form, (forward_backend, backward_backend)
         self._forward_pass: _Pass | None = None
         self._backward_passes: dict[Hashable, _Pass] = {}
+        self._recent: tuple[Recent[_Pass], ...] = Recent(), Recent()
+        """The latest of those, without `has_more_keys` and with it."""
         self._differentiable: Callable[[Call], Tensor] | None = None
 
     def run(self, inputs: Inputs) -> autograd.Results:
@@ -58,14 +68,17 @@ class Prepared:
         Autograd chooses the first, and offloading may have changed the second.
         """
         tensors = *inputs, saved.out, saved.lse, saved.rng_state, grad_out, grad_lse
-        if (signature := signature_of(tensors)) is None:
+        if (run := self._recent[saved.has_more_keys].find(tensors)) is not None:
+            return run(tensors)
+        conditions = device_conditions(inputs[0])
+        if (signature := key_of(tensors, conditions)) is None:
             tensors = tuple(as_plain("a gradient or a saved tensor", x) for x in tensors)
             return self._prepare_backward(tensors, saved.has_more_keys, is_kept=False)(tensors)
-        key = signature, saved.has_more_keys, device_state(inputs[0])
-        if (run := self._backward_passes.get(key)) is None:
+        if (run := self._backward_passes.get(key := (signature, saved.has_more_keys))) is None:
             if len(self._backward_passes) >= _MOST_GRADIENT_LAYOUTS:
                 self._backward_passes.clear()
             run = self._backward_passes[key] = self._prepare_backward(tensors, saved.has_more_keys)
+        self._recent[saved.has_more_keys].note(run, tensors, conditions)
         return run(tensors)
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
@@ -98,9 +111,16 @@ def _backward(
     return form.backward(run, inputs, saved, grad_out, grad_lse)
 
 
-def device_state(q: Tensor) -> Hashable:
-    """Return the current GPU, and those of PyTorch's switches that choose a kernel on it."""
+def device_conditions(q: Tensor) -> tuple[Condition, ...]:
+    """Return what reads the current GPU, and those of PyTorch's switches that choose a kernel."""
     if not q.is_cuda:
-        return None
-    precision = q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
-    return private.current_gpu(), kernel_swaps(), precision, torch.is_autocast_enabled("cuda")
+        return ()
+    usual = private.current_gpu, *SWAPS, _is_cuda_autocast_enabled
+    return (*usual, _fp32_precision) if q.dtype is torch.float32 else usual
+
+
+_is_cuda_autocast_enabled = partial(torch.is_autocast_enabled, "cuda")
+
+
+def _fp32_precision() -> str:
+    return torch.backends.cuda.matmul.fp32_precision

@@ -1,5 +1,6 @@
 """The `torch.library` ops, and their rules for autograd and autocast."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -51,11 +52,9 @@ def _call_backward_op(
     needs: dict[str, bool],
     grad_out: Tensor,
     grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    rng_state: Tensor,
-    *tensors: Tensor,
+    saved: Sequence[Tensor],
 ) -> autograd.Grads:
+    out, lse, rng_state, *tensors = saved
     given = options | dict(zip(tensor_names, tensors, strict=True))
     arguments = (given[name] for name in schema.NAMES)
     results = attention_backward(grad_out, grad_lse, out, lse, rng_state, *arguments)

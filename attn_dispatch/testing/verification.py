@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from attn_dispatch.core.memory import is_out_of_memory
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.testing import conformance
@@ -183,9 +184,10 @@ def _judge(check: Check) -> Verdict:
     except NoBackendError as error:
         reasons = error.decision.rejected[backend] if backend else [error.decision.why]
         return Verdict("refused", "; ".join(map(str, reasons)))
-    except torch.OutOfMemoryError:
-        return Verdict("untested", "out of memory: try fewer --jobs")
-    except Exception as error:  # whatever a kernel raises is a finding
+    except Exception as error:  # whatever else a kernel raises is a finding
+        if is_out_of_memory(error):
+            note = "out of memory: try fewer --jobs"
+            return Verdict("untested", note, spoils_process=not _still_works(device))
         note = " ".join(f"{type(error).__name__}: {error}".split())[:_NOTE_LENGTH]
         return Verdict("WRONG", note, latest_backends(), not _still_works(device))
     finally:

@@ -129,7 +129,7 @@ def test_a_plain_call_goes_straight_to_the_kernel(
     if is_pytorchs_own := backend.endswith("_torch"):
         module = f"attn_dispatch.backends.{backend.removesuffix('_torch')}.{backend}"
         monkeypatch.setattr(f"{module}.forward", None)
-        monkeypatch.setattr(autograd, "_Attention", None)
+        monkeypatch.setattr(autograd, "_apply", None)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     for turn in range(3):
         if turn == 2 and not is_pytorchs_own:

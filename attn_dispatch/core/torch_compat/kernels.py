@@ -5,13 +5,13 @@ from torch.nn import attention
 
 Swaps = tuple[str | None, bool]
 
-# The switch came with torch 2.16.
-_is_cudnn_swapped = getattr(attention, "cudnn_sdp_python_enabled", bool)
+# The second switch came with torch 2.16.
+SWAPS = attention.current_flash_attention_impl, getattr(attention, "cudnn_sdp_python_enabled", bool)
+"""These read the switches that swap kernels."""
 
 
 def kernel_swaps() -> Swaps:
-    """Return the state of the switches that swap kernels. It is cheap enough for every call."""
-    return attention.current_flash_attention_impl(), _is_cudnn_swapped()
+    return SWAPS[0](), SWAPS[1]()
 
 
 def absent_kernels(swaps: Swaps) -> dict[str, str]:

@@ -33,6 +33,11 @@ class Name(NamedTuple):
     """A fallback that keeps every result correct, at some cost in speed."""
 
 
+class _RefusingGuards:
+    def __init__(self, *_tensors: object, **_options: object) -> None:
+        self.check = lambda *_others: False
+
+
 _INTERCEPT = "intercept_sdpa()"
 _SCOPES = "use_backend() under activation checkpointing"
 _SELECTIVE = "dropout under selective checkpointing, and tuning"
@@ -71,6 +76,7 @@ NAMES = {
         _SPEED,
         lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device="cuda"),
     ),
+    "TensorGuards": Name("torch._C:_dynamo.guards.TensorGuards", _SPEED, _RefusingGuards),
     "FunctionalMode": Name(
         "torch._subclasses.functional_tensor:FunctionalTensorMode", _SPEED, type("Unused", (), {})
     ),

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from attn_dispatch.core.errors import warn
@@ -52,12 +51,11 @@ def attention_forward(
     elif structure.cut_from is not None:
         structure = _kept_queries(*structure.cut_from, module, key, kwargs)
 
-    if structure.keys is not None and (keys := structure.used_keys(key.size(2))) < key.size(2):
+    if structure.keys is not None and (keys := structure.used_keys(stored := key.size(2))) < stored:
         key, value = key[:, :, :keys], value[:, :, :keys]
         bias = None if bias is None else bias[..., :keys]
     structure = with_documents(structure, module, query, key, bias, kwargs)
-    is_compiling = torch.compiler.is_compiling()
-    arguments = structure.traced_arguments() if is_compiling else structure.arguments
+    arguments = structure.arguments if structure.resizable is None else structure.packed_arguments()
     q, k, v = query, key, value
     if is_packed := "cu_seqlens_q" in arguments:
         warn_of_other_layers(module, kwargs)

@@ -126,9 +126,9 @@ class Structure:
         """Return a copy with these arguments changed, in which no documents are looked for."""
         return Structure({**self.arguments, **changes}, self.keys, form=self.form)
 
-    def traced_arguments(self) -> dict[str, Any]:
-        """Return the arguments for a graph, which should serve every packing."""
-        if self.resizable is None:
+    def packed_arguments(self) -> dict[str, Any]:
+        """Return the arguments, and for a graph in the form that serves every packing."""
+        if self.resizable is None or not torch.compiler.is_compiling():
             return self.arguments
         arguments, offsets, used = self.resizable
         return {**arguments, "cu_seqlens_q": offsets[:used]}

@@ -1,0 +1,109 @@
+"""Guards, which recognize a key again in a fraction of the time that it takes to build.
+
+Within a model the CPU's caches are cold at each call, and every line of Python counts. A guard is
+written for one key. It may refuse values that have that key, but it accepts no others.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.codegen import Source
+from attn_dispatch.core.signature import ALIGNMENT, LARGEST_STORAGE, Condition
+from attn_dispatch.core.torch_compat import private
+
+T = TypeVar("T")
+Guard = Callable[[Sequence[Any]], bool]
+
+_MOST_GUARDS = 8
+
+
+class Recent(Generic[T]):
+    """The last few things that were found by their keys, each behind a guard for its key."""
+
+    __slots__ = ("_guarded", "_seen_once")
+
+    def __init__(self) -> None:
+        # Other threads may be reading these, so they are replaced and never changed.
+        self._guarded: tuple[tuple[Guard, T], ...] = ()
+        self._seen_once: tuple[T, ...] = ()
+
+    @property
+    def things(self) -> list[T]:
+        return [thing for _, thing in self._guarded]
+
+    def find(self, values: Sequence[Any]) -> T | None:
+        guarded = self._guarded
+        for entry in guarded:
+            if entry[0](values):
+                if entry is not guarded[0]:
+                    self._guarded = entry, *[x for x in guarded if x is not entry]
+                return entry[1]
+        return None
+
+    def note(self, found: T, values: Sequence[Any], conditions: Iterable[Condition]) -> None:
+        """Say what the key of these values and conditions has led to.
+
+        It gets a guard when it comes up again soon, as writing one takes as long as ten keys.
+        """
+        others = [x for x in self._seen_once if x is not found]
+        if len(others) == len(self._seen_once):
+            self._seen_once = found, *others[: _MOST_GUARDS - 1]
+            return
+        self._seen_once = tuple(others)
+        self._guarded = (guard_of(values, conditions), found), *self._guarded[: _MOST_GUARDS - 1]
+
+
+def guard_of(values: Sequence[Any], conditions: Iterable[Condition] = ()) -> Guard:
+    """Return a test that as many other values have the same `key_of` as these have now."""
+    source = Source("guard")
+    names = [f"v{at}" for at in range(len(values))]
+    tests: list[str] = []
+    tensors: dict[str, Tensor] = {}
+    for name, value in zip(names, values, strict=True):
+        tests += _option_tests(source, name, value, tensors)
+    tests += _tensor_tests(source, tensors)
+    for read in (torch.is_grad_enabled, *conditions):
+        tests.append(f"{source.applied(read)} == {source.constant(read())}")
+    source.lines += f"[{', '.join(names)}] = values", f"return {' and '.join(tests)}"
+    return source.function()
+
+
+def _option_tests(source: Source, name: str, value: Any, tensors: dict[str, Tensor]) -> list[str]:
+    """Return the tests of a value, but leave those of any tensors to later."""
+    if value is None:
+        return [f"{name} is None"]
+    if isinstance(value, Tensor):
+        same = [f"{name} is {other}" for other, x in tensors.items() if x is value]
+        if not same:
+            tensors[name] = value
+        return same
+    tests = [f"type({name}) is {source.constant(type(value))}"]
+    if not isinstance(value, (tuple, list)):
+        return [*tests, f"{name} == {source.constant(value)}"]
+    tests.append(f"len({name}) == {len(value)}")
+    for at, item in enumerate(value):
+        tests += _option_tests(source, f"{name}[{at}]", item, tensors)
+    return tests
+
+
+def _tensor_tests(source: Source, tensors: dict[str, Tensor]) -> list[str]:
+    # PyTorch's own guard has the type, device, dtype, sizes, strides, `requires_grad` and dispatch
+    # keys, which tell of a lazy negation. It refuses a tensor that it is given twice.
+    layouts = private.TensorGuards(
+        *tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    tests = [f"{source.constant(layouts.check)}({', '.join(tensors)})"]
+    addresses = [x.data_ptr() for x in tensors.values()]
+    for at, (name, tensor) in enumerate(tensors.items()):
+        address, first, rest = f"a{at}", addresses.index(addresses[at]), addresses[at] % ALIGNMENT
+        tests.append(f"({address} := {name}.data_ptr()) % {ALIGNMENT} == {rest}")
+        without_storage = f"{name}.storage_offset() * {tensor.itemsize}"
+        tests.append(f"({address} >= {LARGEST_STORAGE} or {address} != {without_storage})")
+        if first < at:
+            tests.append(f"{address} == a{first}")
+        else:
+            tests += (f"{address} != a{earlier}" for earlier in range(at))
+    return tests
