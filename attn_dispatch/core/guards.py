@@ -21,14 +21,14 @@ _MOST_GUARDS = 8
 
 
 class Recent(Generic[T]):
-    """The last few things that were found by their keys, each behind a guard for its key."""
+    """The last few things that were stored or found by their keys, each behind a guard for its key."""
 
-    __slots__ = ("_guarded", "_seen_once")
+    __slots__ = ("_guarded", "_missed")
 
     def __init__(self) -> None:
         # Other threads may be reading these, so they are replaced and never changed.
         self._guarded: tuple[tuple[Guard, T], ...] = ()
-        self._seen_once: tuple[T, ...] = ()
+        self._missed: tuple[T, ...] = ()
 
     @property
     def things(self) -> list[T]:
@@ -43,17 +43,21 @@ class Recent(Generic[T]):
                 return entry[1]
         return None
 
-    def note(self, found: T, values: Sequence[Any], conditions: Iterable[Condition]) -> None:
-        """Say what the key of these values and conditions has led to.
+    def add(self, thing: T, values: Sequence[Any], conditions: Iterable[Condition]) -> None:
+        """Have `find` return this for the key of these values and conditions."""
+        self._guarded = (guard_of(values, conditions), thing), *self._guarded[: _MOST_GUARDS - 1]
 
-        It gets a guard when it comes up again soon, as writing one takes as long as ten keys.
+    def missed(self, thing: T, values: Sequence[Any], conditions: Iterable[Condition]) -> None:
+        """Say that `find` has missed what their key led to. If that soon happens again, add it.
+
+        So more things than have room here can take turns without a new guard for each turn.
         """
-        others = [x for x in self._seen_once if x is not found]
-        if len(others) == len(self._seen_once):
-            self._seen_once = found, *others[: _MOST_GUARDS - 1]
-            return
-        self._seen_once = tuple(others)
-        self._guarded = (guard_of(values, conditions), found), *self._guarded[: _MOST_GUARDS - 1]
+        others = [x for x in self._missed if x is not thing]
+        if len(others) < len(self._missed):
+            self._missed = tuple(others)
+            self.add(thing, values, conditions)
+        else:
+            self._missed = thing, *others[: _MOST_GUARDS - 1]
 
 
 def guard_of(values: Sequence[Any], conditions: Iterable[Condition] = ()) -> Guard:

@@ -45,19 +45,20 @@ def find(kind: Hashable, values: Sequence[Any], conditions: Conditions) -> Any:
     if (entry := _entries.get((kind, key_of(values, asked)))) is None:
         return None
     entry.last_use = next(_clock)  # To move it to the end would hash the long key again.
-    _recent[kind].note(entry.value, values, asked)
+    _recent[kind].missed(entry.value, values, asked)
     return entry.value
 
 
 def keep(kind: Hashable, values: Sequence[Any], conditions: Conditions, found: T) -> T:
     """Store something for `find`, unless the values have no signature. The first is a tensor."""
-    if (key := key_of(values, conditions(values[0]))) is None:
+    if (key := key_of(values, asked := conditions(values[0]))) is None:
         return found
     if (kind, key) in _entries:
         _recent.pop(kind, None)  # A guard may lead to what this replaces.
     if len(_entries) >= CAPACITY:
         _evict()
     _entries[kind, key] = _Entry(found, values[0].shape, next(_clock))
+    _recent[kind].add(found, values, asked)
     return found
 
 

@@ -29,6 +29,7 @@ _ALLOCATIONS = frozenset(
     {"aten::empty.memory_format", "aten::empty_strided", "aten::empty_like"}
     | {"aten::new_empty", "aten::new_empty_strided"}
 )
+_ZEROS = frozenset({"aten::zeros", "aten::zeros_like", "aten::new_zeros"})
 
 
 class Recording:
@@ -135,6 +136,9 @@ class _Recorder:
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if op.name() in _ALLOCATIONS and result.device == self._device:
             self._new_buffer(result).is_allocated = True
+        elif op.name() in _ZEROS and result.device == self._device:
+            self._new_buffer(result).is_allocated = True
+            self.add(Tensor.zero_, (result,), {}, None)  # This costs the host a third of the op.
         elif source is not None and op.is_view and _is_new_view(result, source):
             if (view := self._find(source)) is not None:
                 offset = view.offset + result.storage_offset() - source.storage_offset()

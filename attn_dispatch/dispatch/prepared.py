@@ -68,17 +68,20 @@ class Prepared:
         Autograd chooses the first, and offloading may have changed the second.
         """
         tensors = *inputs, saved.out, saved.lse, saved.rng_state, grad_out, grad_lse
-        if (run := self._recent[saved.has_more_keys].find(tensors)) is not None:
+        recent = self._recent[saved.has_more_keys]
+        if (run := recent.find(tensors)) is not None:
             return run(tensors)
         conditions = device_conditions(inputs[0])
         if (signature := key_of(tensors, conditions)) is None:
             tensors = tuple(as_plain("a gradient or a saved tensor", x) for x in tensors)
             return self._prepare_backward(tensors, saved.has_more_keys, is_kept=False)(tensors)
-        if (run := self._backward_passes.get(key := (signature, saved.has_more_keys))) is None:
-            if len(self._backward_passes) >= _MOST_GRADIENT_LAYOUTS:
-                self._backward_passes.clear()
-            run = self._backward_passes[key] = self._prepare_backward(tensors, saved.has_more_keys)
-        self._recent[saved.has_more_keys].note(run, tensors, conditions)
+        if (run := self._backward_passes.get(key := (signature, saved.has_more_keys))) is not None:
+            recent.missed(run, tensors, conditions)
+            return run(tensors)
+        if len(self._backward_passes) >= _MOST_GRADIENT_LAYOUTS:
+            self._backward_passes.clear()
+        run = self._backward_passes[key] = self._prepare_backward(tensors, saved.has_more_keys)
+        recent.add(run, tensors, conditions)
         return run(tensors)
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:

@@ -81,22 +81,22 @@ def test_it_follows_the_grad_mode_its_conditions_and_a_list_that_changes():
         assert guard(values) == (state[0] == values[1][0] == 1)
 
 
-def test_a_guard_is_written_for_what_comes_up_twice_and_only_the_latest_are_kept():
+def test_a_guard_is_written_for_what_is_missed_twice_and_only_the_latest_are_kept():
     recent, kinds = Recent(), [(plain(), number) for number in range(20)]
     for values in kinds * 2:
-        recent.note(values, values, ())
+        recent.missed(values, values, ())
     assert not recent.things
     for values in kinds:
-        recent.note(values, values, ())
-        recent.note(values, values, ())
+        recent.missed(values, values, ())
+        recent.missed(values, values, ())
         assert recent.find(kinds[0]) is kinds[0]
     assert [values[1] for values in kinds if recent.find(values)] == [0, *range(13, 20)]
 
 
 @targets("triton", "flash_torch", "unfused")
-def test_a_steady_call_builds_no_key(backend, device, monkeypatch):
-    for turn in range(4):
-        if turn == 3:
+def test_a_second_call_builds_no_key(backend, device, monkeypatch):
+    for turn in range(2):
+        if turn:
             monkeypatch.setattr(plan_cache, "key_of", None)
             monkeypatch.setattr("attn_dispatch.dispatch.prepared.key_of", None)
             monkeypatch.setattr(guards, "guard_of", None)

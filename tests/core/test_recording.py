@@ -57,6 +57,7 @@ REPLAYED = {
     "a list": lambda x, y: torch.cat([*x.unbind(), y[0]]),
     "a tensor by name": lambda x, y: as_step(lambda a, *, b, n: a * b.tolist()[n], x, b=y[1], n=2),
     "no result": lambda x, y: x.copy_(y) is None or None,
+    "zeros": lambda x, y: (torch.zeros(4, 3).T.add_(x), torch.zeros_like(y.T), x.new_zeros(2)),
     "empty": lambda x, y: x[:0].new_empty(0, 4),
 }
 LEFT_TO_PYTHON = {
