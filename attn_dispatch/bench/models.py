@@ -44,7 +44,7 @@ def main(
     ] = False,
     slow_start: Annotated[
         bool,
-        typer.Option("--slow-start", help="Call warm_up() first, which allows flash4."),
+        typer.Option("--slow-start", help="Call warm_up() first, so flash4 serves more calls."),
     ] = False,
 ) -> None:
     """Time whole steps of transformers models, on our attention and on a built-in one."""

@@ -52,7 +52,7 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs per contender.")] = 15,
     slow_start: Annotated[
         bool,
-        typer.Option("--slow-start", help="Call warm_up() first, which allows flash4."),
+        typer.Option("--slow-start", help="Call warm_up() first, so flash4 serves more calls."),
     ] = False,
     as_json: common.Json = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the results into this file.")] = None,

@@ -13,10 +13,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from attn_dispatch.core.guards import Recent
-from attn_dispatch.core.signature import Condition, key_of
+from attn_dispatch.core.signature import State, key_of
 
 T = TypeVar("T")
-Conditions = Callable[[Tensor], Sequence[Condition]]
 
 CAPACITY = 4096
 _CROWD = CAPACITY // 64
@@ -34,32 +33,36 @@ _recent: defaultdict[Hashable, Recent[Any]] = defaultdict(Recent)
 _clock = count()
 
 
-def find(kind: Hashable, values: Sequence[Any], conditions: Conditions) -> Any:
-    """Return what `keep` has stored for such values under the present conditions, or None.
+def find(kind: Hashable, values: Sequence[Any], state_of: Callable[[Tensor], State]) -> Any:
+    """Return what `keep` has stored for such values in the present state, or None.
 
-    `conditions` is asked with the first of the values, and only if no guard knows them.
+    Args:
+        kind: All that sets the thing apart and is not in the values, such as which pass it is.
+            Things of one kind have equally many values.
+        values: Tensors and options, with a tensor first.
+        state_of: It reads the state. What it reads may depend on the first tensor's signature.
     """
-    if (recent := _recent.get(kind)) is not None and (found := recent.find(values)) is not None:
-        return found
-    asked = conditions(values[0])
-    if (entry := _entries.get((kind, key_of(values, asked)))) is None:
+    if (recent := _recent.get(kind)) is not None and (thing := recent.find(values)) is not None:
+        return thing
+    state = state_of(values[0])
+    if (entry := _entries.get((kind, key_of(values, state)))) is None:
         return None
     entry.last_use = next(_clock)  # To move it to the end would hash the long key again.
-    _recent[kind].missed(entry.value, values, asked)
+    _recent[kind].missed(entry.value, values, state)
     return entry.value
 
 
-def keep(kind: Hashable, values: Sequence[Any], conditions: Conditions, found: T) -> T:
-    """Store something for `find`, unless the values have no signature. The first is a tensor."""
-    if (key := key_of(values, asked := conditions(values[0]))) is None:
-        return found
+def keep(kind: Hashable, values: Sequence[Any], state: State, thing: T) -> T:
+    """Store a thing that was made in this state, unless the values have no signature."""
+    if (key := key_of(values, state)) is None:
+        return thing
     if (kind, key) in _entries:
         _recent.pop(kind, None)  # A guard may lead to what this replaces.
     if len(_entries) >= CAPACITY:
         _evict()
-    _entries[kind, key] = _Entry(found, values[0].shape, next(_clock))
-    _recent[kind].add(found, values, asked)
-    return found
+    _entries[kind, key] = _Entry(thing, values[0].shape, next(_clock))
+    _recent[kind].add(thing, values, state)  # The next layer will probably ask for it.
+    return thing
 
 
 def forget_plans() -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from attn_dispatch.core import log
 from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.replay import Buffer, Layout, Step, View, replay_of
-from attn_dispatch.core.signature import signature_of
+from attn_dispatch.core.signature import State, signature_of
 from attn_dispatch.core.torch_compat.modes import set_aside, watching
 
 R = TypeVar("R")
@@ -70,15 +70,15 @@ def run_or_replay(kind: Hashable, inputs: Inputs, run: Callable[..., R]) -> R:
     """
     if _thread.recorder is not None:
         return run(*inputs)
-    if (recording := find(kind, inputs, _no_conditions)) is None:
+    if (recording := find(kind, inputs, _no_state)) is None:
         if signature_of(inputs) is None:
             return run(*inputs)
-        recording = keep(kind, inputs, _no_conditions, Recording(lambda given: run(*given)))
+        recording = keep(kind, inputs, {}, Recording(lambda given: run(*given)))
     return recording.run(inputs)
 
 
-def _no_conditions(_first: Tensor) -> tuple[()]:
-    return ()
+def _no_state(_first: Tensor) -> State:
+    return {}
 
 
 def as_step(function: Callable[..., R], *arguments: Any, **named: Any) -> R:

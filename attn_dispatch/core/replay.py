@@ -9,7 +9,9 @@ A replay is a function of straight-line code, which is written here from the ste
         t3 = t1.data_ptr()
         t4 = t2.data_ptr()
         c6(stream, t3, t4)
-        return t2
+        result = t2
+        del t0, t1, t2
+        return result
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +80,10 @@ def replay_of(
         writer.call(step)
         if at < len(steps) - 1:  # It needs no more memory than the recorded run did.
             writer.free([x for x in writer.tensors if last_uses.get(x, at) <= at])
-    writer.lines.append(f"return {writer.expression(result, as_address=False)}")
+    writer.lines.append(f"result = {writer.expression(result, as_address=False)}")
+    # A compiler may drop a tensor after its last mention, while its address is still in use.
+    writer.free(list(writer.tensors))
+    writer.lines.append("return result")
     return writer.function()
 
 
@@ -118,7 +123,8 @@ class _Writer(Source):
         self.lines.append(f"del {whole}")  # It would keep all of its tensors alive.
 
     def free(self, buffers: list[Buffer]) -> None:
-        self.lines += [f"del {self.tensors.pop(buffer)}" for buffer in buffers]
+        if buffers:
+            self.lines.append(f"del {', '.join(map(self.tensors.pop, buffers))}")
 
     def expression(self, value: Any, as_address: bool) -> str:
         """Return the code for a value, after adding any lines that it needs."""

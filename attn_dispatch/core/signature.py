@@ -1,14 +1,14 @@
 """The key of a plan: everything about some arguments but the values and addresses in tensors."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Condition = Callable[[], Hashable]
-"""It reads some state outside the arguments that a plan depends on, such as the current GPU."""
+State = Mapping[Callable[[], Hashable], Hashable]
+"""What a plan depends on besides its arguments: functions that read it, and what they gave."""
 
 _SCALAR_TYPES = {bool, int, float, str}
 _TENSOR_TYPES = {Tensor, nn.Parameter}
@@ -19,11 +19,13 @@ _MOST_VALUES = 256
 """The bound ends the walk through a list that holds itself."""
 
 
-def key_of(arguments: Iterable[Any], conditions: Iterable[Condition] = ()) -> Hashable | None:
-    """Return the arguments' signature with what the conditions read now, or None if it has none."""
-    if (signature := signature_of(arguments)) is None:
-        return None
-    return signature, *[read() for read in conditions]
+def read_state(*readers: Callable[[], Hashable]) -> State:
+    return {read: read() for read in readers}
+
+
+def key_of(arguments: Iterable[Any], state: State) -> Hashable | None:
+    signature = signature_of(arguments)
+    return None if signature is None else (signature, *state.values())
 
 
 def signature_of(arguments: Iterable[Any]) -> Hashable | None:
@@ -34,6 +36,8 @@ def signature_of(arguments: Iterable[Any]) -> Hashable | None:
 
     It is None for an option of an unusual type, and for a tensor that is not plain values in the
     memory of a CPU or GPU.
+
+    `guards.py` tests the same properties, so a new one goes there too.
     """
     parts: list[Any] = []
     addresses, values, trains = [], list(arguments), torch.is_grad_enabled()

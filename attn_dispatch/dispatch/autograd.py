@@ -11,6 +11,7 @@ from attn_dispatch.backends.contract import NO_LSE, Forward
 from attn_dispatch.core.errors import refuse_second_order
 from attn_dispatch.core.request import DIFFERENTIABLE
 from attn_dispatch.core.torch_compat.autograd import base_of
+from attn_dispatch.core.tracing import outside_graphs
 from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
 
 Results = tuple[Tensor, Tensor, Tensor | None]
@@ -79,7 +80,7 @@ class _Attention(torch.autograd.Function):
         if max_logit is not None:
             ctx.mark_non_differentiable(max_logit)
         elif not plan.form.params.return_lse:
-            return out
+            return out  # Autograd takes a lone result faster than a tuple.
         return out, lse if plan.form.params.return_lse else None, max_logit
 
     backward = staticmethod(differentiate)
@@ -89,6 +90,7 @@ _apply = super(torch.autograd.Function, _Attention).apply
 """Older versions of PyTorch wrap this in Python for `torch.func`, which `normalize` refuses."""
 
 
+@outside_graphs
 def _eager_backward(
     plan: HasPasses,
     states_from: int,

@@ -59,7 +59,7 @@ class Form(NamedTuple):
         grad_lse: Tensor | None,
     ) -> InputGradients:
         call, axes = self.call_of(inputs), self.qkv_format
-        saved = saved._replace(out=to_rows(saved.out, axes))
+        saved = saved._replace(out=to_rows(saved.out, axes), lse=saved.lse.contiguous())
         dq, dk, dv, grad_bias, deltas = run(call, saved, to_rows(grad_out, axes), grad_lse)
         return InputGradients(
             self._as_given(dq, call.q, axes),

@@ -31,7 +31,7 @@ def normalize(request: Request) -> Request:
         request = _cast(request, dtype)
     scale = request.softmax_scale
     if scale is None or (type(scale) is float and SMALLEST_FACTOR <= scale <= 1):
-        return request
+        return request  # The usual scales need no closer look.
     return _with_positive_scale(request)
 
 

@@ -9,13 +9,13 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.plain import plain_request
 from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.request import Request, Trained, trained_in
-from attn_dispatch.core.signature import Condition, signature_of
+from attn_dispatch.core.signature import State, read_state, signature_of
 from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.dispatch.binding import Binding, binding_of
 from attn_dispatch.dispatch.describe import describe
 from attn_dispatch.dispatch.form import Form, Inputs
 from attn_dispatch.dispatch.passes import with_lse
-from attn_dispatch.dispatch.prepared import Prepared, device_conditions
+from attn_dispatch.dispatch.prepared import Prepared, device_state
 from attn_dispatch.dispatch.select import is_provisional, select
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.history import CALLS_UNTIL_STEADY, seqlens_vary
@@ -44,7 +44,7 @@ def plan_for(
 
     An op passes `trained`. Its plan always gives the LSE, as its graph may yet be trained.
     """
-    if (plan := find(trained, request, _conditions)) is not None:
+    if (plan := find(kind=trained, values=request, state_of=_state)) is not None:
         inputs = plan.binding.bind(request)
         plan.calls_until_steady -= 1
         # A recompute must keep the kernel of its forward pass.
@@ -55,12 +55,13 @@ def plan_for(
         call = plan.form.call_of(inputs)
         seqlens_vary(call.q.shape, call.k.shape, CALLS_UNTIL_STEADY)
 
-    settings = current_settings()
+    state = _state(request.q)  # Another thread may change it while this one selects.
+    settings = cast(Settings, state[current_settings])
     call, form, inputs = _described(request, trained, settings)
     decision = select(call, request.backend, settings, caller)
     may_skip_checks = not settings.check and not is_provisional(call, settings)
     if may_skip_checks and signature_of(request) and (binding := binding_of(call, request)):
-        return keep(trained, request, _conditions, Plan(decision, form, binding)), inputs
+        return keep(trained, request, state, Plan(decision, form, binding)), inputs
     return plan_for_inputs(decision, form, inputs), inputs
 
 
@@ -68,13 +69,13 @@ def plan_for_inputs(decision: Decision, form: Form, inputs: Inputs) -> Plan:
     """Return the plan of a call that is checked and decided, such as a context-parallel piece."""
     # Decisions are cached, and the plan keeps this one alive.
     kind = id(decision), form
-    found = find(kind, inputs, device_conditions)
-    return found or keep(kind, inputs, device_conditions, Plan(decision, form))
+    found = find(kind, inputs, device_state)
+    return found or keep(kind, inputs, device_state(inputs[0]), Plan(decision, form))
 
 
 def checked_inputs(request: Request, trained: Trained, settings: Settings) -> tuple[Form, Inputs]:
     """Return the form and the inputs for a backward op, which must not announce a decision."""
-    if (plan := find(trained, request, _conditions)) is not None:
+    if (plan := find(kind=trained, values=request, state_of=_state)) is not None:
         return plan.form, plan.binding.bind(request)
     return _described(request, trained, settings)[1:]
 
@@ -89,7 +90,7 @@ def _described(
     return call, form, (request.q, request.k, request.v, *call.tensors[3:])
 
 
-def _conditions(q: Tensor) -> tuple[Condition, ...]:
-    """Return all that the checks and the selection go by, besides the request."""
+def _state(q: Tensor) -> State:
+    """Read all that the checks and the selection go by, besides the request."""
     is_deterministic = torch.are_deterministic_algorithms_enabled
-    return current_settings, scoped_names, is_deterministic, *device_conditions(q)
+    return {**read_state(current_settings, scoped_names, is_deterministic), **device_state(q)}

@@ -1,6 +1,6 @@
 """Two backends' passes for inputs of one signature, prepared and recorded on their first use."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, Passes
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.guards import Recent
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.core.plain import as_plain
+from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.recording import Recording
-from attn_dispatch.core.signature import Condition, key_of, signature_of
+from attn_dispatch.core.signature import State, read_state, signature_of
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_saved_tensors_hooks
 from attn_dispatch.core.torch_compat.kernels import SWAPS
@@ -22,7 +22,6 @@ from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
 from attn_dispatch.dispatch.passes import prepare
 
 _Pass = Callable[[Inputs], Any]
-_MOST_GRADIENT_LAYOUTS = 16
 _AFTER_INPUTS = 5
 """A backward pass also gets the output, the LSE, the dropout state and two gradients."""
 
@@ -30,21 +29,11 @@ _AFTER_INPUTS = 5
 class Prepared:
     """It runs the named backends on inputs of one signature, and holds no tensor."""
 
-    __slots__ = (
-        "_backward_passes",
-        "_differentiable",
-        "_forward_pass",
-        "_recent",
-        "backends",
-        "form",
-    )
+    __slots__ = ("_differentiable", "_forward_pass", "backends", "form")
 
     def __init__(self, form: Form, forward_backend: str, backward_backend: str) -> None:
         self.form, self.backends = form, (forward_backend, backward_backend)
         self._forward_pass: _Pass | None = None
-        self._backward_passes: dict[Hashable, _Pass] = {}
-        self._recent: tuple[Recent[_Pass], ...] = Recent(), Recent()
-        """The latest of those, without `has_more_keys` and with it."""
         self._differentiable: Callable[[Call], Tensor] | None = None
 
     def run(self, inputs: Inputs) -> autograd.Results:
@@ -68,20 +57,14 @@ class Prepared:
         Autograd chooses the first, and offloading may have changed the second.
         """
         tensors = *inputs, saved.out, saved.lse, saved.rng_state, grad_out, grad_lse
-        recent = self._recent[saved.has_more_keys]
-        if (run := recent.find(tensors)) is not None:
+        kind = self, saved.has_more_keys
+        if (run := find(kind, tensors, device_state)) is not None:
             return run(tensors)
-        conditions = device_conditions(inputs[0])
-        if (signature := key_of(tensors, conditions)) is None:
+        if signature_of(tensors) is None:
             tensors = tuple(as_plain("a gradient or a saved tensor", x) for x in tensors)
             return self._prepare_backward(tensors, saved.has_more_keys, is_kept=False)(tensors)
-        if (run := self._backward_passes.get(key := (signature, saved.has_more_keys))) is not None:
-            recent.missed(run, tensors, conditions)
-            return run(tensors)
-        if len(self._backward_passes) >= _MOST_GRADIENT_LAYOUTS:
-            self._backward_passes.clear()
-        run = self._backward_passes[key] = self._prepare_backward(tensors, saved.has_more_keys)
-        recent.add(run, tensors, conditions)
+        state = device_state(inputs[0])
+        run = keep(kind, tensors, state, self._prepare_backward(tensors, saved.has_more_keys))
         return run(tensors)
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
@@ -114,12 +97,12 @@ def _backward(
     return form.backward(run, inputs, saved, grad_out, grad_lse)
 
 
-def device_conditions(q: Tensor) -> tuple[Condition, ...]:
-    """Return what reads the current GPU, and those of PyTorch's switches that choose a kernel."""
+def device_state(q: Tensor) -> State:
+    """Read the current GPU, and those of PyTorch's switches that choose a kernel on it."""
     if not q.is_cuda:
-        return ()
-    usual = private.current_gpu, *SWAPS, _is_cuda_autocast_enabled
-    return (*usual, _fp32_precision) if q.dtype is torch.float32 else usual
+        return {}
+    precision = (_fp32_precision,) if q.dtype is torch.float32 else ()
+    return read_state(private.current_gpu, *SWAPS, _is_cuda_autocast_enabled, *precision)
 
 
 _is_cuda_autocast_enabled = partial(torch.is_autocast_enabled, "cuda")

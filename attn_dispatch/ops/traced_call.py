@@ -106,10 +106,9 @@ def _is_settled(name: str, is_none: bool) -> bool:
 
     This runs out of Dynamo's sight, or each compiled call would check the whole table again.
     """
-    argument = ARGUMENTS[name]
-    if argument.schema_type.endswith("?"):
+    if ARGUMENTS[name].schema_type.endswith("?"):
         return is_none
-    return argument.convert is None  # `as_rows` or `resolve_band` has seen it.
+    return name in ("q", "k", "v", "qkv_format", "attn_mask_type")  # `_typed` has checked these.
 
 
 _JIT_OP = "attn_dispatch::attention_for_jit"

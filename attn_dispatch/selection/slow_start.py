@@ -1,7 +1,6 @@
 """Backends that take seconds to start, and the calls that are worth that wait.
 
-A kind of call keeps the backend that it first gets, so no later call waits, and a recompute matches
-its forward pass.
+A kind of call keeps the backend that it first gets, so no later call of that kind waits.
 """
 
 from attn_dispatch.backends import registry

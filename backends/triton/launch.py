@@ -36,8 +36,8 @@ def _noting_launcher(compiled: Any) -> Callable[..., None]:
     Triton's launcher is Python that allocates scratch memory and then calls C. A replay of a kernel
     that needs none calls the C itself, with the arguments that this version of Triton gives it.
     """
-    launcher, metadata = compiled.run, compiled.metadata
-    if metadata.global_scratch_size or metadata.instrumentation_mode:
+    launcher, needs = compiled.run, compiled.metadata
+    if needs.global_scratch_size or needs.profile_scratch_size or needs.instrumentation_mode:
         return lambda *arguments: note_launch(launcher, arguments)
     noting = copy(launcher)
     noting.launch = lambda *arguments: note_launch(launcher.launch, arguments)

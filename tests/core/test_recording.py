@@ -164,3 +164,20 @@ def test_a_recording_sees_only_its_own_thread():
         return x + y
 
     assert runs_of(run) == 1
+
+
+def test_a_tensor_outlives_the_use_of_its_address_even_under_dynamo(graphs):
+    @torch.compiler.disable
+    def kernel(_address):
+        expired.append(storages[-1].expired())
+
+    @torch.compiler.disable
+    def doubled(x):
+        storages.append(StorageWeakRef((result := x * 2).untyped_storage()))
+        return result
+
+    storages, expired = [], []
+    recording = Recording(lambda inputs: note_launch(kernel, [as_step(doubled, inputs[0])]))
+    recording.run([torch.ones(4)])
+    torch.compile(lambda x: recording.run([x]), backend="eager")(torch.ones(4))
+    assert expired == [False]

@@ -259,3 +259,36 @@ def test_a_kept_plan_holds_no_tensor():
     del arguments
     gc.collect()
     assert all(storage.expired() for storage in storages)
+
+
+@targets("triton", "flash4")
+def test_dynamo_stays_out_of_an_eager_calls_backward_pass(backend, device, graphs, monkeypatch):
+    """It would free a tensor whose address a launch has yet to use."""
+    tensors = {x: y.requires_grad_() for x, y in qkv(dtype=torch.half, device=device).items()}
+    wanted = torch.autograd.grad(attention(**tensors, backend=backend).sum(), [*tensors.values()])
+    real, is_traced = plans.Plan.backward, []
+
+    def backward(*arguments):
+        is_traced.append(torch.compiler.is_dynamo_compiling())
+        return real(*arguments)
+
+    monkeypatch.setattr(plans.Plan, "backward", backward)
+    loss = attention(**tensors, backend=backend).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert is_traced == [False]
+    torch.testing.assert_close([x.grad for x in tensors.values()], wanted)
+
+
+@targets()
+def test_a_hook_may_give_saved_tensors_other_strides(backend, device):
+    def reordered(x):
+        return x.transpose(0, -1).contiguous().transpose(0, -1) if x.dim() else x
+
+    tensors = {x: y.requires_grad_() for x, y in qkv(dtype=torch.half, device=device).items()}
+    grads = []
+    for pack in (torch.clone, reordered):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            out = attention(**tensors, backend=backend)
+        grads.append(torch.autograd.grad(out, [*tensors.values()], torch.ones_like(out)))
+    torch.testing.assert_close(*grads, atol=4e-3, rtol=4e-3)

@@ -42,7 +42,9 @@ class _Compiled:
     name: str
     run: _Launcher = field(compare=False)
     function = packed_metadata = None
-    metadata = SimpleNamespace(global_scratch_size=0, instrumentation_mode="")
+    metadata = SimpleNamespace(
+        global_scratch_size=0, profile_scratch_size=0, instrumentation_mode=""
+    )
 
 
 def _types_of(value):

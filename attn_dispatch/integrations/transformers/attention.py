@@ -55,7 +55,7 @@ def attention_forward(
         key, value = key[:, :, :keys], value[:, :, :keys]
         bias = None if bias is None else bias[..., :keys]
     structure = with_documents(structure, module, query, key, bias, kwargs)
-    arguments = structure.arguments if structure.resizable is None else structure.packed_arguments()
+    arguments = structure.arguments_for_call()
     q, k, v = query, key, value
     if is_packed := "cu_seqlens_q" in arguments:
         warn_of_other_layers(module, kwargs)

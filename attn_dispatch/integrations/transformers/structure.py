@@ -126,8 +126,8 @@ class Structure:
         """Return a copy with these arguments changed, in which no documents are looked for."""
         return Structure({**self.arguments, **changes}, self.keys, form=self.form)
 
-    def packed_arguments(self) -> dict[str, Any]:
-        """Return the arguments, and for a graph in the form that serves every packing."""
+    def arguments_for_call(self) -> dict[str, Any]:
+        """Return the arguments, which for a graph take the form that serves every packing."""
         if self.resizable is None or not torch.compiler.is_compiling():
             return self.arguments
         arguments, offsets, used = self.resizable
