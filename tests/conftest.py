@@ -51,6 +51,8 @@ def pytest_runtest_logfinish():
             torch.cuda.synchronize()
         except RuntimeError:
             os._exit(1)
+        if torch.cuda.memory_reserved() > 1 << 30:  # The other workers need this memory too.
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

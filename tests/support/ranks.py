@@ -5,21 +5,25 @@ import os
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from filelock import FileLock
 from torch.distributed.device_mesh import init_device_mesh
 
 # A server that has done the imports forks in no time, but no fork survives CUDA.
 _CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _CONTEXT.set_forkserver_preload(["attn_dispatch.testing.conformance", "torch.distributed.fsdp"])
 MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_GROUPS_AT_ONCE = 8
 
 
 def on_ranks(count, function, *arguments, backend="gloo", timeout=300):
     """Each rank's result. The first failure is raised."""
     with (
+        _turn_on_the_gpu(),
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(count, _CONTEXT) as pool,
     ):
@@ -28,6 +32,15 @@ def on_ranks(count, function, *arguments, backend="gloo", timeout=300):
         for future in as_completed(futures):
             future.result()
         return [future.result() for future in futures]
+
+
+def _turn_on_the_gpu():
+    """Each rank has its own CUDA context, and those of 16 groups at once would fill an H100."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or not torch.cuda.is_available():
+        return nullcontext()
+    place = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % _GROUPS_AT_ONCE
+    name = f"attn-dispatch-ranks-{os.environ['PYTEST_XDIST_TESTRUNUID']}-{place}.lock"
+    return FileLock(os.path.join(tempfile.gettempdir(), name))
 
 
 def join_group(rank, count, store, backend="gloo", timeout=300):
