@@ -96,6 +96,8 @@ class Request(NamedTuple):
 ARGUMENTS: dict[str, Argument] = arguments_of(Request)
 DIFFERENTIABLE = tuple(name for name, argument in ARGUMENTS.items() if argument.differentiable)
 """A backward pass returns their gradients in this order."""
+TRAINABLE = len(DIFFERENTIABLE)
+"""They come first in a request, among a plan's inputs, and among the gradients of those."""
 AUTOCAST = tuple(name for name, argument in ARGUMENTS.items() if argument.autocast)
 _POSITIONS = {name: at for at, name in enumerate(Request._fields)}
 
@@ -117,8 +119,9 @@ class Trained(NamedTuple):
 
 
 def trained_in(request: Request) -> Trained:
-    needs = {x: getattr(getattr(request, x), "requires_grad", False) for x in DIFFERENTIABLE}
-    return Trained(any(needs.values()) and torch.is_grad_enabled(), needs["bias"], needs["sinks"])
+    needs = [getattr(x, "requires_grad", False) for x in request[:TRAINABLE]]
+    _, _, _, bias, sinks = needs
+    return Trained(True in needs and torch.is_grad_enabled(), bias, sinks)
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -1,6 +1,11 @@
-"""What a tracer sees of a call: checks that look at no length, the seed, and one op."""
+"""What a tracer sees of a call: checks that look at no length, the seed, and one op.
+
+Dynamo guards every function and constant that it traces, and each compiled call pays for that. So
+it sees only the checks that the op's schema and fake need, and the op makes all when it runs.
+"""
 
 import json
+from types import NoneType
 from typing import Any
 
 import torch
@@ -8,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch.core import tensors
+from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import resolve_band
 from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_in
 from attn_dispatch.core.torch_compat import private
@@ -16,6 +22,8 @@ from attn_dispatch.core.tracing import always_recomputed
 from attn_dispatch.ops import library
 from attn_dispatch.ops.schema import Context, pack
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
+
+_SCHEMA_TYPES = {"float": float, "bool": bool, "str": str}
 
 
 def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,10 +40,10 @@ def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Ten
 
 def _run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
     request, query_mask = _with_one_mask(request)
-    request = _typed(request)
+    is_exported, names = is_exporting(), scoped_names()
+    request = _typed(request, runs_at_once=torch.compiler.is_dynamo_compiling() and not is_exported)
 
     # An exported graph outlives this process, and has no guard that would notice another scope.
-    is_exported, names = is_exporting(), scoped_names()
     context = Context(
         query_mask=query_mask,
         seed=draw_seed(request.q.device) if request.dropout_p else None,
@@ -81,34 +89,47 @@ def _with_one_mask(request: Request) -> tuple[Request, Tensor | None]:
     return amended(request, attention_mask=mask[1]), mask[0]
 
 
-def _typed(request: Request) -> Request:
-    """Give each argument the type that the op's schema has. The op checks the rest when it runs."""
-    q, values = request.q, []
-    tensors.as_rows(q, request.k, request.v, request.qkv_format, request.page_table is not None)
-    resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
-    for name, value in zip(request._fields, request, strict=True):
-        if _is_settled(name, value is None):
-            pass
-        elif (argument := ARGUMENTS[name]).convert is not None:
-            value = argument.convert(name, value)
+def _typed(request: Request, runs_at_once: bool = False) -> Request:
+    """Give each argument the type that the op's schema has.
+
+    Unless the graph `runs_at_once`, check the values too, as the op may run much later or never.
+    """
+    q, k, v, kinds = request.q, request.k, request.v, [type(x) for x in request]
+    if not (runs_at_once and _fits_fake(kinds, request.qkv_format, q.dim(), k.dim(), v.dim())):
+        tensors.as_rows(q, k, v, request.qkv_format, request.page_table is not None)
+        resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
+    for name in _unsettled(kinds, runs_at_once):
+        value, argument = getattr(request, name), ARGUMENTS[name]
+        if argument.convert is not None:
+            request = amended(request, **{name: argument.convert(name, value)})
         elif argument.is_tensor:
-            tensor: Any = value
-            tensors.check_tensor(name, tensor, q.device)
+            tensors.check_tensor(name, value, q.device)
             if not argument.differentiable:
-                tensors.check_frozen(name, tensor)
-        values.append(value)
-    return Request(*values)  # type: ignore[arg-type]
+                tensors.check_frozen(name, value)
+    return request
 
 
 @at_trace_time
-def _is_settled(name: str, is_none: bool) -> bool:
-    """Tell whether an argument needs no further check.
+def _fits_fake(kinds: list[type], qkv_format: str, *dims: int) -> bool:
+    """Tell whether the fake ops can work out their results, whatever else is wrong."""
+    given = dict(zip(Request._fields, kinds, strict=True))
+    if not (given["qkv_format"] is given["attn_mask_type"] is str and qkv_format in FORMATS):
+        return False
+    kv_format = qkv_format if given["page_table"] is NoneType else "bshd"
+    return dims == (len(qkv_format), len(kv_format), len(kv_format))
 
-    This runs out of Dynamo's sight, or each compiled call would check the whole table again.
-    """
-    if ARGUMENTS[name].schema_type.endswith("?"):
-        return is_none
-    return name in ("q", "k", "v", "qkv_format", "attn_mask_type")  # `_typed` has checked these.
+
+@at_trace_time
+def _unsettled(kinds: list[type], runs_at_once: bool) -> tuple[str, ...]:
+    """Return the arguments after q, k and v that need a closer look than one at their type."""
+
+    def is_settled(schema_type: str, kind: type) -> bool:
+        if kind is NoneType:
+            return schema_type.endswith("?")
+        return runs_at_once and kind is _SCHEMA_TYPES.get(schema_type.removesuffix("?"))
+
+    given = list(zip(ARGUMENTS.items(), kinds, strict=True))[3:]
+    return tuple(name for (name, x), kind in given if not is_settled(x.schema_type, kind))
 
 
 _JIT_OP = "attn_dispatch::attention_for_jit"
