@@ -43,6 +43,8 @@ from attn_dispatch.backends.triton.tiles import Tile
 
 # A small bias has too few tiles to fill a GPU, so its sums are cut up among this many programs.
 _PROGRAMS = 1024
+_FEWEST_PARTS = 4
+"""A bias that needs fewer parts nearly fills the GPU, and to add them up would cost more."""
 
 
 def bias_gradient(
@@ -56,7 +58,8 @@ def bias_gradient(
     counts = call.params.batch_size, call.params.num_heads, *tiles
     steps = prod(count for count, is_summed in zip(counts, summed, strict=False) if is_summed)
     cells = prod(counts) // steps
-    steps_per_part = -(-steps // max(_PROGRAMS // cells, 1))
+    wanted = _PROGRAMS // cells
+    steps_per_part = -(-steps // wanted) if wanted >= _FEWEST_PARTS else steps
     parts = -(-steps // steps_per_part)
 
     is_direct = parts == 1 and bias.element_size() > 1
