@@ -30,10 +30,6 @@ class Recent(Generic[T]):
         self._guarded: tuple[tuple[Guard, T], ...] = ()
         self._missed: tuple[T, ...] = ()
 
-    @property
-    def things(self) -> list[T]:
-        return [thing for _, thing in self._guarded]
-
     def find(self, values: Sequence[Any]) -> T | None:
         guarded = self._guarded
         for entry in guarded:

@@ -29,7 +29,7 @@ class _Entry:
 
 
 _entries: dict[Hashable, _Entry] = {}
-_recent: defaultdict[Hashable, Recent[Any]] = defaultdict(Recent)
+_recent: defaultdict[Hashable, Recent[_Entry]] = defaultdict(Recent)
 _clock = count()
 
 
@@ -42,13 +42,12 @@ def find(kind: Hashable, values: Sequence[Any], state_of: Callable[[Tensor], Sta
         values: Tensors and options, with a tensor first.
         state_of: It reads the state. What it reads may depend on the first tensor's signature.
     """
-    if (recent := _recent.get(kind)) is not None and (thing := recent.find(values)) is not None:
-        return thing
-    state = state_of(values[0])
-    if (entry := _entries.get((kind, key_of(values, state)))) is None:
-        return None
+    if (recent := _recent.get(kind)) is None or (entry := recent.find(values)) is None:
+        state = state_of(values[0])
+        if (entry := _entries.get((kind, key_of(values, state)))) is None:
+            return None
+        _recent[kind].missed(entry, values, state)
     entry.last_use = next(_clock)  # To move it to the end would hash the long key again.
-    _recent[kind].missed(entry.value, values, state)
     return entry.value
 
 
@@ -60,8 +59,8 @@ def keep(kind: Hashable, values: Sequence[Any], state: State, thing: T) -> T:
         _recent.pop(kind, None)  # A guard may lead to what this replaces.
     if len(_entries) >= CAPACITY:
         _evict()
-    _entries[kind, key] = _Entry(thing, values[0].shape, next(_clock))
-    _recent[kind].add(thing, values, state)  # The next layer will probably ask for it.
+    entry = _entries[kind, key] = _Entry(thing, values[0].shape, next(_clock))
+    _recent[kind].add(entry, values, state)  # The next layer will probably ask for it.
     return thing
 
 
@@ -72,11 +71,7 @@ def forget_plans() -> None:
 
 def _evict() -> None:
     """Drop an eighth at once, so that the sorting is rare."""
-    in_use = {id(x) for recent in _recent.copy().values() for x in recent.things}
     items = _entries.copy().items()  # other threads may be adding to it
-    for _, entry in items:
-        if id(entry.value) in in_use:  # A guard finds it without a look at its entry.
-            entry.last_use = next(_clock)
     sizes = Counter(entry.query_shape for _, entry in items)
     ranked = sorted(items, key=lambda item: (sizes[item[1].query_shape] < _CROWD, item[1].last_use))
     for key, _ in ranked[: CAPACITY // 8]:

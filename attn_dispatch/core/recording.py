@@ -25,11 +25,11 @@ R = TypeVar("R")
 Inputs = Sequence[Any]
 """Tensors, of which any but the first may be None."""
 
-_ALLOCATIONS = frozenset(
-    {"aten::empty.memory_format", "aten::empty_strided", "aten::empty_like"}
-    | {"aten::new_empty", "aten::new_empty_strided"}
-)
-_ZEROS = frozenset({"aten::zeros", "aten::zeros_like", "aten::new_zeros"})
+_ZEROS = {"aten::zeros", "aten::zeros_like", "aten::new_zeros"}
+_ALLOCATIONS = {
+    *("aten::empty.memory_format", "aten::empty_strided", "aten::empty_like"),
+    *("aten::new_empty", "aten::new_empty_strided", *_ZEROS),
+}
 
 
 class Recording:
@@ -102,6 +102,10 @@ def unrecorded(function: Callable[[], R]) -> R:
         _thread.recorder = recorder
 
 
+def is_recording() -> bool:
+    return _thread.recorder is not None
+
+
 def note_launch(function: Callable[..., object], arguments: Sequence[Any]) -> None:
     """Have a replay call `function`, with an address in the place of each tensor."""
     if (recorder := _thread.recorder) is not None:
@@ -136,9 +140,8 @@ class _Recorder:
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if op.name() in _ALLOCATIONS and result.device == self._device:
             self._new_buffer(result).is_allocated = True
-        elif op.name() in _ZEROS and result.device == self._device:
-            self._new_buffer(result).is_allocated = True
-            self.add(Tensor.zero_, (result,), {}, None)  # This costs the host a third of the op.
+            if op.name() in _ZEROS:
+                self.add(Tensor.zero_, (result,), {}, None)  # It costs the host a third of the op.
         elif source is not None and op.is_view and _is_new_view(result, source):
             if (view := self._find(source)) is not None:
                 offset = view.offset + result.storage_offset() - source.storage_offset()

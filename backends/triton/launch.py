@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from attn_dispatch.core import log
-from attn_dispatch.core.recording import note_launch, record_again, unrecorded
+from attn_dispatch.core.recording import is_recording, note_launch, record_again, unrecorded
 from attn_dispatch.core.replay import STREAM
 
 _NO_HOOKS = None, None, None
@@ -24,7 +24,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) ->
     if compiled not in _used:
         _used.add(compiled)
         log.first_use(f"triton's {compiled.name}", began)
-    if 0 not in grid:
+    if is_recording() and 0 not in grid:
         rest = (named[name] for name in kernel.arg_names[len(arguments) :])
         setup = *(*grid, 1, 1)[:3], STREAM, compiled.function, compiled.packed_metadata, *_NO_HOOKS
         _noting_launcher(compiled)(*setup, *arguments, *rest)

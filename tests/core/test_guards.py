@@ -92,7 +92,7 @@ def test_a_guard_is_written_for_what_is_missed_twice_and_only_the_latest_are_kep
     recent, kinds = Recent(), [(plain(), number) for number in range(20)]
     for values in kinds * 2:
         recent.missed(values, values, {})
-    assert not recent.things
+    assert not any(map(recent.find, kinds))
     for values in kinds:
         recent.missed(values, values, {})
         recent.missed(values, values, {})
