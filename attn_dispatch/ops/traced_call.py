@@ -6,7 +6,6 @@ it sees only the checks that the op's schema and fake need, and the op makes all
 
 import json
 from types import NoneType
-from typing import Any
 
 import torch
 from torch import Tensor
