@@ -8,6 +8,11 @@ from torch import Tensor
 FORMATS = ("bshd", "sbhd", "bhsd", "thd")
 
 
+def kv_format_of(qkv_format: str, is_paged: bool) -> str:
+    """Return the format of k and v. A pool of pages is [pages, page size, heads, dim]."""
+    return "bshd" if is_paged else qkv_format
+
+
 def to_rows(tensor: Tensor, qkv_format: str) -> Tensor:
     """View a tensor as [batch, rows, heads, dim]. Packed tokens become a batch of one."""
     if qkv_format == "sbhd":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.errors import check_choice
-from attn_dispatch.core.layout import FORMATS, to_rows
+from attn_dispatch.core.layout import FORMATS, kv_format_of, to_rows
 from attn_dispatch.core.params import DTYPES, FP8_DTYPES
 
 
@@ -38,7 +38,7 @@ def as_rows(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Check q, k and v against each other and view them as [batch, rows, heads, dim]."""
     check_choice("qkv_format", qkv_format, FORMATS)
-    kv_format = "bshd" if paged else qkv_format
+    kv_format = kv_format_of(qkv_format, paged)
     for name, tensor, axes in (("q", q, qkv_format), ("k", k, kv_format), ("v", v, kv_format)):
         check_tensor(name, tensor, q.device)
         if tensor.dim() != len(axes):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, ForwardPass
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import from_rows, in_order_of, to_rows
+from attn_dispatch.core.layout import from_rows, in_order_of, kv_format_of, to_rows
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.dispatch import sinks
 
@@ -72,7 +72,7 @@ class Form(NamedTuple):
 
     @property
     def _kv_format(self) -> str:
-        return "bshd" if self.params.is_paged else self.qkv_format
+        return kv_format_of(self.qkv_format, self.params.is_paged)
 
     def _as_given(self, result: Tensor, like: Tensor, axes: str) -> Tensor:
         return from_rows(in_order_of(result, like) if self.has_fixed_strides else result, axes)

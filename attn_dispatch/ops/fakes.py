@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import lse_dtype, out_dtype
-from attn_dispatch.core.layout import from_rows, to_rows
+from attn_dispatch.core.layout import from_rows, kv_format_of, to_rows
 from attn_dispatch.core.request import Request
 from attn_dispatch.ops import schema
 from attn_dispatch.ops.schema import Context, Results
@@ -24,7 +24,8 @@ def forward(request: Request, context: Context) -> Results:
 
 
 def backward(_saved: object, request: Request, context: Context) -> Results:
-    qkv = zip((request.q, request.k, request.v), schema.formats(request), strict=True)
+    kv_format = kv_format_of(request.qkv_format, request.page_table is not None)
+    qkv = (request.q, request.qkv_format), (request.k, kv_format), (request.v, kv_format)
     extras = schema.trained_extras(request, context)
     return (
         *(_rows_like(x, axes, x.size(-1), x.dtype) for x, axes in qkv),

@@ -99,12 +99,6 @@ def backward_results(grads: Sequence[Tensor | None], lse: Tensor) -> tuple[Tenso
     return tuple(lse.new_empty(0) if grad is None else grad for grad in grads)
 
 
-def formats(request: Request) -> tuple[str, str, str]:
-    """Return the formats of q, k and v."""
-    kv_format = request.qkv_format if request.page_table is None else "bshd"
-    return request.qkv_format, kv_format, kv_format
-
-
 def trained_extras(request: Request, context: Context) -> tuple[Tensor | None, Tensor | None]:
     """Return the bias and the sinks, with None for one that gets no gradient."""
     trained = Trained(*context.trained)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch.core import tensors
-from attn_dispatch.core.layout import FORMATS
+from attn_dispatch.core.layout import FORMATS, kv_format_of
 from attn_dispatch.core.mask import resolve_band
 from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_in
 from attn_dispatch.core.torch_compat import private
@@ -94,7 +94,9 @@ def _typed(request: Request, runs_at_once: bool = False) -> Request:
     Unless the graph `runs_at_once`, check the values too, as the op may run much later or never.
     """
     q, k, v, kinds = request.q, request.k, request.v, [type(x) for x in request]
-    if not (runs_at_once and _fits_fake(kinds, request.qkv_format, q.dim(), k.dim(), v.dim())):
+    # One tensor on the meta device would send the call to the fake op, and so past all checks.
+    reaches_op = runs_at_once and q.device == k.device == v.device
+    if not (reaches_op and _fits_fake(kinds, request.qkv_format, q.dim(), k.dim(), v.dim())):
         tensors.as_rows(q, k, v, request.qkv_format, request.page_table is not None)
         resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
     for name in _unsettled(kinds, runs_at_once):
@@ -114,7 +116,7 @@ def _fits_fake(kinds: list[type], qkv_format: str, *dims: int) -> bool:
     given = dict(zip(Request._fields, kinds, strict=True))
     if not (given["qkv_format"] is given["attn_mask_type"] is str and qkv_format in FORMATS):
         return False
-    kv_format = qkv_format if given["page_table"] is NoneType else "bshd"
+    kv_format = kv_format_of(qkv_format, given["page_table"] is not NoneType)
     return dims == (len(qkv_format), len(kv_format), len(kv_format))
 
 

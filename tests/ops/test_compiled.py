@@ -228,11 +228,44 @@ def test_a_mask_buffer_that_is_refilled_unseen(backend, device):
         ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "requires a gradient"),
         ({"backend": "quick"}, ValueError, "backend names 'quick'"),
         ({"max_seqlen_q": 2.5}, TypeError, "max_seqlen_q is 2.5"),
+        ({"k": torch.zeros(8, 4, 64)}, ValueError, "expected 4 axes"),
+        (qkv(hkv=3), ValueError, "to be a multiple"),
+        ({"v": torch.zeros(2, 8, 4, 64).long()}, TypeError, "v has dtype torch.int64"),
+        ({"v": torch.zeros(2, 8, 4, 16, device="meta")}, ValueError, "v is on meta"),
+        ({"qkv_format": "sbdh"}, ValueError, "qkv_format is 'sbdh'"),
+        ({"attn_mask_type": "casual"}, ValueError, "attn_mask_type is 'casual'"),
+        ({"attn_mask_type": None}, ValueError, "attn_mask_type is None"),
+        ({"attn_mask_type": "causal", "bottom_right_diagonal": True}, ValueError, "contradicts"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+        ({"softcap": -1.0}, ValueError, "softcap is -1.0"),
+        ({"softcap": torch.nan}, ValueError, "softcap is nan"),
     ],
 )
-def test_bad_input_raises_as_in_eager(change, error, words):
+@pytest.mark.parametrize("trains", [False, True])
+def test_bad_input_raises_as_in_eager(change, error, words, trains):
+    arguments = qkv() | change
+    arguments["q"] = arguments["q"].detach().requires_grad_(trains)
     with pytest.raises(error, match=words):
-        torch.compile(attention, backend="aot_eager")(**qkv() | change)
+        torch.compile(attention, backend="aot_eager")(**arguments)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("options", [{"attn_mask_type": "casual"}, {"dropout_p": 1.5}])
+def test_an_export_refuses_bad_values_at_once(options, strict):
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return attention(q, q, q, **options)
+
+    with pytest.raises((ValueError, torch._dynamo.exc.Unsupported), match=next(iter(options))):
+        torch.export.export(Model(), (qkv()["q"],), strict=strict)
+
+
+def test_dynamo_guards_no_check_that_the_op_makes():
+    options = {"attn_mask_type": "causal", "softmax_scale": 0.2, "dropout_p": 0.1}
+    guards = torch._dynamo.explain(lambda q: attention(q, q, q, **options))(qkv()["q"]).out_guards
+    names = " ".join(guard.name for guard in guards)
+    assert "normalize" in names
+    assert not any(check in names for check in ("as_rows", "resolve_band", "ARGUMENTS"))
 
 
 @pytest.mark.parametrize(
