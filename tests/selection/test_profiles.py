@@ -107,9 +107,9 @@ def test_with_dropout_both_passes_count(profile, h100):
 
 
 def test_a_named_gpu_is_routed_as_shipped(profile, h100):
-    store(profile, h100, measured(AttentionParams(), {"triton": 1}), replace=True)
-    assert routed(AttentionParams(), h100)[0] == "triton"
-    assert routed(AttentionParams(), Platform.named("h100")) == DEFAULT
+    store(profile, h100, measured(AttentionParams(), {"flash_torch": 1}), replace=True)
+    assert routed(AttentionParams(), h100)[0] == "flash_torch"
+    assert routed(AttentionParams(), Platform.named("h100")) == ("triton", "triton", "rule")
 
 
 def test_where_the_profile_is_found(tmp_path, monkeypatch):

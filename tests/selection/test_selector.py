@@ -58,7 +58,7 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
         (H100, {"is_training": False}, "flash4", None),
         (H100, SMALL_HEADS, "triton", "triton"),
         (H100, SMALL_HEADS | {"num_gqa_groups": 32}, "triton", "flash4"),
-        (H100, {"max_seqlen_q": 90, "max_seqlen_kv": 90}, "flash_torch", "flash_torch"),
+        (H100, {"max_seqlen_q": 90, "max_seqlen_kv": 90}, "triton", "triton"),
         (H100, {"max_seqlen_kv": 5000}, "cudnn_torch", "cudnn_torch"),
         (H100, {"head_dim_qk": 192}, "cudnn_torch", "cudnn_torch"),
         (H100, {"head_dim_qk": 256, "head_dim_v": 256}, "flash4", "cudnn_torch"),
