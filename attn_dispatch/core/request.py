@@ -96,8 +96,8 @@ class Request(NamedTuple):
 ARGUMENTS: dict[str, Argument] = arguments_of(Request)
 DIFFERENTIABLE = tuple(name for name, argument in ARGUMENTS.items() if argument.differentiable)
 """A backward pass returns their gradients in this order."""
-TRAINABLE = len(DIFFERENTIABLE)
-"""They come first in a request, among a plan's inputs, and among the gradients of those."""
+DIFFERENTIABLE_COUNT = len(DIFFERENTIABLE)
+"""Those arguments come first in a request, among a plan's inputs, and among their gradients."""
 AUTOCAST = tuple(name for name, argument in ARGUMENTS.items() if argument.autocast)
 _POSITIONS = {name: at for at, name in enumerate(Request._fields)}
 
@@ -119,9 +119,13 @@ class Trained(NamedTuple):
 
 
 def trained_in(request: Request) -> Trained:
-    needs = [getattr(x, "requires_grad", False) for x in request[:TRAINABLE]]
-    _, _, _, bias, sinks = needs
-    return Trained(True in needs and torch.is_grad_enabled(), bias, sinks)
+    trains = True in [_is_trained(x) for x in request[:DIFFERENTIABLE_COUNT]]
+    bias, sinks = _is_trained(request.bias), _is_trained(request.sinks)
+    return Trained(trains and torch.is_grad_enabled(), bias, sinks)
+
+
+def _is_trained(value: Any) -> bool:
+    return getattr(value, "requires_grad", False)
 
 
 def draw_seed(device: torch.device) -> Tensor:

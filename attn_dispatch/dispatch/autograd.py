@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import NO_LSE, Forward
 from attn_dispatch.core.errors import refuse_second_order
-from attn_dispatch.core.request import TRAINABLE
+from attn_dispatch.core.request import DIFFERENTIABLE_COUNT
 from attn_dispatch.core.torch_compat.autograd import base_of
 from attn_dispatch.core.tracing import outside_graphs
 from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
@@ -37,7 +37,7 @@ def run(plan: HasPasses, inputs: Inputs) -> Results:
     if not plan.form.params.is_training:
         out, lse, _, max_logit, _, _ = plan.forward(inputs)
         return out, lse, max_logit
-    results = _apply(*inputs[:TRAINABLE], plan, inputs)
+    results = _apply(*inputs[:DIFFERENTIABLE_COUNT], plan, inputs)
     return results if type(results) is tuple else (results, NO_LSE, None)
 
 
@@ -99,7 +99,7 @@ def _eager_backward(
     rng_state: Any = tensors[states_from:] if has_many_states else tensors[states_from]
     saved = Forward(tensors[0], tensors[1], rng_state)
     grads = plan.backward(tensors[2:states_from], saved, grad_out, grad_lse)
-    return *grads[:TRAINABLE], None, None
+    return *grads[:DIFFERENTIABLE_COUNT], None, None
 
 
 class _FirstOrderOnly(torch.autograd.Function):

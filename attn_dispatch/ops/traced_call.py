@@ -1,7 +1,7 @@
 """What a tracer sees of a call: checks that look at no length, the seed, and one op.
 
-Dynamo guards every function and constant that it traces, and each compiled call pays for that. So
-it sees only the checks that the op's schema and fake need, and the op makes all when it runs.
+Before each compiled call, Dynamo tests that no function or constant that it traced has changed.
+So the usual options are looked at out of its sight, and it traces their checks only if one fails.
 """
 
 import json
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch.core import tensors
-from attn_dispatch.core.layout import FORMATS, kv_format_of
+from attn_dispatch.core.errors import as_probability
 from attn_dispatch.core.mask import resolve_band
 from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_in
 from attn_dispatch.core.torch_compat import private
@@ -21,8 +21,6 @@ from attn_dispatch.core.tracing import always_recomputed
 from attn_dispatch.ops import library
 from attn_dispatch.ops.schema import Context, pack
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
-
-_SCHEMA_TYPES = {"float": float, "bool": bool, "str": str}
 
 
 def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,10 +37,10 @@ def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Ten
 
 def _run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
     request, query_mask = _with_one_mask(request)
-    is_exported, names = is_exporting(), scoped_names()
-    request = _typed(request, runs_at_once=torch.compiler.is_dynamo_compiling() and not is_exported)
+    request = _typed(request)
 
     # An exported graph outlives this process, and has no guard that would notice another scope.
+    is_exported, names = is_exporting(), scoped_names()
     context = Context(
         query_mask=query_mask,
         seed=draw_seed(request.q.device) if request.dropout_p else None,
@@ -88,18 +86,11 @@ def _with_one_mask(request: Request) -> tuple[Request, Tensor | None]:
     return amended(request, attention_mask=mask[1]), mask[0]
 
 
-def _typed(request: Request, runs_at_once: bool = False) -> Request:
-    """Give each argument the type that the op's schema has.
-
-    Unless the graph `runs_at_once`, check the values too, as the op may run much later or never.
-    """
-    q, k, v, kinds = request.q, request.k, request.v, [type(x) for x in request]
-    # One tensor on the meta device would send the call to the fake op, and so past all checks.
-    reaches_op = runs_at_once and q.device == k.device == v.device
-    if not (reaches_op and _fits_fake(kinds, request.qkv_format, q.dim(), k.dim(), v.dim())):
-        tensors.as_rows(q, k, v, request.qkv_format, request.page_table is not None)
-        resolve_band(request.attn_mask_type, request.window_size, request.bottom_right_diagonal)
-    for name in _unsettled(kinds, runs_at_once):
+def _typed(request: Request) -> Request:
+    """Give each argument the type that the op's schema has. The op checks the rest when it runs."""
+    q = request.q
+    tensors.as_rows(q, request.k, request.v, request.qkv_format, request.page_table is not None)
+    for name in _names_to_check([type(x) for x in request]):
         value, argument = getattr(request, name), ARGUMENTS[name]
         if argument.convert is not None:
             request = amended(request, **{name: argument.convert(name, value)})
@@ -107,30 +98,40 @@ def _typed(request: Request, runs_at_once: bool = False) -> Request:
             tensors.check_tensor(name, value, q.device)
             if not argument.differentiable:
                 tensors.check_frozen(name, value)
+    if request.dropout_p:
+        as_probability("dropout_p", request.dropout_p)
+    if (diagonal := request.bottom_right_diagonal) is not None:
+        diagonal = True if diagonal else False  # noqa: SIM210  # `bool` would keep it symbolic.
+    if not _is_valid_band(request.attn_mask_type, diagonal):
+        resolve_band(request.attn_mask_type, None, diagonal)
     return request
 
 
 @at_trace_time
-def _fits_fake(kinds: list[type], qkv_format: str, *dims: int) -> bool:
-    """Tell whether the fake ops can work out their results, whatever else is wrong."""
-    given = dict(zip(Request._fields, kinds, strict=True))
-    if not (given["qkv_format"] is given["attn_mask_type"] is str and qkv_format in FORMATS):
-        return False
-    kv_format = kv_format_of(qkv_format, given["page_table"] is not NoneType)
-    return dims == (len(qkv_format), len(kv_format), len(kv_format))
+def _names_to_check(types: list[type]) -> tuple[str, ...]:
+    """Given the types of a request's arguments, name those that need a closer look."""
+
+    def is_fine(name: str, kind: type) -> bool:
+        schema_type = ARGUMENTS[name].schema_type
+        if kind is NoneType and schema_type.endswith("?"):
+            return True
+        if kind is float and name in ("softmax_scale", "dropout_p"):
+            return True  # `normalize` checks the first, and `_typed` the second.
+        if kind is bool and schema_type.startswith("bool"):
+            return True
+        return name in ("q", "k", "v", "qkv_format", "attn_mask_type")  # `_typed` checks these.
+
+    pairs = zip(ARGUMENTS, types, strict=True)
+    return tuple(name for name, kind in pairs if not is_fine(name, kind))
 
 
 @at_trace_time
-def _unsettled(kinds: list[type], runs_at_once: bool) -> tuple[str, ...]:
-    """Return the arguments after q, k and v that need a closer look than one at their type."""
-
-    def is_settled(schema_type: str, kind: type) -> bool:
-        if kind is NoneType:
-            return schema_type.endswith("?")
-        return runs_at_once and kind is _SCHEMA_TYPES.get(schema_type.removesuffix("?"))
-
-    given = list(zip(ARGUMENTS.items(), kinds, strict=True))[3:]
-    return tuple(name for (name, x), kind in given if not is_settled(x.schema_type, kind))
+def _is_valid_band(attn_mask_type: str, bottom_right_diagonal: bool | None) -> bool:
+    try:
+        resolve_band(attn_mask_type, None, bottom_right_diagonal)
+    except ValueError:
+        return False
+    return True
 
 
 _JIT_OP = "attn_dispatch::attention_for_jit"

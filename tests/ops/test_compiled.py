@@ -249,6 +249,31 @@ def test_bad_input_raises_as_in_eager(change, error, words, trains):
         torch.compile(attention, backend="aot_eager")(**arguments)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "change", [{"attn_mask_type": "casual"}, {"dropout_p": 1.5}, {"softcap": 0.0}, {"v": "twisted"}]
+)
+def test_compiled_code_can_catch_an_error_that_needs_no_length(change, device):
+    def model(q):
+        arguments = {"v": q.transpose(1, 3)} if "v" in change else {"v": q, **change}
+        try:
+            return attention(q, q, **arguments)
+        except ValueError:
+            return q.flatten()
+
+    assert torch.compile(model, backend="aot_eager")(qkv(device=device)["q"]).dim() == 1
+
+
+def test_a_diagonal_that_depends_on_lengths():
+    def model(q, k):
+        return attention(q, k, k, window_size=(2, 0), bottom_right_diagonal=q.size(1) < k.size(1))
+
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows in (5, 11):
+        q, k, _ = qkv(sq=rows, skv=9).values()
+        assert torch.equal(compiled(q, k), model(q, k))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("options", [{"attn_mask_type": "casual"}, {"dropout_p": 1.5}])
 def test_an_export_refuses_bad_values_at_once(options, strict):
@@ -260,12 +285,12 @@ def test_an_export_refuses_bad_values_at_once(options, strict):
         torch.export.export(Model(), (qkv()["q"],), strict=strict)
 
 
-def test_dynamo_guards_no_check_that_the_op_makes():
-    options = {"attn_mask_type": "causal", "softmax_scale": 0.2, "dropout_p": 0.1}
+def test_dynamo_traces_no_check_of_the_usual_options():
+    options = {"attn_mask_type": "causal", "bottom_right_diagonal": False, "softmax_scale": 0.2}
     guards = torch._dynamo.explain(lambda q: attention(q, q, q, **options))(qkv()["q"]).out_guards
     names = " ".join(guard.name for guard in guards)
     assert "normalize" in names
-    assert not any(check in names for check in ("as_rows", "resolve_band", "ARGUMENTS"))
+    assert not any(check in names for check in ("resolve_band", "as_finite", "ARGUMENTS"))
 
 
 @pytest.mark.parametrize(
