@@ -42,7 +42,8 @@ def plan_for(
 ) -> tuple[Plan, Inputs]:
     """Return the plan and the checked inputs of a normalized request, and announce the decision.
 
-    An op passes `trained`. Its plan always gives the LSE, as its graph may yet be trained.
+    An op passes `trained`, and an eager call does not, so the two never share a plan. An op's plan
+    always gives the LSE, as its graph may yet be trained.
     """
     if (plan := find(kind=trained, values=request, state_of=_state)) is not None:
         inputs = plan.binding.bind(request)
