@@ -106,6 +106,14 @@ def is_recording() -> bool:
     return _thread.recorder is not None
 
 
+def never_replayed(function: Callable[[Inputs], R], inputs: Inputs) -> R:
+    """Call a function that must run as Python each time, and so must any recording around it."""
+    if (recorder := _thread.recorder) is None:
+        return function(inputs)
+    recorder.obstacle = recorder.obstacle or "its backend does not allow that for this call"
+    return unrecorded(partial(function, inputs))
+
+
 def note_launch(function: Callable[..., object], arguments: Sequence[Any]) -> None:
     """Have a replay call `function`, with an address in the place of each tensor."""
     if (recorder := _thread.recorder) is not None:
@@ -124,7 +132,7 @@ class _Recorder:
     def __init__(self, inputs: Inputs) -> None:
         self.steps: list[Step] = []
         self.is_incomplete = False
-        self._obstacle: str | None = None
+        self.obstacle: str | None = None
         self._views: dict[int, tuple[ref[Tensor], View]] = {}
         self._device = inputs[0].device
         self._inputs = [None if x is None else self._new_buffer(x) for x in inputs]
@@ -148,7 +156,7 @@ class _Recorder:
                 self._note(result, view.buffer, int(offset))
         else:
             if _is_unpredictable(op, args, result):
-                self._obstacle = self._obstacle or f"its signature does not say what {op} gives"
+                self.obstacle = self.obstacle or f"its signature does not say what {op} gives"
             self.add(op, args, kwargs or {}, result)
         return result
 
@@ -164,17 +172,17 @@ class _Recorder:
 
     def replay_of(self, result: Any) -> Callable[[Inputs], Any] | None:
         views = self.as_views(result)
-        if self._obstacle is None:
+        if self.obstacle is None:
             return replay_of(self._inputs, self.steps, views, self._device)
         if log.shows(logging.DEBUG):
-            log.write(f"a pass is not replayed: {self._obstacle}", logging.DEBUG)
+            log.write(f"a pass is not replayed: {self.obstacle}", logging.DEBUG)
         return None
 
     def as_views(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if (view := self._find(value)) is None:
                 foreign = f"it uses a tensor of shape {list(value.shape)} from elsewhere"
-                self._obstacle = self._obstacle or foreign
+                self.obstacle = self.obstacle or foreign
             return view
         if not isinstance(value, (tuple, list)) or not _holds_tensors(value):
             return value

@@ -36,6 +36,14 @@ class Plan(Prepared):
         self.calls_until_steady = CALLS_UNTIL_STEADY if form.params.varying_seqlens else -1
         """Varying lengths count as steady after this many more calls. A negative never ends."""
 
+    def announce_again(self, caller: ScopeMemory | None) -> bool:
+        """Count and announce a call as `plan_for` would, or return False if that must decide."""
+        if self.calls_until_steady == 1:
+            return False
+        self.calls_until_steady -= 1
+        announce(self.decision, caller)
+        return True
+
 
 def plan_for(
     request: Request, caller: ScopeMemory | None = None, trained: Trained | None = None
@@ -45,7 +53,7 @@ def plan_for(
     An op passes `trained`, and an eager call does not, so the two never share a plan. An op's plan
     always gives the LSE, as its graph may yet be trained.
     """
-    if (plan := find(kind=trained, values=request, state_of=_state)) is not None:
+    if (plan := find(kind=trained, values=request, state_of=selection_state)) is not None:
         inputs = plan.binding.bind(request)
         plan.calls_until_steady -= 1
         # A recompute must keep the kernel of its forward pass.
@@ -56,7 +64,7 @@ def plan_for(
         call = plan.form.call_of(inputs)
         seqlens_vary(call.q.shape, call.k.shape, CALLS_UNTIL_STEADY)
 
-    state = _state(request.q)  # Another thread may change it while this one selects.
+    state = selection_state(request.q)  # Another thread may change it while this one selects.
     settings = cast(Settings, state[current_settings])
     call, form, inputs = _described(request, trained, settings)
     decision = select(call, request.backend, settings, caller)
@@ -76,7 +84,7 @@ def plan_for_inputs(decision: Decision, form: Form, inputs: Inputs) -> Plan:
 
 def checked_inputs(request: Request, trained: Trained, settings: Settings) -> tuple[Form, Inputs]:
     """Return the form and the inputs for a backward op, which must not announce a decision."""
-    if (plan := find(kind=trained, values=request, state_of=_state)) is not None:
+    if (plan := find(kind=trained, values=request, state_of=selection_state)) is not None:
         return plan.form, plan.binding.bind(request)
     return _described(request, trained, settings)[1:]
 
@@ -91,7 +99,7 @@ def _described(
     return call, form, (request.q, request.k, request.v, *call.tensors[3:])
 
 
-def _state(q: Tensor) -> State:
+def selection_state(q: Tensor) -> State:
     """Read all that the checks and the selection go by, besides the request."""
     is_deterministic = torch.are_deterministic_algorithms_enabled
     return {**read_state(current_settings, scoped_names, is_deterministic), **device_state(q)}

@@ -12,7 +12,7 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.core.plain import as_plain
 from attn_dispatch.core.plan_cache import find, keep
-from attn_dispatch.core.recording import Recording
+from attn_dispatch.core.recording import Recording, never_replayed, unrecorded
 from attn_dispatch.core.signature import State, read_state, signature_of
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_saved_tensors_hooks
@@ -69,7 +69,7 @@ class Prepared:
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
         (name, backward_name), params = self.backends, self.form.params
-        passes = prepare(name, self.form.call_of(inputs))
+        passes = self._passes(name, inputs)
         gives_only_output = not (params.return_lse or params.return_max_logit)
         if params.is_training and backward_name == name and gives_only_output:
             self._differentiable = passes.differentiable
@@ -80,13 +80,17 @@ class Prepared:
     def _prepare_backward(
         self, tensors: Inputs, has_more_keys: bool, is_kept: bool = True
     ) -> _Pass:
-        passes = prepare(self.backends[1], self.form.call_of(tensors[:-_AFTER_INPUTS]))
+        passes = self._passes(self.backends[1], tensors[:-_AFTER_INPUTS])
         run = partial(_backward, self.form, passes.backward, has_more_keys)
         return _recorded(run, passes, is_kept)
 
+    def _passes(self, name: str, inputs: Inputs) -> Passes:
+        # A compiled op's recording may be running, and must not repeat this work.
+        return unrecorded(lambda: prepare(name, self.form.call_of(inputs)))
+
 
 def _recorded(run: _Pass, passes: Passes, is_kept: bool) -> _Pass:
-    return Recording(run).run if passes.is_replayable and is_kept else run
+    return Recording(run).run if passes.is_replayable and is_kept else partial(never_replayed, run)
 
 
 def _backward(

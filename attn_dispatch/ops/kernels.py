@@ -1,14 +1,15 @@
 """What the ops do when they run. Each finds its plan then, so a graph is tied to no backend."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from attn_dispatch.backends import registry
 from attn_dispatch.backends.contract import Forward
+from attn_dispatch.core.recording import as_step
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import is_captured
@@ -20,6 +21,8 @@ from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.scope import Scope, ScopeMemory, scoped_names
 from attn_dispatch.selection.selector import decide
 from attn_dispatch.selection.settings import current_settings
+
+R = TypeVar("R")
 
 _HIDDEN = position_of("hidden")
 _NO_SCOPE = nullcontext()
@@ -54,21 +57,46 @@ thread = _Thread()
 
 def forward(request: Request, context: Context) -> Results:
     """Run the forward pass of the request's plan, and leave that plan for the backward op."""
+    trained = Trained(*context.trained)
+    plan, inputs = choose(
+        context.scope, context.caller, lambda caller: plan_for(request, caller, trained)
+    )
+    results, rng_state = run_forward(plan, inputs, context)
+    leave_note(results[1], trained, plan, rng_state)
+    return results
+
+
+def choose(scope: str | None, token: int | None, find: Callable[..., R], *arguments: Any) -> R:
+    """Begin a forward op: return `find(caller, *arguments)`, under the overrides of its context."""
     for watcher in thread.watchers:
         watcher.on_op()
-    trained, caller = tuple.__new__(Trained, context.trained), ScopeMemory.of(context.caller)
-    if not context.scope and caller is not None and caller.has_no_scope():
-        plan, inputs = plan_for(request, caller, trained)
-    else:
-        with _scope(context, caller):
-            plan, inputs = plan_for(request, caller, trained)
-    out, lse, rng_state, max_logit, _, _ = plan.forward(_for_op(inputs, context))
+    caller = ScopeMemory.of(token)
+    if not scope and caller is not None and caller.has_no_scope():
+        return find(caller, *arguments)
+    with _scope(scope, caller):
+        return find(caller, *arguments)
 
+
+def run_forward(
+    plan: Plan, inputs: Inputs, context: Context
+) -> tuple[tuple[Tensor, Tensor, Tensor | None, Tensor | None], Tensor | None]:
+    """Return the forward op's results, and the dropout state if the note must hold it."""
+    out, lse, rng_state, max_logit, _, _ = plan.forward(_for_op(inputs, context))
     name = plan.backends[0]
     is_noted = rng_state is not None and (rng_state.is_cpu or name not in registry.BUILT_IN)
-    setattr(lse.untyped_storage(), _NOTE, _Note(trained, plan, rng_state if is_noted else None))
     packed = None if context.seed is None else _packed_state(name, context.seed, rng_state)
-    return out, lse, max_logit, packed
+    return (out, lse, max_logit, packed), rng_state if is_noted else None
+
+
+def leave_note(lse: Tensor, trained: Trained, plan: Plan, rng_state: Tensor | None) -> None:
+    setattr(lse.untyped_storage(), _NOTE, _Note(trained, plan, rng_state))
+
+
+def replayable_plan(lse: Tensor, trained: Trained) -> Plan | None:
+    """Return the noted plan, if it and the arguments' signature decide all that `backward` does."""
+    note = getattr(lse.untyped_storage(), _NOTE, None)
+    plan = _noted_plan(note, trained)
+    return plan if plan and plan.binding and note and note.rng_state is None else None
 
 
 def backward(given: Sequence[Any], request: Request, context: Context) -> Results:
@@ -91,14 +119,13 @@ def backward(given: Sequence[Any], request: Request, context: Context) -> Result
 def _backward_plan(
     request: Request, context: Context, note: _Note | None, rng_state: Tensor | None
 ) -> tuple[Plan, Inputs]:
-    trained = tuple.__new__(Trained, context.trained)
-    plan = note.plan if note and note.trained == trained else None
-    plan = plan if plan and plan.decision.backward_backend else None
+    trained = Trained(*context.trained)
+    plan = _noted_plan(note, trained)
     # Views would take the layouts of the forward pass for granted, which offloading can change.
     if plan and plan.binding and not plan.binding.makes_views:
         return plan, _for_op(plan.binding.bind(request), context)
     settings = current_settings()
-    with _scope(context, ScopeMemory.of(context.caller)):
+    with _scope(context.scope, ScopeMemory.of(context.caller)):
         form, inputs = checked_inputs(request, trained, settings)
         inputs = _for_op(inputs, context)
         if plan is None:
@@ -109,17 +136,24 @@ def _backward_plan(
     return plan, inputs
 
 
+def _noted_plan(note: _Note | None, trained: Trained) -> Plan | None:
+    """Return the forward op's plan, if it is for training these tensors."""
+    if note is None or note.trained != trained:
+        return None
+    return note.plan if note.plan.decision.backward_backend else None
+
+
 def _for_op(inputs: Inputs, context: Context) -> Inputs:
     if (hidden := inputs[_HIDDEN]) is not None:
         # Compiled code refills its buffers with no version bump, so nothing may be kept of a mask.
-        inputs = *inputs[:_HIDDEN], hidden.detach(), *inputs[_HIDDEN + 1 :]
+        inputs = *inputs[:_HIDDEN], as_step(Tensor.detach, hidden), *inputs[_HIDDEN + 1 :]
     return inputs if context.seed is None else with_seed(inputs, context.seed)
 
 
-def _scope(context: Context, caller: ScopeMemory | None) -> AbstractContextManager[None]:
+def _scope(scope: str | None, caller: ScopeMemory | None) -> AbstractContextManager[None]:
     """Enter the traced `use_backend` block, if it was opened in the graph or this recomputes."""
-    if context.scope is not None:
-        names = tuple(context.scope.split(",")) if context.scope else ()
+    if scope is not None:
+        names = tuple(scope.split(",")) if scope else ()
         if names != scoped_names():
             return Scope(names)
     return caller.recall() if caller else _NO_SCOPE

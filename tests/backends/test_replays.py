@@ -10,12 +10,16 @@ from tests.support.forms import forms
 from tests.support.helpers import assert_near, half, on_gpu, on_gpus, qkv, targets
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("graphs")
 
 RUNS_UNTIL_REPLAYED = 2
 """A run in which FA4 loads a kernel is not recorded."""
+EAGER_AND_COMPILED = pytest.mark.parametrize(
+    "is_compiled", [False, True], ids=["eager", "compiled"]
+)
 
 
-def results_on(backend, arguments):
+def results_on(backend, arguments, attention=attention):
     """Return the output of a call that needs no LSE, and then the results of both passes."""
     torch.manual_seed(1)
     arguments = arguments | {"backend": backend}
@@ -51,20 +55,24 @@ def replayable_forms(device):
     }
 
 
-def replayed_and_expected(backend, device, name, monkeypatch):
+def replayed_and_expected(backend, device, name, is_compiled, monkeypatch):
     arguments = replayable_forms(device)[name]
+    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
+    attend = compiled if is_compiled else attention
     expected = results_on(backend, arguments)
     forget_plans()
     for _ in range(RUNS_UNTIL_REPLAYED if backend == "flash4" else 1):
-        results_on(backend, replayable_forms(device)[name])
+        results_on(backend, replayable_forms(device)[name], attend)
     monkeypatch.setattr(Form, "call_of", None)  # without which no backend's own code can run
-    return results_on(backend, arguments), expected
+    return results_on(backend, arguments, attend), expected
 
 
 @targets("triton")
 @pytest.mark.parametrize("name", replayable_forms("cpu"))
-def test_a_replay_gives_the_same_bits(backend, device, name, monkeypatch):
-    assert all(map(torch.equal, *replayed_and_expected(backend, device, name, monkeypatch)))
+@EAGER_AND_COMPILED
+def test_a_replay_gives_the_same_bits(backend, device, name, is_compiled, monkeypatch):
+    results = replayed_and_expected(backend, device, name, is_compiled, monkeypatch)
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(
@@ -89,9 +97,10 @@ def test_a_replay_gives_the_same_bits(backend, device, name, monkeypatch):
         for name in names
     ],
 )
-def test_a_vendors_replay_gives_the_same_results(backend, device, name, monkeypatch):
+@EAGER_AND_COMPILED
+def test_a_vendors_replay_gives_the_same_results(backend, device, name, is_compiled, monkeypatch):
     """Their gradients are summed in no fixed order."""
-    assert_near(*replayed_and_expected(backend, device, name, monkeypatch))
+    assert_near(*replayed_and_expected(backend, device, name, is_compiled, monkeypatch))
 
 
 @on_gpus("triton")

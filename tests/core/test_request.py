@@ -28,7 +28,7 @@ x, results = torch.load(DATA / "released/da5dfb5/program_call.pt")
 program = torch.export.load(DATA / "released/da5dfb5/program.pt2").module()
 torch.testing.assert_close(store.train(program, x), results, atol=1e-4, rtol=1e-4)
 
-from attn_dispatch.ops import kernels
+from attn_dispatch.ops import lean_kernels as kernels
 seen, plan_for = [], kernels.plan_for
 kernels.plan_for = lambda request, *rest: seen.append(request) or plan_for(request, *rest)
 q, gate = torch.randn(1, 4, 2, 8, requires_grad=True), torch.ones(2)

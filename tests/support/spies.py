@@ -59,8 +59,11 @@ def on_forward(note):
     prepare = Plan._prepare_forward
 
     def spy(plan, run, call_of):
-        def noted(given):
+        def note_call(given):
             note(plan, call_of(given))
+
+        def noted(given):
+            as_step(note_call, given)  # so that a compiled op's replay notes its runs too
             return run(given)
 
         return run and noted
