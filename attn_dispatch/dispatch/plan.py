@@ -63,6 +63,7 @@ def plan_for(
         # The history has not seen the plan's calls. Once it has, the decision may be another.
         call = plan.form.call_of(inputs)
         seqlens_vary(call.q.shape, call.k.shape, CALLS_UNTIL_STEADY)
+        plan.calls_until_steady = 1  # Any compiled op that has kept it must ask again too.
 
     state = selection_state(request.q)  # Another thread may change it while this one selects.
     settings = cast(Settings, state[current_settings])

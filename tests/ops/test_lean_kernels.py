@@ -1,5 +1,6 @@
 """Compiled ops are replayed whole, and still follow all that may change between two calls."""
 
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -46,6 +47,18 @@ def test_a_later_call_unpacks_nothing(backend, device, options, ran):
         results = run(1)
     assert ran == [(backend, "forward"), (backend, "backward")] * 2
     assert_near(results, both_passes(attend, device)(1))
+
+
+@on_gpus("flash4", "flash_torch", "cudnn_frontend", "cudnn_torch")
+def test_a_vendors_op_is_replayed_whole(backend, device):
+    attend = partial(attention, attn_mask_type="causal", backend=backend)
+    run = both_passes(compiled(lambda q, k, v: attend(q, k, v)), device, sq=40)
+    run(0)
+    run(0)  # A run in which FA4 loads a kernel is not recorded.
+    with patch.object(CallSite, "unpack", None):
+        results = run(1)
+    assert last_decision().backend == backend
+    assert_near(results, both_passes(attend, device, sq=40)(1))
 
 
 @targets("triton")
@@ -102,7 +115,13 @@ def test_varying_lengths_become_steady_in_a_graph(backend, device, calls, monkey
     history.forget_shapes()
     for module in (plan, history):
         monkeypatch.setattr(module, "CALLS_UNTIL_STEADY", 5)
-    attend = compiled(attention, dynamic=True)
-    for rows in (*range(20, 28), *[30] * 8):
-        attend(**qkv(sq=rows, dtype=half(device), device=device), backend=backend)
-    assert [call.params.varying_seqlens for call in calls[8:]] == [True] * 5 + [False] * 3
+
+    def twice(arguments, left):
+        """The two ops differ in their strings, and share a plan."""
+        attend = partial(attention, **arguments, backend=backend)
+        return attend(window_size=(left, 0)) + attend(window_size=(7, 0))
+
+    graph = compiled(twice, dynamic=True)
+    for rows in (*range(20, 28), *[30] * 4):
+        graph(qkv(sq=rows, dtype=half(device), device=device), 7)
+    assert [call.params.varying_seqlens for call in calls[16:]] == [True] * 5 + [False] * 3
