@@ -20,7 +20,7 @@ def compiled(function, **options):
     return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
 
 
-def both_passes(attend, device, **sizes):
+def seeded_step(attend, device, **sizes):
     """Return a function that gives the same results for the same seed."""
 
     def run(seed):
@@ -41,30 +41,30 @@ def test_a_later_call_unpacks_nothing(backend, device, options, ran):
         results = attention(q, k, v, backend=backend, **options)
         return results[0] * results[1].max() if "return_max_logit" in options else results
 
-    run = both_passes(compiled(attend), device)
+    run = seeded_step(compiled(attend), device)
     run(0)
     with patch.object(CallSite, "unpack", None):
         results = run(1)
     assert ran == [(backend, "forward"), (backend, "backward")] * 2
-    assert_near(results, both_passes(attend, device)(1))
+    assert_near(results, seeded_step(attend, device)(1))
 
 
 @on_gpus("flash4", "flash_torch", "cudnn_frontend", "cudnn_torch")
 def test_a_vendors_op_is_replayed_whole(backend, device):
     attend = partial(attention, attn_mask_type="causal", backend=backend)
-    run = both_passes(compiled(lambda q, k, v: attend(q, k, v)), device, sq=40)
+    run = seeded_step(compiled(lambda q, k, v: attend(q, k, v)), device, sq=40)
     run(0)
     run(0)  # A run in which FA4 loads a kernel is not recorded.
     with patch.object(CallSite, "unpack", None):
         results = run(1)
     assert last_decision().backend == backend
-    assert_near(results, both_passes(attend, device, sq=40)(1))
+    assert_near(results, seeded_step(attend, device, sq=40)(1))
 
 
 @targets("triton")
 def test_layers_share_a_replay_and_keep_their_own_decisions(backend, device):
     layers = [DotProductAttention(4, 64, qkv_format="bshd") for _ in range(3)]
-    runs = [both_passes(compiled(layer), device) for layer in layers]
+    runs = [seeded_step(compiled(layer), device) for layer in layers]
     with use_backend(backend):
         expected = runs[0](0)
         with patch.object(CallSite, "unpack", None):
@@ -76,7 +76,7 @@ def test_layers_share_a_replay_and_keep_their_own_decisions(backend, device):
 
 @targets("triton")
 def test_a_replay_follows_the_variables(backend, device, monkeypatch):
-    run = both_passes(compiled(attention), device)
+    run = seeded_step(compiled(attention), device)
     for name in (backend, backend, "unfused", backend):
         monkeypatch.setenv("ATTN_DISPATCH_BACKEND", name)
         run(0)
@@ -104,7 +104,7 @@ def test_a_replay_is_for_one_value_of_a_symbolic_size(backend, device):
     graph = compiled(attend, dynamic=True)
     for left in (2, 5, 2, 5):
         results, expected = (
-            both_passes(lambda *x, f=f, left=left: f(*x, left), device)(left)
+            seeded_step(lambda *x, f=f, left=left: f(*x, left), device)(left)
             for f in (graph, attend)
         )
         assert_near(results, expected)
