@@ -14,7 +14,7 @@ from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.ops import schema
 from attn_dispatch.ops.schema import Context
 
-ARGUMENTS = "(Tensor first, Tensor[] others, SymInt[] sizes, str arguments)"
+PARAMETERS = "(Tensor first, Tensor[] others, SymInt[] sizes, str arguments)"
 """One tensor stands alone, as PyTorch looks in no list for the generator's device."""
 _TENSOR, _SIZE, _SIZES = "tensors", "sizes", "lists of sizes"
 _NAMES = schema.SAVED + schema.NAMES

@@ -42,7 +42,7 @@ def stand_in_for(forward: Any, forward_with_dropout: Any, backward: Any) -> None
 
 def _replace(op: Any, twin: _Twin, real: Any, fake: Any) -> None:
     name = f"lean_{op.name().split('::')[1]}"
-    _library.define(f"{name}{call_site.ARGUMENTS} -> {twin.returns}", tags=op.tags)
+    _library.define(f"{name}{call_site.PARAMETERS} -> {twin.returns}", tags=op.tags)
     _library.impl(name, partial(real, twin.finish), "CompositeExplicitAutograd")
     torch.library.register_fake(f"attn_dispatch::{name}", partial(fake, twin.finish), lib=_library)
     rule = partial(_rule, getattr(torch.ops.attn_dispatch, name).default, twin)
