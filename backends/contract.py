@@ -50,6 +50,16 @@ class Gradients(NamedTuple):
     """
 
 
+# out . dout errs about as much as textbook attention does, for each head by chance more or less.
+# So the largest error now and again breaks the accuracy rule over few heads, but not over many.
+_MANY_HEADS = 16
+
+
+def may_take_deltas_from_output(params: AttentionParams) -> bool:
+    """Tell whether out . dout is accurate enough for `Gradients.deltas`."""
+    return params.num_heads >= _MANY_HEADS and not params.attention_dropout
+
+
 ForwardPass = Callable[[Call], Forward]
 BackwardPass = Callable[[Call, Forward, Tensor, Tensor | None], Gradients]
 """It takes the call, the saved `Forward`, and the gradients of the output and of the LSE.

@@ -20,6 +20,7 @@ _MODULES = {
     "cudnn_frontend": "cudnn.cudnn_frontend",
     "cudnn_torch": "cudnn.cudnn_torch",
     "triton": "triton.backend",
+    "hopper": "hopper.backend",
     "sdpa_torch": "sdpa.sdpa_torch",
     "unfused": "unfused.backend",
 }

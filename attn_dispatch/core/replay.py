@@ -56,6 +56,13 @@ class View:
     layout: Layout
 
 
+class Derived(NamedTuple):
+    """Among a launch's arguments, it stands for a function of a tensor's address."""
+
+    function: Callable[[int], Any]
+    tensor: Any
+
+
 class Step(NamedTuple):
     function: Callable[..., Any]
     arguments: Sequence[Any]
@@ -132,6 +139,8 @@ class _Writer(Source):
             return self._address(value) if as_address else self._tensor(value)
         if value is STREAM:
             return "stream"
+        if isinstance(value, Derived):
+            return f"{self.constant(value.function)}({self._address(value.tensor)})"
         if not isinstance(value, (tuple, list)) or next(_views_in(value), None) is None:
             return self.constant(value)
         parts = f"({', '.join([self.expression(part, as_address) for part in value])},)"

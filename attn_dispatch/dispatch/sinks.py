@@ -10,14 +10,10 @@ from torch import Tensor
 
 from attn_dispatch.backends import registry
 from attn_dispatch.backends.adapters import dead_rows
-from attn_dispatch.backends.contract import Forward
+from attn_dispatch.backends.contract import Forward, may_take_deltas_from_output
 from attn_dispatch.backends.unfused import backend as unfused
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.recording import as_step
-
-# out . dout errs about as much as textbook attention does, for each head by chance more or less.
-# So the largest error now and again breaks the accuracy rule over few heads, but not over many.
-_MANY_HEADS = 16
 
 
 def absorb(call: Call, result: Forward, sinks: Tensor) -> Forward:
@@ -50,8 +46,7 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
 
 def output_gives_deltas(call: Call) -> bool:
     """Tell whether `sum_deltas` reads no key, and so covers all the keys that the output does."""
-    params = call.params
-    return params.num_heads >= _MANY_HEADS and not params.attention_dropout and _is_for_triton(call)
+    return may_take_deltas_from_output(call.params) and _is_for_triton(call)
 
 
 def _is_for_triton(call: Call) -> bool:

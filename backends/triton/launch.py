@@ -1,17 +1,21 @@
 """Launching a Triton kernel, so that a replay can launch it again from addresses alone."""
 
+import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from attn_dispatch.core import log
 from attn_dispatch.core.recording import is_recording, note_launch, record_again, unrecorded
-from attn_dispatch.core.replay import STREAM
+from attn_dispatch.core.replay import STREAM, Derived
 
 _NO_HOOKS = None, None, None
 """These stand for a launch's metadata and its two hooks, as in Inductor's launches."""
+_MAPS = 256
+"""PyTorch's allocator gives each layer the same addresses on every step, so their maps are kept."""
 _used: set[Any] = set()
 
 
@@ -27,7 +31,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) ->
     if is_recording() and 0 not in grid:
         rest = (named[name] for name in kernel.arg_names[len(arguments) :])
         setup = *(*grid, 1, 1)[:3], STREAM, compiled.function, compiled.packed_metadata, *_NO_HOOKS
-        _noting_launcher(compiled)(*setup, *arguments, *rest)
+        _noting_launcher(compiled)(*setup, *_with_tensor_maps(compiled, arguments), *rest)
 
 
 def _noting_launcher(compiled: Any) -> Callable[..., None]:
@@ -39,6 +43,34 @@ def _noting_launcher(compiled: Any) -> Callable[..., None]:
     launcher, needs = compiled.run, compiled.metadata
     if needs.global_scratch_size or needs.profile_scratch_size or needs.instrumentation_mode:
         return lambda *arguments: note_launch(launcher, arguments)
-    noting = copy(launcher)
-    noting.launch = lambda *arguments: note_launch(launcher.launch, arguments)
+    noting, in_c = copy(launcher), launcher.launch
+    if compiled.metadata.tensordesc_meta:  # Triton then wraps the C in Python that encodes them.
+        in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
+    noting.launch = lambda *arguments: note_launch(in_c, arguments)
     return noting
+
+
+def _with_tensor_maps(compiled: Any, arguments: tuple[Any, ...]) -> Iterator[Any]:
+    """Yield the arguments as the C takes them, with a descriptor's map, shape and strides apart."""
+    formats = iter(compiled.metadata.tensordesc_meta or ())
+    for argument in arguments:
+        if hasattr(argument, "block_shape"):
+            yield Derived(_map_maker(argument, next(formats)), argument.base)
+            yield from (*argument.shape, *argument.strides)
+        else:
+            yield argument
+
+
+def _map_maker(descriptor: Any, format_: Any) -> Callable[[int], Any]:
+    """Return a function from a tensor's address to its tensor map, which keeps no tensor alive."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg as encode
+
+    fields = vars(descriptor) | {"base": None}
+    unused = (None,) * (len(inspect.signature(encode).parameters) - 2)  # It has one from 3.8 on.
+
+    @lru_cache(maxsize=_MAPS)
+    def map_at(address: int) -> Any:
+        base = SimpleNamespace(data_ptr=lambda: address)
+        return encode(SimpleNamespace(**fields | {"base": base}), format_, *unused)[0]
+
+    return map_at

@@ -18,7 +18,7 @@ from attn_dispatch.backends.triton.kernels.decode import decode, is_decoding
 from attn_dispatch.backends.triton.kernels.forward import forward_kernel
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
-from attn_dispatch.core.call import Call
+from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.mask import OPEN, Band
 
@@ -31,14 +31,13 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     call = arguments.call
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
-    results = arguments.query_view(out), lse, _readable(call.sinks)
+    results = arguments.query_view(out), lse, readable(call.sinks)
     if decodes:
         decode(arguments, *results)
     else:
         tile = (tiles or tiles_of(call)).forward
         _launch(forward_kernel, arguments, tile, *results, max_logit, descales_of(call))
-    if call.starts_q is not None:
-        clear_rows(call.queries, call.keys, _NO_BAND, [out], lse)
+    clear_between_sequences(call.queries, call.keys, [out], lse)
     return Forward(out, lse, max_logit=max_logit, has_sinks=True)
 
 
@@ -64,10 +63,8 @@ def backward(
         _launch(dkdv_kernel, arguments, tiles.dv, dout, NO_VIEW, dv_view, terms)
         dv_view = NO_VIEW
     _launch(dkdv_kernel, arguments, tiles.dkdv, dout, dk_view, dv_view, terms)
-    if call.starts_q is not None:
-        clear_rows(call.queries, call.keys, _NO_BAND, [dq], None)
-    if call.starts_kv is not None:
-        clear_rows(call.keys, call.queries, _NO_BAND, [dk, dv], None)
+    clear_between_sequences(call.queries, call.keys, [dq])
+    clear_between_sequences(call.keys, call.queries, [dk, dv])
     if call.page_table is not None:
         dk, dv = _into_pages(dk, call.page_table, call.k), _into_pages(dv, call.page_table, call.v)
     dbias = None
@@ -85,7 +82,15 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     return deltas
 
 
-def _readable(sinks: Tensor | None) -> Tensor | None:
+def clear_between_sequences(
+    own: Sequences, other: Sequences, tensors: list[Tensor], lse: Tensor | None = None
+) -> None:
+    """Write the rows of packed results that belong to no sequence, which no tile covers."""
+    if own.starts is not None:
+        clear_rows(own, other, _NO_BAND, tensors, lse)
+
+
+def readable(sinks: Tensor | None) -> Tensor | None:
     if sinks is None:
         return None
     return (sinks if sinks.element_size() > 1 else sinks.float()).contiguous()

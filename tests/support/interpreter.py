@@ -11,6 +11,9 @@ import torch
 def install():
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+    from tests.support import hopper_emulator
+
+    hopper_emulator.install()
     # The checks do nothing outside debug mode, but take half of the interpreter's time.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     with_grid = InterpretedFunction.__getitem__
@@ -43,7 +46,7 @@ class _Compiled:
     run: _Launcher = field(compare=False)
     function = packed_metadata = None
     metadata = SimpleNamespace(
-        global_scratch_size=0, profile_scratch_size=0, instrumentation_mode=""
+        global_scratch_size=0, profile_scratch_size=0, instrumentation_mode="", tensordesc_meta=None
     )
 
 

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn_dispatch.backends.triton.device.tensors import arange, full
+
 
 class Config(NamedTuple):
     """These are the compile-time constants of an attention kernel, each a `tl.constexpr`."""
@@ -111,10 +113,10 @@ def find_sequence(
 @triton.jit
 def live_rows(view: View, sequence: Sequence, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Return [ROWS], True where a row is within the sequence and is not padding."""
-    live = tl.arange(0, ROWS) < sequence.length - first
+    live = arange(0, ROWS) < sequence.length - first
     if view.padding is not None:
         padding = view.padding + sequence.number * sequence.longest + first
-        live = tl.load(padding + tl.arange(0, ROWS), mask=live, other=1) == 0
+        live = tl.load(padding + arange(0, ROWS), mask=live, other=1) == 0
     return live
 
 
@@ -125,7 +127,7 @@ def _in_pool(view: View, pages: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _unsigned(stride: tl.tensor) -> tl.tensor:
-    stride += tl.zeros([], tl.int32)  # a stride of 1 comes as a constant
+    stride += full([], 0, tl.int32)  # a stride of 1 comes as a constant
     return stride.to(tl.uint32).to(tl.int64) if stride.dtype == tl.int32 else stride
 
 
@@ -151,9 +153,9 @@ def row_pointers(
         if view.page_table is not None:
             batch = _in_pool(view, tl.load(view.page_table + sequence.number))
         corner += batch * batch_stride + (sequence.start + first) * row_stride
-        rows = tl.arange(0, ROWS).to(tl.int64) * row_stride
+        rows = arange(0, ROWS).to(tl.int64) * row_stride
     else:
-        positions = first + tl.arange(0, ROWS)
+        positions = first + arange(0, ROWS)
         table = view.page_table + sequence.number * (sequence.longest // view.page_size)
         exists = positions < sequence.length
         # Unsigned, a division by a power of two is one shift, and a 64-bit product one instruction.
@@ -161,7 +163,7 @@ def row_pointers(
         pages = _in_pool(view, tl.load(table + positions // size, mask=exists, other=0))
         rows = pages * _unsigned(batch_stride)
         rows += (positions % size).to(tl.int64) * _unsigned(row_stride)
-    columns = tl.arange(0, COLUMNS).to(tl.int64) * view.column_stride
+    columns = arange(0, COLUMNS).to(tl.int64) * view.column_stride
     return view.data + corner + (rows[:, None] + columns[None, :])
 
 
@@ -184,7 +186,7 @@ def load_rows(
     WIDTH: tl.constexpr = tile_width(DIM)
     pointers = row_pointers(view, sequence, head, first, ROWS, WIDTH)
     if EDGE or DIM != WIDTH:
-        inside = tl.arange(0, WIDTH)[None, :] < DIM
+        inside = arange(0, WIDTH)[None, :] < DIM
         if EDGE:
             inside = inside & live_rows(view, sequence, first, ROWS)[:, None]
         rows = tl.load(pointers, mask=inside, other=0.0)
@@ -217,17 +219,19 @@ def store_rows(
     first: tl.tensor,
     values: tl.tensor,
     DIM: tl.constexpr,
+    COLUMN: tl.constexpr = 0,
 ) -> None:
-    """Rows that are not live get 0, whatever was computed for them."""
+    """Store a tile from `COLUMN` on. Rows that are not live get 0, whatever their values."""
     ROWS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
     live = live_rows(view, sequence, first, ROWS)[:, None]
-    rows = (first + tl.arange(0, ROWS))[:, None]
-    inside = (rows < sequence.writable) & (tl.arange(0, WIDTH)[None, :] < DIM)
-    pointers = row_pointers(view, sequence, head, first, ROWS, WIDTH)
+    rows = (first + arange(0, ROWS))[:, None]
+    inside = (rows < sequence.writable) & (arange(0, WIDTH)[None, :] < DIM - COLUMN)
+    pointers = row_pointers(view, sequence, head, first, ROWS, WIDTH) + COLUMN * view.column_stride
     # Two stores take far fewer instructions than a choice among 16-bit values.
     tl.store(pointers, values.to(view.data.dtype.element_ty), mask=inside & live)
-    tl.store(pointers, 0.0, mask=inside & ~live)
+    zeros = tl.where(False, values, 0.0)  # Gluon needs them in the layout of the values.
+    tl.store(pointers, zeros.to(view.data.dtype.element_ty), mask=inside & ~live)
 
 
 @triton.jit
@@ -279,7 +283,7 @@ def group_pointers(
     DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the pointers to a tile of a KV group's queries, and the mask for them."""
-    columns = tl.arange(0, tile_width(DIM))[None, :]
+    columns = arange(0, tile_width(DIM))[None, :]
     rows = row_offsets(view, sequence, token, head)[:, None]
     pointers = view.data + (rows + columns.to(tl.int64) * view.column_stride)
     return pointers, wanted[:, None] & (columns < DIM)

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from attn_dispatch.backends.triton.device.addressing import Sequence, even_offset
 from attn_dispatch.backends.triton.device.ptx import zero_if_below
+from attn_dispatch.backends.triton.device.tensors import arange
 
 
 class Dropout(NamedTuple):
@@ -32,13 +33,13 @@ def load_words(
     ROWS: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    words = tl.zeros([ROWS], tl.int32)
+    words = 0
     if dropout is not None:
         pointer = dropout.key_words if OF_KEYS else dropout.query_words
         pointer += even_offset(sequence, head, heads) + 2 * (
             tl.minimum(first, sequence.length) // 2
         )
-        words = tl.load(pointer + tl.arange(0, ROWS))
+        words = tl.load(pointer + arange(0, ROWS))
     return words
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn_dispatch.backends.triton.device.addressing import Config, Sequence, View, live_rows
+from attn_dispatch.backends.triton.device.addressing import Sequence, View, live_rows
 from attn_dispatch.backends.triton.device.pairs import (
     Pairs,
     TileCoord,
@@ -19,6 +19,7 @@ from attn_dispatch.backends.triton.device.pairs import (
     own_rows,
 )
 from attn_dispatch.backends.triton.device.ptx import WORD_BITS, mask_by_bit
+from attn_dispatch.backends.triton.device.tensors import arange, full
 
 
 class SequenceBand(NamedTuple):
@@ -46,12 +47,12 @@ def find_band(
 @triton.jit
 def limit_to_horizon(
     band: SequenceBand, horizons: tl.tensor, index: tl.tensor, head: tl.tensor, heads: tl.tensor,
-    COUNT: tl.constexpr,
+    count: tl.tensor,
 ) -> SequenceBand:  # fmt: skip
-    """Narrow the band to the farthest ALiBi horizon of `COUNT` heads from `head` on."""
+    """Narrow the band to the farthest ALiBi horizon of `count` heads from `head` on."""
     if horizons is not None:
         farthest = 0
-        for lane in range(index * heads + head, index * heads + head + COUNT):
+        for lane in range(index * heads + head, index * heads + head + count):
             farthest = tl.maximum(farthest, tl.load(horizons + lane))
         low = tl.maximum(band.low, band.diagonal - farthest)
         high = tl.minimum(band.high, band.diagonal + farthest)
@@ -61,8 +62,9 @@ def limit_to_horizon(
 
 @triton.jit
 def load_pair_tile(
-    pairs: Pairs, band: SequenceBand, coord: TileCoord, config: Config, EDGE: tl.constexpr
-) -> tl.tensor:
+    pairs: Pairs, band: SequenceBand, coord: TileCoord,
+    OWN: tl.constexpr, OTHER: tl.constexpr, EDGE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Load a tile of a bias, or of a mask as words with hidden pairs' bits set. It is 0 for None.
 
     Call it before the scores' product. After it, Triton may move the softmax to the load's layout.
@@ -71,11 +73,9 @@ def load_pair_tile(
     if pairs.data is None:
         pass
     elif pairs.data.dtype.element_ty == tl.int32:
-        values = load_bits(pairs, coord, band.other_length, config.OWN, config.OTHER)
+        values = load_bits(pairs, coord, band.other_length, OWN, OTHER)
     else:
-        values = load_pairs(
-            pairs, coord, band.own_length, band.other_length, config.OWN, config.OTHER, EDGE
-        )
+        values = load_pairs(pairs, coord, band.own_length, band.other_length, OWN, OTHER, EDGE)
         if not values.dtype.is_floating():
             values = tl.where(values != 0, -1, 0)
     return values
@@ -96,8 +96,8 @@ def apply_mask(
     own = own_rows(coord, OWN)
     lowest = own + band.low - coord.other_first
     highest = tl.minimum(own + band.high, band.other_length - 1) - coord.other_first
-    other = tl.arange(0, OTHER)[None, :]
-    words = tl.zeros([OWN, OTHER], tl.int32)
+    other = arange(0, OTHER)[None, :]
+    words = full([OWN, OTHER], 0, tl.int32)
     for START in tl.static_range(0, OTHER, WORD_BITS):
         outside = ~_bits_from(lowest - START) | _bits_from(highest + 1 - START)
         words = tl.where(other >= START, outside[:, None], words)
@@ -108,4 +108,4 @@ def apply_mask(
 
 @triton.jit
 def _bits_from(first: tl.tensor) -> tl.tensor:
-    return (tl.full([], -1, tl.int64) << tl.minimum(tl.maximum(first, 0), WORD_BITS)).to(tl.int32)
+    return (full([], -1, tl.int64) << tl.minimum(tl.maximum(first, 0), WORD_BITS)).to(tl.int32)

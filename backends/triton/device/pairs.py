@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_dispatch.backends.triton.device.ptx import WORD_BITS
+from attn_dispatch.backends.triton.device.tensors import arange, full
 
 
 class Pairs(NamedTuple):
@@ -43,7 +44,7 @@ class TileCoord(NamedTuple):
 
 @triton.jit
 def own_rows(coord: TileCoord, OWN: tl.constexpr) -> tl.tensor:
-    return coord.first if len(coord.first.shape) == 1 else coord.first + tl.arange(0, OWN)
+    return coord.first if len(coord.first.shape) == 1 else coord.first + arange(0, OWN)
 
 
 def pairs_of(tensor: Tensor | None) -> Pairs:
@@ -66,12 +67,12 @@ def _along(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the first row's offset, the offsets of all rows from it, and which are in bounds."""
     if stride is None:
-        corner, offsets, inside = 0, tl.zeros([1], tl.int64), tl.full([1], 1, tl.int1)
+        corner, offsets, inside = 0, full([1], 0, tl.int64), full([1], 1, tl.int1)
     elif len(first.shape) == 1:
         corner, offsets, inside = 0, first.to(tl.int64) * stride, first < length
     else:
-        corner, offsets = first.to(tl.int64) * stride, tl.arange(0, ROWS).to(tl.int64) * stride
-        inside = first + tl.arange(0, ROWS) < (length if size is None else size)
+        corner, offsets = first.to(tl.int64) * stride, arange(0, ROWS).to(tl.int64) * stride
+        inside = first + arange(0, ROWS) < (length if size is None else size)
     return corner, offsets, inside
 
 
@@ -105,9 +106,9 @@ def load_bits(
     bits: Pairs, coord: TileCoord, other_length: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr
 ) -> tl.tensor:
     """Load an [OWN, OTHER] tile that has, for each pair, the word that holds its bit."""
-    rows, columns = coord.first + tl.arange(0, OWN), tl.arange(0, OTHER)[None, :]
+    rows, columns = coord.first + arange(0, OWN), arange(0, OTHER)[None, :]
     corner = coord.sequence * bits.batch_stride + coord.head.to(tl.int64) * bits.head_stride
-    words = tl.zeros([OWN, OTHER], tl.int32)
+    words = full([OWN, OTHER], 0, tl.int32)
     for START in tl.static_range(0, OTHER, WORD_BITS):
         first = coord.other_first + START
         pointers = bits.data + corner + (first // WORD_BITS).to(tl.int64) * bits.other_stride + rows

@@ -14,6 +14,9 @@ _MASK_BY_BIT = tl.constexpr(
 _ZERO_IF_BELOW = tl.constexpr(
     "{ .reg .pred kept; setp.ge.s32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }"
 )
+_ARRIVE, _SYNC = (
+    tl.constexpr(f"bar.{action} $1, $2; mov.u32 $0, 0;") for action in ("arrive", "sync")
+)
 _EVEN_BYTES, _ODD_BYTES = (
     tl.constexpr(
         "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $1, 0, 0x3120; "
@@ -67,3 +70,49 @@ def unpack_e4m3(pairs: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
             _ODD_BYTES if ODD else _EVEN_BYTES, "=r,r", [pairs], tl.float16, is_pure=True, pack=2
         )
     return values
+
+
+@triton.jit
+def named_barrier(number: tl.tensor, THREADS: tl.constexpr, WAITS: tl.constexpr) -> None:
+    """Arrive at one of the 16 hardware barriers, and perhaps wait until `THREADS` threads have.
+
+    The interpreter cannot run this function.
+    """
+    operands = [tl.cast(number, tl.int32), tl.cast(THREADS, tl.int32)]
+    tl.inline_asm_elementwise(
+        _SYNC if WAITS else _ARRIVE, "=r,r,n,~{memory}", operands, tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def pack_halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Put two 16-bit values into an int32, in a way that LLVM cannot take apart again."""
+    if INTERPRETED:
+        low, high = low.to(tl.uint16, bitcast=True), high.to(tl.int16, bitcast=True)
+        word = high.to(tl.int32) << 16 | low.to(tl.int32)
+    else:
+        word = tl.inline_asm_elementwise(
+            "mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, is_pure=True, pack=1
+        )
+    return word
+
+
+@triton.jit
+def unpack_halves(word: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if INTERPRETED:
+        low, high = word.to(tl.int16), (word >> 16).to(tl.int16)
+    else:
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [word], (tl.int16, tl.int16), is_pure=True, pack=1
+        )
+    return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def unhoisted(value: tl.tensor) -> tl.tensor:
+    """Return an int32 such that what is computed from it stays in its loop, and holds no register."""
+    if not INTERPRETED:
+        value = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1
+        )
+    return value

@@ -65,13 +65,26 @@ def assign_tile(
     LAST_ROWS_FIRST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return this program's sequence, head and first row. Long causal tiles start first."""
+    return numbered_tile(
+        tl.program_id(0), tl.num_programs(0), _BUNDLE_PROGRAMS,
+        seqlens, rows, sequences, heads, BLOCK, LAST_ROWS_FIRST,
+    )  # fmt: skip
+
+
+@triton.jit
+def numbered_tile(
+    number: tl.tensor, count: tl.tensor, per_bundle: tl.tensor,
+    seqlens: Seqlens, rows: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
+    BLOCK: tl.constexpr, LAST_ROWS_FIRST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Return the sequence, head and first row of one of `count` tiles, in the order of starting."""
     tiles = tl.cdiv(rows, BLOCK) if seqlens.starts is None else rows // BLOCK + sequences
     # Counting down puts the one short bundle at the start, where its tail overlaps other work.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    bundle = tl.cdiv(_BUNDLE_PROGRAMS, tiles)
+    program = count - 1 - number
+    bundle = tl.cdiv(per_bundle, tiles)
     first_lane = program // (bundle * tiles) * bundle
     program -= first_lane * tiles
-    bundle = tl.minimum(bundle, tl.num_programs(0) // tiles - first_lane)
+    bundle = tl.minimum(bundle, count // tiles - first_lane)
     lane, tile = first_lane + program % bundle, program // bundle
     if not LAST_ROWS_FIRST:
         tile = tiles - 1 - tile
@@ -172,3 +185,13 @@ def step_row(
             tile = tl.where(tile < tiles.end, tile, summary.width - 1 - mixed)
         tile = tl.load(summary.data + tiles.summary_row + 2 * summary.width + tile)
     return tile * config.OTHER
+
+
+@triton.jit
+def any_step_row(tiles: TileRange, summary: Summary, step: tl.tensor, config: Config) -> tl.tensor:
+    """Return the first row of a step's tile, where the edges come first and then inner tiles."""
+    if step < step_count(tiles, True):
+        row = step_row(tiles, summary, step, config, True)
+    else:
+        row = step_row(tiles, summary, step - step_count(tiles, True), config, False)
+    return row

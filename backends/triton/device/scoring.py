@@ -14,6 +14,7 @@ from attn_dispatch.backends.triton.device.masking import SequenceBand
 from attn_dispatch.backends.triton.device.pairs import TileCoord, own_rows
 from attn_dispatch.backends.triton.device.products import row_products
 from attn_dispatch.backends.triton.device.ptx import INTERPRETED, tanh_approx
+from attn_dispatch.backends.triton.device.tensors import arange
 from attn_dispatch.core.call import Call
 
 
@@ -75,17 +76,30 @@ def tile_scores(
     descale: tl.tensor = 1.0,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return a tile's scores before any mask, and the derivative of their softcap."""
-    scores = row_products(own, other, PRECISION) * descale
+    products = row_products(own, other, PRECISION) * descale
+    return modify_scores(products, bias, scoring, band, coord, own.dtype == tl.float32)
+
+
+@triton.jit
+def modify_scores(
+    scores: tl.tensor,
+    bias: tl.tensor,
+    scoring: Scoring,
+    band: SequenceBand,
+    coord: TileCoord,
+    EXACT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Apply the softcap, the bias and ALiBi to dot products. Also return the cap's derivative."""
     unit, dcap = logit_scale(scoring), 1.0
     if scoring.softcap is not None:
-        scores = _tanh(scores * (scoring.scale / scoring.softcap), own.dtype == tl.float32)
+        scores = _tanh(scores * (scoring.scale / scoring.softcap), EXACT)
         dcap = 1 - scores * scores
     if scoring.has_bias is not None:
         scores, unit = scores * unit + bias.to(tl.float32), 1.0
     if scoring.slopes is not None:
         slope = slope_of(scoring, coord.sequence, coord.head)
-        diagonal = own_rows(coord, own.shape[0]) + band.diagonal - coord.other_first
-        others = tl.arange(0, other.shape[0]).to(tl.float32)
+        diagonal = own_rows(coord, scores.shape[0]) + band.diagonal - coord.other_first
+        others = arange(0, scores.shape[1]).to(tl.float32)
         distance = tl.abs(diagonal.to(tl.float32)[:, None] - others[None, :])
         scores = tl.fma(distance, slope * (-1 / unit), scores)
     return scores, dcap

@@ -89,8 +89,10 @@ def dq_kernel(
             k = load_rows(k_view, keys, head_kv, key, config.OTHER, config.DIM_QK, EDGE)
             v = load_rows(v_view, keys, head_kv, key, config.OTHER, config.DIM_V, EDGE)
             k_words = load_words(dropout, keys, head_kv, heads_kv, key, config.OTHER, True)
-            biases = load_pair_tile(bias, band, coord, config, EDGE)
-            flags = load_pair_tile(hidden, band, coord, config, True) if EDGE else 0
+            biases = load_pair_tile(bias, band, coord, config.OWN, config.OTHER, EDGE)
+            flags = (
+                load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True) if EDGE else 0
+            )
 
             scores, dcap = tile_scores(q, k, biases, scoring, band, coord, config.PRECISION)
             if EDGE:
@@ -181,8 +183,10 @@ def dkdv_kernel(
             q = load_rows(q_view, queries, head, query, config.OTHER, config.DIM_QK, EDGE)
             dout = load_rows(dout_view, queries, head, query, config.OTHER, config.DIM_V, EDGE)
             q_words = load_words(dropout, queries, head, heads, query, config.OTHER, False)
-            biases = load_pair_tile(bias, band, coord, config, EDGE)
-            flags = load_pair_tile(hidden, band, coord, config, True) if EDGE else 0
+            biases = load_pair_tile(bias, band, coord, config.OWN, config.OTHER, EDGE)
+            flags = (
+                load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True) if EDGE else 0
+            )
             shift, delta, norm = load_row_terms(
                 terms, even_offset(queries, head, heads), query, queries.length, config.OTHER, EDGE
             )

@@ -127,7 +127,7 @@ def dbias_kernel(
     counts = sequences, heads, tl.cdiv(extent_q, config.OWN), tl.cdiv(extent_kv, config.OTHER)
     cell, part = _locate(0 * steps, counts, SUM_B, SUM_H, SUM_Q, config)
     full_band = find_band(left, right, bottom_right, longest_q, longest_kv)
-    biases = load_pair_tile(bias, full_band, cell, config, True)
+    biases = load_pair_tile(bias, full_band, cell, config.OWN, config.OTHER, True)
     begin = part.to(steps.dtype) * steps_per_part
     end = begin + tl.minimum(steps_per_part, steps - begin)
     # If the band treats every step alike, one test up front leaves the loop free to be pipelined.
@@ -151,7 +151,7 @@ def dbias_kernel(
             v = load_rows(v_view, keys, head_kv, key, config.OTHER, config.DIM_V, True)
             q_words = load_words(dropout, queries, head, heads, first, config.OWN, False)
             k_words = load_words(dropout, keys, head_kv, heads_kv, key, config.OTHER, True)
-            flags = load_pair_tile(hidden, band, coord, config, True)
+            flags = load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True)
             shift, delta, norm = load_row_terms(
                 terms, even_offset(queries, head, heads), first, queries.length, config.OWN, True
             )

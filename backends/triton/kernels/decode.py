@@ -215,8 +215,8 @@ def _attend(
         k, v = load_keys_and_values(
             k_view, v_view, keys, head_kv, key, config.OTHER, config.DIM_QK, COLUMNS, True
         )
-        biases = load_pair_tile(bias, band, coord, config, True)
-        flags = load_pair_tile(hidden, band, coord, config, True)
+        biases = load_pair_tile(bias, band, coord, config.OWN, config.OTHER, True)
+        flags = load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True)
 
         scores, _ = tile_scores(
             q, k.to(q.dtype), biases, scoring, band, coord, config.PRECISION, descale

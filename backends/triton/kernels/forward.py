@@ -80,8 +80,10 @@ def forward_kernel(
             )
             k, v = k.to(q.dtype), widen_values(v, q)
             k_words = load_words(dropout, keys, head_kv, heads_kv, key, config.OTHER, True)
-            biases = load_pair_tile(bias, band, coord, config, EDGE)
-            flags = load_pair_tile(hidden, band, coord, config, True) if EDGE else 0
+            biases = load_pair_tile(bias, band, coord, config.OWN, config.OTHER, EDGE)
+            flags = (
+                load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True) if EDGE else 0
+            )
 
             scores, _ = tile_scores(q, k, biases, scoring, band, coord, config.PRECISION, descale)
             if EDGE:

@@ -1,0 +1,1 @@
+"""Our kernels for Hopper GPUs, in Gluon: warp-specialised, persistent, and fed by TMA."""

@@ -1,0 +1,1 @@
+"""The functions that the Hopper kernels are built from, beside those of `triton.device`."""

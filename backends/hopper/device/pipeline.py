@@ -1,0 +1,57 @@
+"""How the warp that loads hands buffers to the warpgroups that compute, and gets them back.
+
+Both sides count their turns at a gate from 0. Turn t uses stage `t % STAGES` of the buffers.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attn_dispatch.backends.hopper.gluon import Buffer, gl, jit, mbarrier
+
+
+class Gate(NamedTuple):
+    """The two barriers of each stage of some buffers."""
+
+    full: Buffer
+    empty: Buffer
+
+
+@jit
+def new_gate(STAGES: tl.constexpr, CONSUMERS: tl.constexpr) -> Gate:
+    full = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for STAGE in tl.static_range(STAGES):
+        mbarrier.init(full.index(STAGE), 1)
+        mbarrier.init(empty.index(STAGE), CONSUMERS)
+    return Gate(full, empty)
+
+
+@jit
+def stage_of(gate: Gate, turn: tl.tensor) -> tl.tensor:
+    return (tl.cast(turn, tl.uint32) % gate.full.shape[0]).to(tl.int32)
+
+
+@jit
+def _phase_of(gate: Gate, turn: tl.tensor) -> tl.tensor:
+    return (tl.cast(turn, tl.uint32) // gate.full.shape[0] & 1).to(tl.int32)
+
+
+@jit
+def reserve(gate: Gate, turn: tl.tensor) -> Buffer:
+    """Wait until a turn's stage is free, and return the barrier that says when it is full."""
+    mbarrier.wait(gate.empty.index(stage_of(gate, turn)), _phase_of(gate, turn) ^ 1)
+    return gate.full.index(stage_of(gate, turn))
+
+
+@jit
+def acquire(gate: Gate, turn: tl.tensor) -> tl.tensor:
+    """Wait until a turn's stage is full, and return its number."""
+    mbarrier.wait(gate.full.index(stage_of(gate, turn)), _phase_of(gate, turn))
+    return stage_of(gate, turn)
+
+
+@jit
+def release(gate: Gate, turn: tl.tensor) -> None:
+    """One thread arrives for its warpgroup, so all of its threads must have finished reading."""
+    mbarrier.arrive(gate.empty.index(stage_of(gate, turn)))

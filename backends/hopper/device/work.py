@@ -1,0 +1,181 @@
+"""Which tiles a persistent program works on.
+
+Its loading warp picks each tile and passes it through a queue. Every warp then works out the
+tile's sequences and steps for itself, with the functions that the portable kernels use.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from attn_dispatch.backends.hopper.device.pipeline import (
+    Gate,
+    acquire,
+    new_gate,
+    release,
+    reserve,
+    stage_of,
+)
+from attn_dispatch.backends.hopper.gluon import (
+    Buffer,
+    gl,
+    jit,
+    mbarrier,
+    warpgroup_barrier,
+)
+from attn_dispatch.backends.triton.device.addressing import (
+    Config,
+    Seqlens,
+    Sequence,
+    View,
+    find_sequence,
+)
+from attn_dispatch.backends.triton.device.dropout import Dropout
+from attn_dispatch.backends.triton.device.masking import SequenceBand, find_band, limit_to_horizon
+from attn_dispatch.backends.triton.device.pairs import Pairs
+from attn_dispatch.backends.triton.device.schedule import (
+    Summary,
+    TileRange,
+    find_tile_range,
+    step_count,
+)
+from attn_dispatch.backends.triton.device.scoring import Scoring
+
+DONE = tl.constexpr(-1)
+"""This sequence number ends a queue."""
+_STAGES, _WORDS = tl.constexpr(2), tl.constexpr(4)
+
+
+class Problem(NamedTuple):
+    """The arguments that every attention kernel takes.
+
+    Pass it on as it is: an assignment would turn the constants within it into tensors. Like any
+    tuple that holds others with constants, it must end in a constant of its own. Triton 3.6 would
+    otherwise silently replace the inner ones by None.
+    """
+
+    summary: Summary
+    horizons: Any
+    scoring: Scoring
+    bias: Pairs
+    hidden: Pairs
+    dropout: Dropout
+    seqlens_q: Seqlens
+    seqlens_kv: Seqlens
+    rows_q: tl.tensor
+    rows_kv: tl.tensor
+    longest_q: tl.tensor
+    longest_kv: tl.tensor
+    sequences: tl.tensor
+    heads: tl.tensor
+    left: tl.tensor
+    right: tl.tensor
+    bottom_right: tl.tensor
+    OWNS_KEYS: tl.constexpr
+
+
+class Schedule(NamedTuple):
+    count: tl.tensor
+    """The number of tiles."""
+    per_bundle: tl.tensor
+    counter: tl.tensor
+    is_dynamic: tl.tensor
+    """If it is 1, programs take tiles as they come by the counter, which starts at 0."""
+
+
+class Work(NamedTuple):
+    """A tile of one side of a sequence, and the steps that it takes over the other side."""
+
+    queries: Sequence
+    keys: Sequence
+    band: SequenceBand
+    tiles: TileRange
+    steps: tl.tensor
+    head: tl.tensor
+    first: tl.tensor
+
+
+class Queue(NamedTuple):
+    words: Buffer
+    gate: Gate
+
+
+@jit
+def find_work(
+    problem: Problem, own_view: View, index: tl.tensor, head: tl.tensor, heads: tl.tensor,
+    first: tl.tensor, config: Config,
+) -> Work:  # fmt: skip
+    """Find the steps of the tile that starts at `first`, for `heads` query heads from `head` on."""
+    count, left, right = problem.sequences, problem.left, problem.right
+    queries = find_sequence(problem.seqlens_q, index, count, problem.rows_q, problem.longest_q)
+    keys = find_sequence(problem.seqlens_kv, index, count, problem.rows_kv, problem.longest_kv)
+    if problem.OWNS_KEYS:
+        own, own_head = keys, head // config.GROUP
+        band = find_band(right, left, problem.bottom_right, keys.length, queries.length)
+    else:
+        own, own_head = queries, head
+        band = find_band(left, right, problem.bottom_right, queries.length, keys.length)
+    band = limit_to_horizon(band, problem.horizons, index, head, problem.heads, heads)
+    tiles = find_tile_range(
+        band, problem.hidden, problem.summary, own_view, own, own_head, first, config
+    )
+    if problem.OWNS_KEYS:
+        # Keys beyond the length would add to dQ, so a tile that has some is masked on every step.
+        inner_end = tl.where(first + config.OWN > keys.length, tiles.inner_begin, tiles.inner_end)
+        tiles = TileRange(
+            tiles.begin, tiles.inner_begin, inner_end, tiles.end,
+            tiles.mixed_begin, tiles.mixed_count, tiles.summary_row,
+        )  # fmt: skip
+    steps = step_count(tiles, True) + step_count(tiles, False)
+    return Work(queries, keys, band, tiles, steps, head, first)
+
+
+@jit
+def next_number(schedule: Schedule, taken: tl.tensor) -> tl.tensor:
+    """Return the number of a program's next tile, after it has taken this many.
+
+    A fixed deal goes back and forth, so a program that got a long tile gets a short one next.
+    """
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    if schedule.is_dynamic:
+        number = programs + tl.atomic_add(schedule.counter, 1, sem="relaxed")
+    else:
+        number = taken * programs + tl.where(taken % 2 == 0, program, programs - 1 - program)
+    return number
+
+
+@jit
+def new_queue(CONSUMERS: tl.constexpr) -> Queue:
+    layout: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    words = gl.allocate_shared_memory(tl.int32, [_STAGES, _WORDS], layout)
+    return Queue(words, new_gate(_STAGES, CONSUMERS))
+
+
+@jit
+def send(
+    queue: Queue, turn: tl.tensor, index: tl.tensor, head: tl.tensor, first: tl.tensor
+) -> None:
+    full = reserve(queue.gate, turn)
+    at = gl.arange(0, _WORDS, gl.BlockedLayout([_WORDS], [32], [1], [0]))
+    words = tl.where(at == 0, index, tl.where(at == 1, head, first))
+    queue.words.index(stage_of(queue.gate, turn)).store(words)
+    warpgroup_barrier()
+    mbarrier.arrive(full)
+
+
+@jit
+def receive(queue: Queue, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return the next tile's sequence, head and first row."""
+    layout: tl.constexpr = gl.BlockedLayout([_WORDS], [32], [4], [0])
+    words, at = (
+        queue.words.index(acquire(queue.gate, turn)).load(layout),
+        gl.arange(0, _WORDS, layout),
+    )
+    warpgroup_barrier()
+    release(queue.gate, turn)
+    return _word(words, at == 0), _word(words, at == 1), _word(words, at == 2)
+
+
+@jit
+def _word(words: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(is_wanted, words, 0), 0)

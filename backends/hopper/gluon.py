@@ -1,0 +1,61 @@
+"""The parts of Gluon that we use, under one name each from Triton 3.6 to 3.9.
+
+No other file imports Gluon, which is experimental and renames things between releases.
+"""
+
+from typing import Any
+
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.nvidia import hopper as host
+
+
+@builtin
+def _tma_add(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, descriptor.handle, corner, source.handle)
+
+
+@builtin
+def specialize(
+    compute: Any, load: Any, common: Any, of_warpgroups: Any, of_loader: Any, registers: Any,
+    _semantic: Any = None, _generator: Any = None,
+) -> None:  # fmt: skip
+    """Run `compute(*common, *own, rank)` on each warpgroup, and `load` on one more warp.
+
+    `registers` has the number for each thread of a warpgroup, and then that for the loader's.
+    """
+    ranks = range(len(of_warpgroups))
+    roles = [(compute, (*common, *of_warpgroups[n], tl.constexpr(n))) for n in ranks]
+    roles.append((load, (*common, *of_loader)))
+    others = len(ranks) - 1  # The first warpgroup is the kernel's own.
+    gl.warp_specialize(
+        roles,
+        [4] * others + [1],
+        [registers[0]] * others + [registers[1]],
+        _semantic=_semantic,
+        _generator=_generator,
+    )
+
+
+gl = language
+jit = gluon.jit
+TensorDescriptor = host.TensorDescriptor
+
+Buffer = gl.shared_memory_descriptor
+Descriptor = hopper.tma.tensor_descriptor
+Product = hopper.warpgroup_mma_accumulator
+
+mbarrier = hopper.mbarrier
+fence_async_shared = hopper.fence_async_shared
+warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+warpgroup_mma = hopper.warpgroup_mma
+warpgroup_mma_wait = hopper.warpgroup_mma_wait
+tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+tma_add = getattr(hopper.tma, "async_atomic_add", _tma_add)
+tma_store_wait = hopper.tma.store_wait

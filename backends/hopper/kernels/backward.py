@@ -1,0 +1,411 @@
+"""The backward kernel: one warp loads, and two warpgroups each own 64 of a tile's keys.
+
+Each step over a tile of queries takes five products: the scores, the weights' gradient, and its
+share of dV, dK and dQ. dK and dV stay in registers. dQ needs both warpgroups' dS, so they exchange
+it in shared memory, each computes a block of dQ, and TMA adds that to the sums. The order of those
+additions varies from run to run.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from attn_dispatch.backends.hopper.device.columns import padded_width, part_count
+from attn_dispatch.backends.hopper.device.matrices import (
+    ROWS,
+    Matrix,
+    Source,
+    columns_in,
+    finish,
+    finish_all,
+    load_matrix,
+    matrix_bytes,
+    matrix_in,
+    new_buffers,
+    new_totals,
+    product_layout,
+    rows_of,
+    start_row_products,
+    start_weighted,
+    swizzled,
+    zeros,
+)
+from attn_dispatch.backends.hopper.device.pipeline import (
+    Gate,
+    acquire,
+    new_gate,
+    release,
+    reserve,
+    stage_of,
+)
+from attn_dispatch.backends.hopper.device.results import add_matrix, store_matrix
+from attn_dispatch.backends.hopper.device.sums import slot_of, to_register_order
+from attn_dispatch.backends.hopper.device.work import (
+    DONE,
+    Problem,
+    Queue,
+    Schedule,
+    Work,
+    find_work,
+    new_queue,
+    next_number,
+    receive,
+    send,
+)
+from attn_dispatch.backends.hopper.gluon import (
+    Buffer,
+    Descriptor,
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    specialize,
+    tma_add,
+    tma_load,
+    tma_store_wait,
+    warpgroup_barrier,
+    warpgroup_mma,
+)
+from attn_dispatch.backends.hopper.tiles import UNSPECIALIZED, Roles, dq_block
+from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View
+from attn_dispatch.backends.triton.device.dropout import (
+    Dropout,
+    apply_dropout,
+    load_words,
+    scale_kept,
+)
+from attn_dispatch.backends.triton.device.masking import (
+    apply_mask,
+    load_pair_tile,
+)
+from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord, own_rows
+from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
+from attn_dispatch.backends.triton.device.schedule import (
+    Summary,
+    any_step_row,
+    numbered_tile,
+    step_count,
+    step_row,
+)
+from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
+from attn_dispatch.backends.triton.device.softmax import tile_weights
+
+_FIRST_BARRIER = tl.constexpr(8)
+
+
+class _Results(NamedTuple):
+    dk: View
+    dv: View
+    dq_sums: tl.tensor
+    dk_sums: Any
+    """The sums for dK and dV are used if a tile has only some of a group's heads."""
+    dv_sums: Any
+    heads_per_tile: tl.tensor
+    IS_GROUPED: tl.constexpr
+    """A constant comes last, for the reason that `Problem` gives."""
+
+
+class _Outlet(NamedTuple):
+    """The way by which one warpgroup's blocks of dQ leave for the sums."""
+
+    descriptor: Descriptor
+    buffer: Buffer
+
+
+class _Shared(NamedTuple):
+    k: Buffer
+    v: Buffer
+    q: Buffer
+    dout: Buffer
+    terms: Buffer
+    dscores: Buffer
+    keys_gate: Gate
+    step_gate: Gate
+    queue: Queue
+
+
+@jit(do_not_specialize=(*UNSPECIALIZED, "dout_step", "heads_per_tile"))
+def backward_kernel(
+    q_descriptor: Descriptor, k_descriptor: Descriptor, v_descriptor: Descriptor, dout_descriptor: Descriptor,
+    terms_descriptor: Descriptor, first_dq_descriptor: Descriptor, second_dq_descriptor: Descriptor,
+    q_step: int, k_step: int, v_step: int, dout_step: int,
+    dk_view: View, dv_view: View, dq_sums: tl.tensor, dk_sums: tl.tensor, dv_sums: tl.tensor, heads_per_tile: int,
+    count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
+    summary: Summary, horizons: tl.tensor,
+    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    seqlens_q: Seqlens, seqlens_kv: Seqlens,
+    rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
+    left: int, right: int, bottom_right: int, config: Config,
+) -> None:  # fmt: skip
+    shared = _Shared(
+        new_buffers(k_descriptor, roles.OWN_STAGES, config.DIM_QK),
+        new_buffers(v_descriptor, roles.OWN_STAGES, config.DIM_V),
+        new_buffers(q_descriptor, roles.STAGES, config.DIM_QK),
+        new_buffers(dout_descriptor, roles.STAGES, config.DIM_V),
+        gl.allocate_shared_memory(
+            tl.float32, [2 * roles.STAGES, config.OTHER], terms_descriptor.layout
+        ),
+        gl.allocate_shared_memory(q_descriptor.dtype, [2, config.OWN, config.OTHER], swizzled()),
+        new_gate(roles.OWN_STAGES, 2),
+        new_gate(roles.STAGES, 2),
+        new_queue(2),
+    )
+    specialize(
+        _differentiate, _load,
+        (
+            Problem(
+                summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
+                rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
+                True,
+            ),
+            _Results(
+                dk_view, dv_view, dq_sums, dk_sums, dv_sums,
+                heads_per_tile if config.GROUP > 1 else 1, config.GROUP > 1,
+            ),
+            shared, config, roles,
+        ),
+        ((_new_outlet(first_dq_descriptor),), (_new_outlet(second_dq_descriptor),)),
+        (
+            Source(q_descriptor, q_step), Source(k_descriptor, k_step), Source(v_descriptor, v_step),
+            Source(dout_descriptor, dout_step), terms_descriptor,
+            Schedule(count, per_bundle, counter, is_dynamic),
+        ),
+        (roles.REGISTERS, roles.LOADER_REGISTERS),
+    )  # fmt: skip
+
+
+@jit
+def _new_outlet(descriptor: Descriptor) -> _Outlet:
+    buffer = gl.allocate_shared_memory(tl.float32, descriptor.block_shape, descriptor.layout)
+    return _Outlet(descriptor, buffer)
+
+
+@jit
+def _query_slot(problem: Problem, work: Work, head: tl.tensor, config: Config) -> tl.tensor:
+    return slot_of(
+        problem.seqlens_q, work.queries, problem.sequences, head, problem.heads, config.OTHER
+    )
+
+
+@jit
+def _load(
+    problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
+    q_source: Source, k_source: Source, v_source: Source,
+    dout_source: Source, terms_descriptor: Descriptor, schedule: Schedule,
+) -> None:  # fmt: skip
+    number, taken, busy, turn = tl.program_id(0), 0, 0, 0
+    while number < schedule.count:
+        index, lane, first = numbered_tile(
+            number, schedule.count, schedule.per_bundle, problem.seqlens_kv, problem.rows_kv,
+            problem.sequences, problem.heads // results.heads_per_tile, config.OWN, False,
+        )  # fmt: skip
+        send(shared.queue, taken, index, lane * results.heads_per_tile, first)
+        work = find_work(
+            problem,
+            results.dk,
+            index,
+            lane * results.heads_per_tile,
+            results.heads_per_tile,
+            first,
+            config,
+        )
+        if work.steps > 0:
+            full, stage = reserve(shared.keys_gate, busy), stage_of(shared.keys_gate, busy)
+            mbarrier.expect(
+                full,
+                matrix_bytes(config.OWN, config.DIM_QK) + matrix_bytes(config.OWN, config.DIM_V),
+            )
+            head_kv = work.head // config.GROUP
+            load_matrix(
+                k_source, shared.k, stage, full, work.keys, head_kv, first, config.DIM_QK
+            )
+            load_matrix(
+                v_source, shared.v, stage, full, work.keys, head_kv, first, config.DIM_V
+            )
+            busy += 1
+        for step in range(work.steps):
+            query = any_step_row(work.tiles, problem.summary, step, config)
+            for head in range(work.head, work.head + results.heads_per_tile):
+                full, stage = reserve(shared.step_gate, turn), stage_of(shared.step_gate, turn)
+                mbarrier.expect(
+                    full,
+                    matrix_bytes(config.OTHER, config.DIM_QK)
+                    + matrix_bytes(config.OTHER, config.DIM_V)
+                    + 8 * config.OTHER,
+                )
+                load_matrix(
+                    q_source, shared.q, stage, full, work.queries, head, query, config.DIM_QK
+                )
+                load_matrix(
+                    dout_source,
+                    shared.dout,
+                    stage,
+                    full,
+                    work.queries,
+                    head,
+                    query,
+                    config.DIM_V,
+                )
+                at = 2 * (_query_slot(problem, work, head, config).to(tl.int32) + query)
+                for TERM in tl.static_range(2):
+                    terms = shared.terms.index(2 * stage + TERM)
+                    tma_load(terms_descriptor, [at + TERM * config.OTHER], full, terms)
+                turn += 1
+        taken += 1
+        number = next_number(schedule, taken)
+    send(shared.queue, taken, DONE, 0, 0)
+
+
+@jit
+def _differentiate(
+    problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
+    outlet: _Outlet, RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Run one warpgroup, over all of the program's tiles."""
+    if roles.TAKES_TURNS and RANK == 1:
+        named_barrier(12, 256, False)
+    taken, busy, turn = 0, 0, 0
+    index, first_head, first = receive(shared.queue, taken)
+    while index != DONE:
+        work = find_work(
+            problem, results.dk, index, first_head, results.heads_per_tile, first, config
+        )
+        dk, dv = new_totals(config.DIM_QK), new_totals(config.DIM_V)
+        if work.steps > 0:
+            k_words = load_words(
+                problem.dropout, work.keys, first_head // config.GROUP,
+                problem.heads // config.GROUP, first + RANK * ROWS, ROWS, True,
+            )  # fmt: skip
+            stage = acquire(shared.keys_gate, busy)
+            for EDGE in tl.static_range(1, -1, -1):
+                for step in range(step_count(work.tiles, EDGE)):
+                    query = step_row(work.tiles, problem.summary, step, config, EDGE)
+                    for head in range(first_head, first_head + results.heads_per_tile):
+                        dk, dv = _step(
+                            problem, results, shared, work, stage, turn,
+                            TileCoord(work.keys.number, tl.cast(head, tl.int32), first + RANK * ROWS, query),
+                            k_words, dk, dv, outlet, config, roles, RANK, EDGE,
+                        )  # fmt: skip
+                        turn += 1
+            release(shared.keys_gate, busy)
+            busy += 1
+        _store(problem, results, work, dk, dv, config, RANK)
+        taken += 1
+        index, first_head, first = receive(shared.queue, taken)
+    tma_store_wait(0)
+
+
+@jit
+def _step(
+    problem: Problem, results: _Results, shared: _Shared, work: Work, keys_stage: tl.tensor,
+    turn: tl.tensor, coord: TileCoord, k_words: tl.tensor, dk: Matrix, dv: Matrix,
+    outlet: _Outlet,
+    config: Config, roles: Roles, RANK: tl.constexpr, EDGE: tl.constexpr,
+) -> tuple[Matrix, Matrix]:  # fmt: skip
+    K_PARTS: tl.constexpr = part_count(config.DIM_QK)
+    V_PARTS: tl.constexpr = part_count(config.DIM_V)
+    PER_QUERY: tl.constexpr = gl.SliceLayout(0, product_layout(config.OTHER))
+    dropout = problem.dropout
+    q_words = load_words(
+        dropout, work.queries, coord.head, problem.heads, coord.other_first, config.OTHER, False
+    )
+    if EDGE:
+        flags = load_pair_tile(problem.hidden, work.band, coord, ROWS, config.OTHER, True)
+        flags |= tl.where(own_rows(coord, ROWS) < work.keys.length, 0, -1)[:, None]
+    stage, keys_stage = acquire(shared.step_gate, turn), unhoisted(keys_stage)
+    q, dout = matrix_in(shared.q, stage, config.DIM_QK), matrix_in(shared.dout, stage, config.DIM_V)
+    k = rows_of(matrix_in(shared.k, keys_stage, config.DIM_QK), RANK * ROWS)
+    v = rows_of(matrix_in(shared.v, keys_stage, config.DIM_V), RANK * ROWS)
+    if roles.TAKES_TURNS:
+        named_barrier(12 + RANK, 256, True)
+    products, dproducts = start_row_products(k, q), start_row_products(v, dout)
+    if roles.TAKES_TURNS:
+        named_barrier(13 - RANK, 256, False)
+
+    scores, dcap = modify_scores(
+        finish(products, V_PARTS), 0, problem.scoring, work.band, coord, False
+    )
+    if EDGE:
+        scores = apply_mask(scores, work.band, coord, flags, results.dk, work.queries)
+    shift = shared.terms.index(2 * stage).load(PER_QUERY)
+    weights = tile_weights(scores, problem.scoring, shift[None, :])
+    kept = apply_dropout(weights, dropout, k_words, q_words).to(shared.q.dtype)
+    weights *= dcap
+    if roles.EARLY_DV == 2:
+        acquire(shared.step_gate, turn)
+    if roles.EARLY_DV == 1:
+        new_dv = start_weighted(dv, kept, dout)
+    delta = shared.terms.index(2 * stage + 1).load(PER_QUERY)
+    dweights = finish(dproducts, V_PARTS if roles.EARLY_DV == 1 else 0)
+    dweights = scale_kept(apply_dropout(dweights, dropout, k_words, q_words), dropout)
+    dscores = (weights * (dweights - delta[None, :])).to(shared.q.dtype)
+    if roles.EARLY_DV != 1:
+        new_dv = start_weighted(dv, kept, dout)
+    if roles.LATE_DQ == 2:
+        new_dk = start_weighted(dk, dscores, q)
+
+    # Odd and even turns have their own buffer and barriers, so a warpgroup may run a turn ahead.
+    both, barriers = shared.dscores.index(turn & 1), _FIRST_BARRIER + 2 * (turn & 1)
+    both.slice(RANK * ROWS, ROWS).store(dscores)
+    fence_async_shared()
+    named_barrier(barriers + RANK, 256, False)
+    if roles.LATE_DQ == 1:
+        new_dk = start_weighted(dk, dscores, q)
+    if roles.STAGED:
+        tma_store_wait(0)
+    named_barrier(barriers + 1 - RANK, 256, True)
+    ROW: tl.constexpr = dq_block(config.DIM_QK, config.OTHER, RANK)[0]
+    COLUMN: tl.constexpr = dq_block(config.DIM_QK, config.OTHER, RANK)[1]
+    WIDTH: tl.constexpr = dq_block(config.DIM_QK, config.OTHER, RANK)[2]
+    new_dq = warpgroup_mma(
+        both.slice(ROW, ROWS, 1).permute((1, 0)),
+        columns_in(shared.k, keys_stage, COLUMN, WIDTH, config.DIM_QK),
+        zeros(WIDTH), use_acc=False, is_async=True,
+    )  # fmt: skip
+    if roles.LATE_DQ:
+        dv, dk = finish_all(new_dv, 1), finish_all(new_dk, 1)
+        release(shared.step_gate, turn)
+    else:
+        dv = finish_all(new_dv, 1)
+        new_dk = start_weighted(dk, dscores, q)
+    slot = _query_slot(problem, work, coord.head, config) + coord.other_first + ROW
+    at = slot * padded_width(config.DIM_QK) + ROWS * COLUMN
+    dq = finish(new_dq, 0 if roles.LATE_DQ else K_PARTS)
+    if roles.STAGED:
+        outlet.buffer.store(to_register_order(dq).reshape(outlet.buffer.shape))
+        fence_async_shared()
+        warpgroup_barrier()
+        tma_add(outlet.descriptor, [(at // outlet.buffer.shape[1]).to(tl.int32), 0], outlet.buffer)
+    else:
+        add_matrix(results.dq_sums + at, (dq,), WIDTH)
+    if not roles.LATE_DQ:
+        dk = finish_all(new_dk, 0)
+        release(shared.step_gate, turn)
+    return dk, dv
+
+
+@jit
+def _store(
+    problem: Problem, results: _Results, work: Work, dk: Matrix, dv: Matrix,
+    config: Config, RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    head, first = work.head // config.GROUP, work.first + RANK * ROWS
+    dk, dv = _times(dk, problem.scoring.scale), _times(dv, scale_kept(1.0, problem.dropout))
+    if not results.IS_GROUPED or results.heads_per_tile == config.GROUP:
+        store_matrix(results.dk, work.keys, head, first, dk, config.DIM_QK)
+        store_matrix(results.dv, work.keys, head, first, dv, config.DIM_V)
+    elif first < work.keys.length:
+        heads = problem.heads // config.GROUP
+        slot = first + slot_of(
+            problem.seqlens_kv, work.keys, problem.sequences, head, heads, config.OWN
+        )
+        add_matrix(results.dk_sums + slot * padded_width(config.DIM_QK), dk, config.DIM_QK)
+        add_matrix(results.dv_sums + slot * padded_width(config.DIM_V), dv, config.DIM_V)
+
+
+@jit
+def _times(totals: Matrix, factor: tl.tensor) -> Matrix:
+    scaled = ()
+    for PART in tl.static_range(len(totals)):
+        scaled += (totals[PART] * factor,)
+    return scaled

@@ -1,0 +1,339 @@
+"""The forward kernel: one warp loads, and two or three warpgroups each own 64 of a tile's queries.
+
+A warpgroup takes one step's softmax while the tensor cores weigh the values of the step before.
+The warpgroups also take turns at starting products, so one's softmax runs under another's products.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from attn_dispatch.backends.hopper.device.columns import part_count
+from attn_dispatch.backends.hopper.device.matrices import (
+    ROWS,
+    Matrix,
+    Source,
+    finish,
+    finish_all,
+    from_pairs,
+    load_matrix,
+    matrix_bytes,
+    matrix_in,
+    new_buffers,
+    new_totals,
+    product_layout,
+    scale_rows,
+    start_row_products,
+    start_weighted,
+    to_pairs,
+    zeros,
+)
+from attn_dispatch.backends.hopper.device.pipeline import (
+    Gate,
+    acquire,
+    new_gate,
+    release,
+    reserve,
+    stage_of,
+)
+from attn_dispatch.backends.hopper.device.results import store_matrix
+from attn_dispatch.backends.hopper.device.work import (
+    DONE,
+    Problem,
+    Queue,
+    Schedule,
+    Work,
+    find_work,
+    new_queue,
+    next_number,
+    receive,
+    send,
+)
+from attn_dispatch.backends.hopper.gluon import Buffer, Descriptor, gl, jit, mbarrier, specialize
+from attn_dispatch.backends.hopper.tiles import UNSPECIALIZED, Roles
+from attn_dispatch.backends.triton.device.addressing import (
+    Config,
+    Seqlens,
+    View,
+    statistics_offset,
+)
+from attn_dispatch.backends.triton.device.dropout import (
+    Dropout,
+    apply_dropout,
+    load_words,
+    scale_kept,
+)
+from attn_dispatch.backends.triton.device.masking import (
+    apply_mask,
+    load_pair_tile,
+)
+from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
+from attn_dispatch.backends.triton.device.ptx import named_barrier
+from attn_dispatch.backends.triton.device.schedule import (
+    Summary,
+    any_step_row,
+    numbered_tile,
+    step_count,
+    step_row,
+)
+from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
+from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, online_softmax
+
+_FIRST_BARRIER = tl.constexpr(8)
+"""Triton numbers its own barriers from 0."""
+
+
+class _Results(NamedTuple):
+    out: View
+    lse: Any
+    sinks: Any
+    max_logit: Any
+    DIM: tl.constexpr
+    """The output's head size comes last, for the reason that `Problem` gives."""
+
+
+class _Rows(NamedTuple):
+    """The running max and sum of each of a warpgroup's rows."""
+
+    max: tl.tensor
+    sum: tl.tensor
+
+
+class _Shared(NamedTuple):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    q_gate: Gate
+    k_gate: Gate
+    v_gate: Gate
+    queue: Queue
+
+
+@jit(do_not_specialize=UNSPECIALIZED)
+def forward_kernel(
+    q_descriptor: Descriptor, k_descriptor: Descriptor, v_descriptor: Descriptor,
+    q_step: int, k_step: int, v_step: int,
+    out_view: View, lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor,
+    count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
+    summary: Summary, horizons: tl.tensor,
+    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    seqlens_q: Seqlens, seqlens_kv: Seqlens,
+    rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
+    left: int, right: int, bottom_right: int, config: Config,
+) -> None:  # fmt: skip
+    shared = _Shared(
+        new_buffers(q_descriptor, roles.OWN_STAGES * roles.WARPGROUPS, config.DIM_QK),
+        new_buffers(k_descriptor, roles.STAGES, config.DIM_QK),
+        new_buffers(v_descriptor, roles.STAGES, config.DIM_V),
+        new_gate(roles.OWN_STAGES, roles.WARPGROUPS),
+        new_gate(roles.STAGES, roles.WARPGROUPS),
+        new_gate(roles.STAGES, roles.WARPGROUPS),
+        new_queue(roles.WARPGROUPS),
+    )
+    specialize(
+        _attend, _load,
+        (
+            Problem(
+                summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
+                rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
+                False,
+            ),
+            _Results(out_view, lse, sinks, max_logit, config.DIM_V), shared, config, roles,
+        ),
+        ((),) * roles.WARPGROUPS,
+        (
+            Source(q_descriptor, q_step), Source(k_descriptor, k_step), Source(v_descriptor, v_step),
+            Schedule(count, per_bundle, counter, is_dynamic),
+        ),
+        (roles.REGISTERS, roles.LOADER_REGISTERS),
+    )  # fmt: skip
+
+
+@jit
+def _load(
+    problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
+    q_source: Source, k_source: Source, v_source: Source, schedule: Schedule,
+) -> None:  # fmt: skip
+    """Run the loading warp. Each turn has one step's keys and the values of the step before."""
+    mbarrier.arrive(reserve(shared.v_gate, 0))
+    number, taken, sent, busy, turn = tl.program_id(0), 0, 0, 0, 0
+    while number < schedule.count:
+        index, head, first = numbered_tile(
+            number, schedule.count, schedule.per_bundle,
+            problem.seqlens_q, problem.rows_q, problem.sequences, problem.heads, config.OWN, True,
+        )  # fmt: skip
+        work = find_work(problem, results.out, index, head, 1, first, config)
+        if first < work.queries.writable:
+            send(shared.queue, sent, index, head, first)
+            sent += 1
+        if work.steps > 0:
+            full = reserve(shared.q_gate, busy)
+            mbarrier.expect(full, matrix_bytes(config.OWN, config.DIM_QK))
+            for RANK in tl.static_range(roles.WARPGROUPS):
+                load_matrix(
+                    q_source, shared.q, stage_of(shared.q_gate, busy) * roles.WARPGROUPS + RANK,
+                    full, work.queries, head, first + RANK * ROWS, config.DIM_QK,
+                )  # fmt: skip
+            busy += 1
+        for step in range(work.steps):
+            key = any_step_row(work.tiles, problem.summary, step, config)
+            _fetch(k_source, shared.k, shared.k_gate, turn, work, key, config, config.DIM_QK)
+            turn += 1
+            _fetch(v_source, shared.v, shared.v_gate, turn, work, key, config, config.DIM_V)
+        taken += 1
+        number = next_number(schedule, taken)
+    send(shared.queue, sent, DONE, 0, 0)
+
+
+@jit
+def _fetch(
+    source: Source, buffers: Buffer, gate: Gate, turn: tl.tensor, work: Work, key: tl.tensor,
+    config: Config, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    full, head = reserve(gate, turn), work.head // config.GROUP
+    mbarrier.expect(full, matrix_bytes(config.OTHER, DIM))
+    load_matrix(source, buffers, stage_of(gate, turn), full, work.keys, head, key, DIM)
+
+
+@jit
+def _attend(
+    problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
+    RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Run one warpgroup over all of the program's tiles, as one stream of steps.
+
+    A tile's first step thus ends the tile before it. The stream opens with a tile beyond the rows,
+    of which nothing is stored.
+    """
+    if RANK == roles.WARPGROUPS - 1:
+        _pass_turn(roles, RANK)
+    taken, busy, turn = 0, 0, 0
+    zero = tl.cast(0, tl.int32)
+    last = find_work(problem, results.out, zero, zero, 1, problem.rows_q, config)
+    out, rows = new_totals(config.DIM_V), _new_rows(config)
+    kept = to_pairs(zeros(config.OTHER).to(shared.v.dtype))
+    index, head, first = receive(shared.queue, taken)
+    while index != DONE:
+        work = find_work(problem, results.out, index, head, 1, first, config)
+        if work.steps == 0:
+            _store(problem, results, work, new_totals(config.DIM_V), _new_rows(config), RANK)
+        else:
+            slot = acquire(shared.q_gate, busy) * roles.WARPGROUPS + RANK
+            q = matrix_in(shared.q, slot, config.DIM_QK)
+            q_words = load_words(
+                problem.dropout, work.queries, head, problem.heads, first + RANK * ROWS, ROWS, False
+            )
+            edges = step_count(work.tiles, True)
+            out, _, kept, opened = _step(
+                problem, results.out, shared, work, turn,
+                any_step_row(work.tiles, problem.summary, 0, config), edges > 0,
+                q, q_words, out, kept, _new_rows(config), config, roles, RANK, True,
+            )  # fmt: skip
+            _store(problem, results, last, out, rows, RANK)
+            last, out, rows = work, new_totals(config.DIM_V), opened
+            turn += 1
+            for EDGE in tl.static_range(1, -1, -1):
+                done = 1 if EDGE else (edges == 0).to(tl.int32)
+                for step in range(done, step_count(work.tiles, EDGE)):
+                    out, row_scale, kept, rows = _step(
+                        problem, results.out, shared, work, turn,
+                        step_row(work.tiles, problem.summary, step, config, EDGE), EDGE == 1,
+                        q, q_words, out, kept, rows, config, roles, RANK, EDGE,
+                    )  # fmt: skip
+                    out = scale_rows(out, row_scale)
+                    turn += 1
+            release(shared.q_gate, busy)
+            busy += 1
+        taken += 1
+        index, head, first = receive(shared.queue, taken)
+    out = finish_all(_start_output(shared, turn, out, kept, config), 0)
+    _store(problem, results, last, out, rows, RANK)
+
+
+@jit
+def _new_rows(config: Config) -> _Rows:
+    LAYOUT: tl.constexpr = gl.SliceLayout(1, product_layout(config.OTHER))
+    return _Rows(
+        gl.full([ROWS], float("-inf"), tl.float32, LAYOUT), gl.full([ROWS], 0, tl.float32, LAYOUT)
+    )
+
+
+@jit
+def _wait_for_turn(roles: Roles, RANK: tl.constexpr) -> None:
+    if roles.TAKES_TURNS:
+        named_barrier(_FIRST_BARRIER + RANK, 256, True)
+
+
+@jit
+def _pass_turn(roles: Roles, RANK: tl.constexpr) -> None:
+    if roles.TAKES_TURNS:
+        named_barrier(_FIRST_BARRIER + (RANK + 1) % roles.WARPGROUPS, 256, False)
+
+
+@jit
+def _start_output(
+    shared: _Shared, turn: tl.tensor, out: Matrix, kept: tl.tensor, config: Config
+) -> Matrix:
+    v = matrix_in(shared.v, acquire(shared.v_gate, turn), config.DIM_V)
+    return start_weighted(out, from_pairs(kept, shared.v.dtype), v)
+
+
+@jit
+def _step(
+    problem: Problem, view: View, shared: _Shared, work: Work, turn: tl.tensor,
+    key: tl.tensor, is_masked: tl.tensor,
+    q: Matrix, q_words: tl.tensor, out: Matrix, kept: tl.tensor, rows: _Rows,
+    config: Config, roles: Roles, RANK: tl.constexpr, EDGE: tl.constexpr,
+) -> tuple[Matrix, tl.tensor, tl.tensor, _Rows]:  # fmt: skip
+    """Add the weighted values of the step before to the output, and find this step's weights.
+
+    Return the output, the scale that it needs before more is added, the weights and the rows.
+    """
+    band, coord = work.band, TileCoord(work.queries.number, work.head, work.first + RANK * ROWS, key)
+    biases = load_pair_tile(problem.bias, band, coord, ROWS, config.OTHER, EDGE)
+    flags = load_pair_tile(problem.hidden, band, coord, ROWS, config.OTHER, True) if EDGE else 0
+    head_kv, heads_kv = work.head // config.GROUP, problem.heads // config.GROUP
+    k_words = load_words(problem.dropout, work.keys, head_kv, heads_kv, key, config.OTHER, True)
+    k = matrix_in(shared.k, acquire(shared.k_gate, turn), config.DIM_QK)
+    _wait_for_turn(roles, RANK)
+    products = start_row_products(q, k)
+    weighted = _start_output(shared, turn, out, kept, config)
+    _pass_turn(roles, RANK)
+
+    scores = finish(products, part_count(config.DIM_V))
+    release(shared.k_gate, turn)
+    if roles.EARLY_DV == 2:
+        out = finish_all(weighted, 0)
+        release(shared.v_gate, turn)
+    scores, _ = modify_scores(scores, biases, problem.scoring, band, coord, False)
+    if is_masked:
+        scores = apply_mask(scores, band, coord, flags, view, work.keys)
+    weights, row_scale, row_max, row_sum = online_softmax(
+        scores, rows.max, rows.sum, problem.scoring, EDGE
+    )
+    weights = apply_dropout(weights, problem.dropout, q_words, k_words)
+    if roles.EARLY_DV == 1:
+        acquire(shared.v_gate, turn)
+    if roles.EARLY_DV != 2:
+        out = finish_all(weighted, 0)
+        release(shared.v_gate, turn)
+    return out, row_scale, to_pairs(weights.to(shared.v.dtype)), _Rows(row_max, row_sum)
+
+
+@jit
+def _store(
+    problem: Problem, results: _Results, work: Work, out: Matrix, rows: _Rows, RANK: tl.constexpr
+) -> None:
+    head, first = work.head, work.first + RANK * ROWS
+    at = first + gl.arange(0, ROWS, rows.max.type.layout)
+    live = at < work.queries.length
+    row_max, row_lse, final_scale = finalize(rows.max, rows.sum, live, problem.scoring)
+    if results.max_logit is not None:
+        tl.atomic_max(results.max_logit + head, tl.max(row_max, 0), sem="relaxed")
+    if results.sinks is not None:
+        sink = tl.load(results.sinks + head).to(tl.float32)
+        row_lse, final_scale = add_sink(sink, row_lse, final_scale)
+    out = scale_rows(out, scale_kept(final_scale, problem.dropout))
+    store_matrix(results.out, work.queries, head, first, out, results.DIM)
+    lse = results.lse + statistics_offset(work.queries, head, problem.heads)
+    tl.store(lse + at, row_lse, mask=at < work.queries.writable)
