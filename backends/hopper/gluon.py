@@ -23,21 +23,20 @@ def _tma_add(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -
 
 @builtin
 def specialize(
-    compute: Any, load: Any, common: Any, of_warpgroups: Any, of_loader: Any, registers: Any,
+    compute: Any, common: Any, of_warpgroups: Any, helpers: Any, registers: Any,
     _semantic: Any = None, _generator: Any = None,
 ) -> None:  # fmt: skip
-    """Run `compute(*common, *own, rank)` on each warpgroup, and `load` on one more warp.
+    """Run `compute(*common, *own, rank)` on each warpgroup, and each helper on one more warp.
 
-    `registers` has the number for each thread of a warpgroup, and then that for the loader's.
+    A helper is a function and its further arguments. `registers` has the number for each thread
+    of a warpgroup, and then that for a helper's.
     """
-    ranks = range(len(of_warpgroups))
-    roles = [(compute, (*common, *of_warpgroups[n], tl.constexpr(n))) for n in ranks]
-    roles.append((load, (*common, *of_loader)))
-    others = len(ranks) - 1  # The first warpgroup is the kernel's own.
+    roles = [(compute, (*common, *own, tl.constexpr(n))) for n, own in enumerate(of_warpgroups)]
+    others = len(roles) - 1  # The first warpgroup is the kernel's own.
     gl.warp_specialize(
-        roles,
-        [4] * others + [1],
-        [registers[0]] * others + [registers[1]],
+        roles + [(function, (*common, *own)) for function, *own in helpers],
+        [4] * others + [1] * len(helpers),
+        [registers[0]] * others + [registers[1]] * len(helpers),
         _semantic=_semantic,
         _generator=_generator,
     )

@@ -12,7 +12,7 @@ from attn_dispatch.backends.hopper.kernels.backward import backward_kernel
 from attn_dispatch.backends.hopper.kernels.forward import forward_kernel
 from attn_dispatch.backends.hopper.kernels.sums import prepare_kernel, read_out_kernel
 from attn_dispatch.backends.hopper.schedule import backward_order, forward_order
-from attn_dispatch.backends.hopper.tiles import backward_shape, dq_block, forward_shape
+from attn_dispatch.backends.hopper.tiles import TRY, backward_shape, dq_block, forward_shape
 from attn_dispatch.backends.triton import passes as portable
 from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.device.addressing import view_of
@@ -41,7 +41,7 @@ def forward(call: Call) -> Forward:
     ]
     launch(
         forward_kernel,
-        (min(count, cores(lse.device)),),
+        (min(count, cores(lse.device) * TRY.get("forward", {}).get("per_core", 1)),),
         *(source.descriptor for source in sources),
         *(source.step for source in sources),
         *(view_of(out), lse, portable.readable(call.sinks), max_logit),

@@ -13,10 +13,10 @@ def forward_order(call: Call, block: int) -> tuple[int, int, bool]:
         call.q.size(1), params.batch_size, heads, block, call.starts_q is not None
     )
     total = (call.k.numel() + call.v.numel()) * 2
-    bundles = -(-total // TRY.get("l2", 2**25))
+    bundles = -(-total // TRY.get("l2", 2**24))
     is_even = params.band.left == OPEN and params.band.right == OPEN
     is_known = not params.is_ragged and call.hidden is None and call.alibi_slopes is None
-    is_dynamic = count > cores(call.q.device) and not (is_known and (is_even or bundles == 1))
+    is_dynamic = count > cores(call.q.device) and not (is_known and count < 8 * 132)
     return count, -(-count // bundles), TRY.get("dynamic", is_dynamic)
 
 
@@ -34,4 +34,4 @@ def backward_order(call: Call, block: int) -> tuple[int, int, int]:
     per_tile = min(TRY.get("per_tile") or next(fitting, 1), group)
     count = tiles * heads // per_tile
     total = call.q.numel() // call.q.size(3) * (6 * call.q.size(3) + 2 * call.v.size(3))
-    return per_tile, count, -(-count // -(-total // TRY.get("l2b", 2**25)))
+    return per_tile, count, -(-count // -(-total // TRY.get("l2b", 2**26)))

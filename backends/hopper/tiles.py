@@ -11,7 +11,15 @@ from attn_dispatch.backends.triton import arguments
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 
-UNSPECIALIZED = (*arguments.UNSPECIALIZED, "count", "per_bundle", "is_dynamic", "q_step", "k_step", "v_step")
+UNSPECIALIZED = (
+    *arguments.UNSPECIALIZED,
+    "count",
+    "per_bundle",
+    "is_dynamic",
+    "q_step",
+    "k_step",
+    "v_step",
+)
 
 
 class Roles(NamedTuple):
@@ -20,13 +28,12 @@ class Roles(NamedTuple):
     WARPGROUPS: tl.constexpr
     """This many warpgroups compute. One more warp loads."""
     REGISTERS: tl.constexpr
-    LOADER_REGISTERS: tl.constexpr
+    HELPER_REGISTERS: tl.constexpr
     OWN_STAGES: tl.constexpr
     """With two, the next tile's own rows are loaded while the last one is still at work."""
     STAGES: tl.constexpr
     TAKES_TURNS: tl.constexpr
-    EARLY_DV: tl.constexpr
-    LATE_DQ: tl.constexpr
+    QUEUE_STAGES: tl.constexpr
     STAGED: tl.constexpr
 
 
@@ -45,15 +52,17 @@ def _shape(
     own_stages=2,
     stages=2,
     turns=True,
-    early=False,
-    late=0,
+    queue=2,
     staged=True,
     loader=0,
+    per_core=1,
 ) -> Shape:
     registers, loader, cap = (
         (160, 32, 128) if warpgroups == 3 else (232, 40, 168) if loader else (240, 24, 168)
     )
-    roles = warpgroups, registers, loader, own_stages, stages, turns, early, late, staged
+    if per_core > 1:
+        registers, loader, cap = {(2, 2): (104, 24, 80), (2, 1): (232, 24, 128), (3, 1): (136, 24, 80)}[per_core, warpgroups]
+    roles = warpgroups, registers, loader, own_stages, stages, turns, queue, staged
     return Shape(Tile(64 * warpgroups, other, 4, 1, cap), Roles._make(map(tl.constexpr, roles)))
 
 
@@ -75,7 +84,9 @@ def backward_shape(call: Call) -> Shape:
     )
     is_narrow = max(widths) <= 64
     other = 128 if is_narrow and is_plain and widths[0] != 48 else 64
-    return _shape(**{"turns": False, "other": other, "own_stages": 1 + is_narrow} | TRY.get("backward", {}))
+    return _shape(
+        **{"turns": False, "queue": 1, "other": other, "own_stages": 1 + is_narrow} | TRY.get("backward", {})
+    )
 
 
 @triton.constexpr_function

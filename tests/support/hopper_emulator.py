@@ -13,6 +13,7 @@ import sys
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from types import ModuleType, SimpleNamespace
 
@@ -75,7 +76,7 @@ class _Roles:
             raise SystemExit
 
     def _hand_on(self):
-        # The loader goes first, so that it refills a buffer as soon as that is released.
+        # The helpers go first, so that they refill a buffer as soon as that is released.
         runnable = [rank for rank, is_ready in self.ready.items() if is_ready()]
         if runnable:
             self.batons[max(runnable)].release()
@@ -234,18 +235,16 @@ def _warpgroup_mma_wait(pending, deps):
     return _tensor(product.value, tl.float32)
 
 
-def _specialize(compute, load, common, of_warpgroups, of_loader, _registers):
-    works = [
-        lambda own=own, rank=rank: compute(*common, *own, tl.constexpr(rank))
-        for rank, own in enumerate(of_warpgroups)
-    ]
-    _Roles([*works, lambda: load(*common, *of_loader)])
+def _specialize(compute, common, of_warpgroups, helpers, _registers):
+    roles = [(compute, *own, tl.constexpr(rank)) for rank, own in enumerate(of_warpgroups)]
+    _Roles([partial(function, *common, *own) for function, *own in (*roles, *helpers)])
 
 
 class _Language:
     allocate_shared_memory = staticmethod(_allocate)
     arange = staticmethod(lambda start, end, _layout: tl.arange(start, end))
     full = staticmethod(lambda shape, value, dtype, _layout: tl.full(shape, value, dtype))
+    num_warps = staticmethod(lambda: 4)
     convert_layout = staticmethod(lambda values, *_: values)
 
     def __getattr__(self, name):

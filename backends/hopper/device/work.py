@@ -1,6 +1,6 @@
 """Which tiles a persistent program works on.
 
-Its loading warp picks each tile and passes it through a queue. Every warp then works out the
+One warp picks each tile and passes it through a queue. Every other role then works out the
 tile's sequences and steps for itself, with the functions that the portable kernels use.
 """
 
@@ -12,7 +12,6 @@ from attn_dispatch.backends.hopper.device.pipeline import (
     Gate,
     acquire,
     new_gate,
-    release,
     reserve,
     stage_of,
 )
@@ -37,13 +36,14 @@ from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     TileRange,
     find_tile_range,
+    numbered_tile,
     step_count,
 )
 from attn_dispatch.backends.triton.device.scoring import Scoring
 
 DONE = tl.constexpr(-1)
 """This sequence number ends a queue."""
-_STAGES, _WORDS = tl.constexpr(2), tl.constexpr(4)
+_WORDS = tl.constexpr(4)
 
 
 class Problem(NamedTuple):
@@ -131,7 +131,39 @@ def find_work(
 
 
 @jit
-def next_number(schedule: Schedule, taken: tl.tensor) -> tl.tensor:
+def new_queue(STAGES: tl.constexpr, WARPGROUPS: tl.constexpr) -> Queue:
+    layout: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    words = gl.allocate_shared_memory(tl.int32, [STAGES, _WORDS], layout)
+    return Queue(words, new_gate(STAGES, WARPGROUPS + 1))
+
+
+@jit
+def deal_tiles(
+    problem: Problem, queue: Queue, schedule: Schedule, heads_per_tile: tl.tensor, config: Config
+) -> None:
+    """Run the warp that picks tiles. That takes microseconds, in which no load should wait."""
+    if problem.OWNS_KEYS:
+        seqlens, rows, longest = problem.seqlens_kv, problem.rows_kv, problem.longest_kv
+    else:
+        seqlens, rows, longest = problem.seqlens_q, problem.rows_q, problem.longest_q
+    number, taken, sent = tl.program_id(0), 0, 0
+    while number < schedule.count:
+        index, lane, first = numbered_tile(
+            number, schedule.count, schedule.per_bundle, seqlens, rows, problem.sequences,
+            problem.heads // heads_per_tile, config.OWN, not problem.OWNS_KEYS,
+        )  # fmt: skip
+        if first < find_sequence(seqlens, index, problem.sequences, rows, longest).writable:
+            _send(queue, sent, index, lane * heads_per_tile, first)
+            sent += 1
+        # A tile that is claimed long before its start could have gone to an idle program.
+        reserve(queue.gate, sent)
+        taken += 1
+        number = _next_number(schedule, taken)
+    _send(queue, sent, DONE, 0, 0)
+
+
+@jit
+def _next_number(schedule: Schedule, taken: tl.tensor) -> tl.tensor:
     """Return the number of a program's next tile, after it has taken this many.
 
     A fixed deal goes back and forth, so a program that got a long tile gets a short one next.
@@ -145,35 +177,29 @@ def next_number(schedule: Schedule, taken: tl.tensor) -> tl.tensor:
 
 
 @jit
-def new_queue(CONSUMERS: tl.constexpr) -> Queue:
-    layout: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    words = gl.allocate_shared_memory(tl.int32, [_STAGES, _WORDS], layout)
-    return Queue(words, new_gate(_STAGES, CONSUMERS))
-
-
-@jit
-def send(
+def _send(
     queue: Queue, turn: tl.tensor, index: tl.tensor, head: tl.tensor, first: tl.tensor
 ) -> None:
-    full = reserve(queue.gate, turn)
-    at = gl.arange(0, _WORDS, gl.BlockedLayout([_WORDS], [32], [1], [0]))
-    words = tl.where(at == 0, index, tl.where(at == 1, head, first))
-    queue.words.index(stage_of(queue.gate, turn)).store(words)
+    """Fill a stage that is free."""
+    at, stage = _word_numbers(), stage_of(queue.gate, turn)
+    queue.words.index(stage).store(tl.where(at == 0, index, tl.where(at == 1, head, first)))
     warpgroup_barrier()
-    mbarrier.arrive(full)
+    mbarrier.arrive(queue.gate.full.index(stage))
 
 
 @jit
 def receive(queue: Queue, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the next tile's sequence, head and first row."""
-    layout: tl.constexpr = gl.BlockedLayout([_WORDS], [32], [4], [0])
-    words, at = (
-        queue.words.index(acquire(queue.gate, turn)).load(layout),
-        gl.arange(0, _WORDS, layout),
-    )
+    """Return the next tile's sequence, first head and first row. Release the stage afterwards."""
+    at = _word_numbers()
+    words = queue.words.index(acquire(queue.gate, turn)).load(at.type.layout)
     warpgroup_barrier()
-    release(queue.gate, turn)
     return _word(words, at == 0), _word(words, at == 1), _word(words, at == 2)
+
+
+@jit
+def _word_numbers() -> tl.tensor:
+    """Every thread holds all of the words."""
+    return gl.arange(0, _WORDS, gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0]))
 
 
 @jit

@@ -46,11 +46,10 @@ from attn_dispatch.backends.hopper.device.work import (
     Queue,
     Schedule,
     Work,
+    deal_tiles,
     find_work,
     new_queue,
-    next_number,
     receive,
-    send,
 )
 from attn_dispatch.backends.hopper.gluon import (
     Buffer,
@@ -83,7 +82,6 @@ from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     any_step_row,
-    numbered_tile,
     step_count,
     step_row,
 )
@@ -91,6 +89,8 @@ from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
 from attn_dispatch.backends.triton.device.softmax import tile_weights
 
 _FIRST_BARRIER = tl.constexpr(8)
+_TERM_BYTES = tl.constexpr(8)
+"""Each query has a shift and a delta in fp32."""
 
 
 class _Results(NamedTuple):
@@ -148,10 +148,10 @@ def backward_kernel(
         gl.allocate_shared_memory(q_descriptor.dtype, [2, config.OWN, config.OTHER], swizzled()),
         new_gate(roles.OWN_STAGES, 2),
         new_gate(roles.STAGES, 2),
-        new_queue(2),
+        new_queue(roles.QUEUE_STAGES, 2),
     )
     specialize(
-        _differentiate, _load,
+        _differentiate,
         (
             Problem(
                 summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
@@ -166,11 +166,13 @@ def backward_kernel(
         ),
         ((_new_outlet(first_dq_descriptor),), (_new_outlet(second_dq_descriptor),)),
         (
-            Source(q_descriptor, q_step), Source(k_descriptor, k_step), Source(v_descriptor, v_step),
-            Source(dout_descriptor, dout_step), terms_descriptor,
-            Schedule(count, per_bundle, counter, is_dynamic),
+            (
+                _load, Source(q_descriptor, q_step), Source(k_descriptor, k_step),
+                Source(v_descriptor, v_step), Source(dout_descriptor, dout_step), terms_descriptor,
+            ),
+            (_deal, Schedule(count, per_bundle, counter, is_dynamic)),
         ),
-        (roles.REGISTERS, roles.LOADER_REGISTERS),
+        (roles.REGISTERS, roles.HELPER_REGISTERS),
     )  # fmt: skip
 
 
@@ -188,72 +190,50 @@ def _query_slot(problem: Problem, work: Work, head: tl.tensor, config: Config) -
 
 
 @jit
-def _load(
-    problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
-    q_source: Source, k_source: Source, v_source: Source,
-    dout_source: Source, terms_descriptor: Descriptor, schedule: Schedule,
+def _deal(
+    problem: Problem, results: _Results, shared: _Shared, config: Config, _roles: Roles,
+    schedule: Schedule,
 ) -> None:  # fmt: skip
-    number, taken, busy, turn = tl.program_id(0), 0, 0, 0
-    while number < schedule.count:
-        index, lane, first = numbered_tile(
-            number, schedule.count, schedule.per_bundle, problem.seqlens_kv, problem.rows_kv,
-            problem.sequences, problem.heads // results.heads_per_tile, config.OWN, False,
-        )  # fmt: skip
-        send(shared.queue, taken, index, lane * results.heads_per_tile, first)
-        work = find_work(
-            problem,
-            results.dk,
-            index,
-            lane * results.heads_per_tile,
-            results.heads_per_tile,
-            first,
-            config,
-        )
+    deal_tiles(problem, shared.queue, schedule, results.heads_per_tile, config)
+
+
+@jit
+def _load(
+    problem: Problem, results: _Results, shared: _Shared, config: Config, _roles: Roles,
+    q_source: Source, k_source: Source, v_source: Source, dout_source: Source,
+    terms_descriptor: Descriptor,
+) -> None:  # fmt: skip
+    """Run the loading warp."""
+    DIM_QK: tl.constexpr = config.DIM_QK
+    DIM_V: tl.constexpr = config.DIM_V
+    ROW_BYTES: tl.constexpr = matrix_bytes(1, DIM_QK) + matrix_bytes(1, DIM_V)
+    taken, busy, turn = 0, 0, 0
+    index, first_head, first = receive(shared.queue, taken)
+    while index != DONE:
+        heads = results.heads_per_tile
+        work = find_work(problem, results.dk, index, first_head, heads, first, config)
         if work.steps > 0:
             full, stage = reserve(shared.keys_gate, busy), stage_of(shared.keys_gate, busy)
-            mbarrier.expect(
-                full,
-                matrix_bytes(config.OWN, config.DIM_QK) + matrix_bytes(config.OWN, config.DIM_V),
-            )
-            head_kv = work.head // config.GROUP
-            load_matrix(
-                k_source, shared.k, stage, full, work.keys, head_kv, first, config.DIM_QK
-            )
-            load_matrix(
-                v_source, shared.v, stage, full, work.keys, head_kv, first, config.DIM_V
-            )
+            mbarrier.expect(full, config.OWN * ROW_BYTES)
+            head_kv = first_head // config.GROUP
+            load_matrix(k_source, shared.k, stage, full, work.keys, head_kv, first, DIM_QK)
+            load_matrix(v_source, shared.v, stage, full, work.keys, head_kv, first, DIM_V)
             busy += 1
         for step in range(work.steps):
-            query = any_step_row(work.tiles, problem.summary, step, config)
-            for head in range(work.head, work.head + results.heads_per_tile):
+            row = any_step_row(work.tiles, problem.summary, step, config)
+            for head in range(first_head, first_head + heads):
                 full, stage = reserve(shared.step_gate, turn), stage_of(shared.step_gate, turn)
-                mbarrier.expect(
-                    full,
-                    matrix_bytes(config.OTHER, config.DIM_QK)
-                    + matrix_bytes(config.OTHER, config.DIM_V)
-                    + 8 * config.OTHER,
-                )
-                load_matrix(
-                    q_source, shared.q, stage, full, work.queries, head, query, config.DIM_QK
-                )
-                load_matrix(
-                    dout_source,
-                    shared.dout,
-                    stage,
-                    full,
-                    work.queries,
-                    head,
-                    query,
-                    config.DIM_V,
-                )
-                at = 2 * (_query_slot(problem, work, head, config).to(tl.int32) + query)
+                mbarrier.expect(full, config.OTHER * (ROW_BYTES + _TERM_BYTES))
+                load_matrix(q_source, shared.q, stage, full, work.queries, head, row, DIM_QK)
+                load_matrix(dout_source, shared.dout, stage, full, work.queries, head, row, DIM_V)
+                at = 2 * (_query_slot(problem, work, head, config).to(tl.int32) + row)
                 for TERM in tl.static_range(2):
                     terms = shared.terms.index(2 * stage + TERM)
                     tma_load(terms_descriptor, [at + TERM * config.OTHER], full, terms)
                 turn += 1
+        release(shared.queue.gate, taken)
         taken += 1
-        number = next_number(schedule, taken)
-    send(shared.queue, taken, DONE, 0, 0)
+        index, first_head, first = receive(shared.queue, taken)
 
 
 @jit
@@ -267,6 +247,7 @@ def _differentiate(
     taken, busy, turn = 0, 0, 0
     index, first_head, first = receive(shared.queue, taken)
     while index != DONE:
+        release(shared.queue.gate, taken)
         work = find_work(
             problem, results.dk, index, first_head, results.heads_per_tile, first, config
         )
@@ -331,26 +312,16 @@ def _step(
     weights = tile_weights(scores, problem.scoring, shift[None, :])
     kept = apply_dropout(weights, dropout, k_words, q_words).to(shared.q.dtype)
     weights *= dcap
-    if roles.EARLY_DV == 2:
-        acquire(shared.step_gate, turn)
-    if roles.EARLY_DV == 1:
-        new_dv = start_weighted(dv, kept, dout)
     delta = shared.terms.index(2 * stage + 1).load(PER_QUERY)
-    dweights = finish(dproducts, V_PARTS if roles.EARLY_DV == 1 else 0)
-    dweights = scale_kept(apply_dropout(dweights, dropout, k_words, q_words), dropout)
+    dweights = scale_kept(apply_dropout(finish(dproducts, 0), dropout, k_words, q_words), dropout)
     dscores = (weights * (dweights - delta[None, :])).to(shared.q.dtype)
-    if roles.EARLY_DV != 1:
-        new_dv = start_weighted(dv, kept, dout)
-    if roles.LATE_DQ == 2:
-        new_dk = start_weighted(dk, dscores, q)
+    new_dv = start_weighted(dv, kept, dout)
 
     # Odd and even turns have their own buffer and barriers, so a warpgroup may run a turn ahead.
     both, barriers = shared.dscores.index(turn & 1), _FIRST_BARRIER + 2 * (turn & 1)
     both.slice(RANK * ROWS, ROWS).store(dscores)
     fence_async_shared()
     named_barrier(barriers + RANK, 256, False)
-    if roles.LATE_DQ == 1:
-        new_dk = start_weighted(dk, dscores, q)
     if roles.STAGED:
         tma_store_wait(0)
     named_barrier(barriers + 1 - RANK, 256, True)
@@ -362,15 +333,11 @@ def _step(
         columns_in(shared.k, keys_stage, COLUMN, WIDTH, config.DIM_QK),
         zeros(WIDTH), use_acc=False, is_async=True,
     )  # fmt: skip
-    if roles.LATE_DQ:
-        dv, dk = finish_all(new_dv, 1), finish_all(new_dk, 1)
-        release(shared.step_gate, turn)
-    else:
-        dv = finish_all(new_dv, 1)
-        new_dk = start_weighted(dk, dscores, q)
+    dv = finish_all(new_dv, 1)
+    new_dk = start_weighted(dk, dscores, q)
     slot = _query_slot(problem, work, coord.head, config) + coord.other_first + ROW
     at = slot * padded_width(config.DIM_QK) + ROWS * COLUMN
-    dq = finish(new_dq, 0 if roles.LATE_DQ else K_PARTS)
+    dq = finish(new_dq, K_PARTS)
     if roles.STAGED:
         outlet.buffer.store(to_register_order(dq).reshape(outlet.buffer.shape))
         fence_async_shared()
@@ -378,9 +345,8 @@ def _step(
         tma_add(outlet.descriptor, [(at // outlet.buffer.shape[1]).to(tl.int32), 0], outlet.buffer)
     else:
         add_matrix(results.dq_sums + at, (dq,), WIDTH)
-    if not roles.LATE_DQ:
-        dk = finish_all(new_dk, 0)
-        release(shared.step_gate, turn)
+    dk = finish_all(new_dk, 0)
+    release(shared.step_gate, turn)
     return dk, dv
 
 

@@ -43,11 +43,10 @@ from attn_dispatch.backends.hopper.device.work import (
     Queue,
     Schedule,
     Work,
+    deal_tiles,
     find_work,
     new_queue,
-    next_number,
     receive,
-    send,
 )
 from attn_dispatch.backends.hopper.gluon import Buffer, Descriptor, gl, jit, mbarrier, specialize
 from attn_dispatch.backends.hopper.tiles import UNSPECIALIZED, Roles
@@ -72,7 +71,6 @@ from attn_dispatch.backends.triton.device.ptx import named_barrier
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     any_step_row,
-    numbered_tile,
     step_count,
     step_row,
 )
@@ -128,10 +126,10 @@ def forward_kernel(
         new_gate(roles.OWN_STAGES, roles.WARPGROUPS),
         new_gate(roles.STAGES, roles.WARPGROUPS),
         new_gate(roles.STAGES, roles.WARPGROUPS),
-        new_queue(roles.WARPGROUPS),
+        new_queue(roles.QUEUE_STAGES, roles.WARPGROUPS),
     )
     specialize(
-        _attend, _load,
+        _attend,
         (
             Problem(
                 summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
@@ -142,30 +140,35 @@ def forward_kernel(
         ),
         ((),) * roles.WARPGROUPS,
         (
-            Source(q_descriptor, q_step), Source(k_descriptor, k_step), Source(v_descriptor, v_step),
-            Schedule(count, per_bundle, counter, is_dynamic),
+            (
+                _load, Source(q_descriptor, q_step), Source(k_descriptor, k_step),
+                Source(v_descriptor, v_step),
+            ),
+            (_deal, Schedule(count, per_bundle, counter, is_dynamic)),
         ),
-        (roles.REGISTERS, roles.LOADER_REGISTERS),
+        (roles.REGISTERS, roles.HELPER_REGISTERS),
     )  # fmt: skip
+
+
+@jit
+def _deal(
+    problem: Problem, _results: _Results, shared: _Shared, config: Config, _roles: Roles,
+    schedule: Schedule,
+) -> None:  # fmt: skip
+    deal_tiles(problem, shared.queue, schedule, 1, config)
 
 
 @jit
 def _load(
     problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
-    q_source: Source, k_source: Source, v_source: Source, schedule: Schedule,
+    q_source: Source, k_source: Source, v_source: Source,
 ) -> None:  # fmt: skip
     """Run the loading warp. Each turn has one step's keys and the values of the step before."""
     mbarrier.arrive(reserve(shared.v_gate, 0))
-    number, taken, sent, busy, turn = tl.program_id(0), 0, 0, 0, 0
-    while number < schedule.count:
-        index, head, first = numbered_tile(
-            number, schedule.count, schedule.per_bundle,
-            problem.seqlens_q, problem.rows_q, problem.sequences, problem.heads, config.OWN, True,
-        )  # fmt: skip
+    taken, busy, turn = 0, 0, 0
+    index, head, first = receive(shared.queue, taken)
+    while index != DONE:
         work = find_work(problem, results.out, index, head, 1, first, config)
-        if first < work.queries.writable:
-            send(shared.queue, sent, index, head, first)
-            sent += 1
         if work.steps > 0:
             full = reserve(shared.q_gate, busy)
             mbarrier.expect(full, matrix_bytes(config.OWN, config.DIM_QK))
@@ -180,9 +183,9 @@ def _load(
             _fetch(k_source, shared.k, shared.k_gate, turn, work, key, config, config.DIM_QK)
             turn += 1
             _fetch(v_source, shared.v, shared.v_gate, turn, work, key, config, config.DIM_V)
+        release(shared.queue.gate, taken)
         taken += 1
-        number = next_number(schedule, taken)
-    send(shared.queue, sent, DONE, 0, 0)
+        index, head, first = receive(shared.queue, taken)
 
 
 @jit
@@ -214,6 +217,7 @@ def _attend(
     kept = to_pairs(zeros(config.OTHER).to(shared.v.dtype))
     index, head, first = receive(shared.queue, taken)
     while index != DONE:
+        release(shared.queue.gate, taken)
         work = find_work(problem, results.out, index, head, 1, first, config)
         if work.steps == 0:
             _store(problem, results, work, new_totals(config.DIM_V), _new_rows(config), RANK)
@@ -289,7 +293,10 @@ def _step(
 
     Return the output, the scale that it needs before more is added, the weights and the rows.
     """
-    band, coord = work.band, TileCoord(work.queries.number, work.head, work.first + RANK * ROWS, key)
+    band, coord = (
+        work.band,
+        TileCoord(work.queries.number, work.head, work.first + RANK * ROWS, key),
+    )
     biases = load_pair_tile(problem.bias, band, coord, ROWS, config.OTHER, EDGE)
     flags = load_pair_tile(problem.hidden, band, coord, ROWS, config.OTHER, True) if EDGE else 0
     head_kv, heads_kv = work.head // config.GROUP, problem.heads // config.GROUP
@@ -302,9 +309,6 @@ def _step(
 
     scores = finish(products, part_count(config.DIM_V))
     release(shared.k_gate, turn)
-    if roles.EARLY_DV == 2:
-        out = finish_all(weighted, 0)
-        release(shared.v_gate, turn)
     scores, _ = modify_scores(scores, biases, problem.scoring, band, coord, False)
     if is_masked:
         scores = apply_mask(scores, band, coord, flags, view, work.keys)
@@ -312,11 +316,8 @@ def _step(
         scores, rows.max, rows.sum, problem.scoring, EDGE
     )
     weights = apply_dropout(weights, problem.dropout, q_words, k_words)
-    if roles.EARLY_DV == 1:
-        acquire(shared.v_gate, turn)
-    if roles.EARLY_DV != 2:
-        out = finish_all(weighted, 0)
-        release(shared.v_gate, turn)
+    out = finish_all(weighted, 0)
+    release(shared.v_gate, turn)
     return out, row_scale, to_pairs(weights.to(shared.v.dtype)), _Rows(row_max, row_sum)
 
 
