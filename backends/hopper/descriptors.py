@@ -17,6 +17,7 @@ from torch import Tensor
 from attn_dispatch.backends.adapters.alignment import aligned
 from attn_dispatch.backends.hopper.device.columns import box_width
 from attn_dispatch.backends.hopper.gluon import TensorDescriptor, gl
+from attn_dispatch.backends.triton.launch import bind_context
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.layout import span
 
@@ -46,6 +47,8 @@ def can_describe(tensor: Tensor) -> bool:
 
 def of_rows(tensor: Tensor, sequences: Sequences, box_rows: int) -> Rows:
     """Describe a [batch, rows, heads, dim] tensor of 16-bit values."""
+    if tensor.is_cuda:
+        bind_context()
     tensor, is_dense = aligned(tensor), sequences.starts is None and sequences.used is None
     if not is_dense and span(tensor.shape, tensor.stride()) < _TOUCHED:
         tensor = tensor.new_empty(_TOUCHED)[: tensor.numel()].view(tensor.shape).copy_(tensor)

@@ -1,37 +1,81 @@
-"""The order in which a persistent kernel's programs take their tiles."""
+"""The order in which a persistent kernel's programs take their tiles.
 
-from attn_dispatch.backends.hopper.tiles import TRY
+Tiles are numbered in bundles of heads, with the longest tiles of a bundle first. Small bundles keep
+what their tiles share in L2, and large ones leave enough short tiles to even out the end.
+"""
+
+from typing import NamedTuple
+
 from attn_dispatch.backends.triton.device.schedule import program_count
 from attn_dispatch.backends.triton.tiles import cores
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
 
+_FORWARD_BUNDLE_BYTES = 16 << 20
+_BACKWARD_BUNDLE_BYTES = 64 << 20
+_EVEN_BACKWARD_BUNDLE_BYTES = 4 << 20
+_BACKWARD_TILE_BYTES = 16 << 20
+_FEW_TILES_PER_CORE = 8
+_ENOUGH_TILES_PER_CORE = 4
 
-def forward_order(call: Call, block: int) -> tuple[int, int, bool]:
-    params, heads = call.params, call.q.size(2)
-    count = program_count(
-        call.q.size(1), params.batch_size, heads, block, call.starts_q is not None
+
+class Order(NamedTuple):
+    count: int  # type: ignore[assignment]
+    """The number of tiles."""
+    per_bundle: int
+    is_dynamic: bool
+    """Whether programs take tiles as they come, or by a fixed deal, which needs no counter."""
+
+
+def forward_order(call: Call, block: int) -> Order:
+    (_, rows, heads, _), params = call.q.shape, call.params
+    count = program_count(rows, params.batch_size, heads, block, call.starts_q is not None)
+    bundles = -(-(call.k.nbytes + call.v.nbytes) // _FORWARD_BUNDLE_BYTES)
+    # A fixed deal evens out one run of tiles from long to short, if the host knows their lengths.
+    is_fair = _has_even_tiles(call) or (bundles == 1 and _knows_lengths(call))
+    per_core = count / cores(call.q.device)
+    is_fixed = per_core <= 1 or (is_fair and per_core < _FEW_TILES_PER_CORE)
+    return Order(count, -(-count // bundles), not is_fixed)
+
+
+def heads_per_tile(call: Call, block: int) -> int:
+    """Return how many of a group's query heads one backward tile walks over.
+
+    With all of them, dK and dV need no sums in memory. That pays while there are enough tiles for
+    the GPU, and the queries that neighbouring tiles share stay in L2.
+    """
+    heads, group = call.q.size(2), call.q.size(2) // call.k.size(2)
+    by_count = _key_tiles(call, block) * heads // (_ENOUGH_TILES_PER_CORE * cores(call.q.device))
+    by_bytes = _BACKWARD_TILE_BYTES // (call.queries.max_length * _bytes_per_query(call))
+    most = max(min(by_count, by_bytes, group), 1)
+    return next(count for count in range(most, 0, -1) if group % count == 0)
+
+
+def backward_order(call: Call, block: int, heads: int) -> Order:
+    """Order the tiles of `heads` query heads each. The kernel before it zeroes the counter."""
+    count = _key_tiles(call, block) * call.q.size(2) // heads
+    room = _EVEN_BACKWARD_BUNDLE_BYTES if _has_even_tiles(call) else _BACKWARD_BUNDLE_BYTES
+    bundles = -(-call.q.shape[:3].numel() * _bytes_per_query(call) // room)
+    return Order(count, -(-count // bundles), True)
+
+
+def _key_tiles(call: Call, block: int) -> int:
+    return program_count(
+        call.k.size(1), call.params.batch_size, 1, block, call.starts_kv is not None
     )
-    total = (call.k.numel() + call.v.numel()) * 2
-    bundles = -(-total // TRY.get("l2", 2**24))
-    is_even = params.band.left == OPEN and params.band.right == OPEN
-    is_known = not params.is_ragged and call.hidden is None and call.alibi_slopes is None
-    is_dynamic = count > cores(call.q.device) and not (is_known and count < 8 * 132)
-    return count, -(-count // bundles), TRY.get("dynamic", is_dynamic)
 
 
-def backward_order(call: Call, block: int) -> tuple[int, int, int]:
-    params, heads = call.params, call.q.size(2)
-    group = heads // call.k.size(2)
-    tiles = program_count(call.k.size(1), params.batch_size, 1, block, call.starts_kv is not None)
-    enough = 4 * cores(call.q.device)
-    per_head = call.queries.max_length * (6 * call.q.size(3) + 2 * call.v.size(3))
-    fitting = (
-        n
-        for n in range(group, 0, -1)
-        if group % n == 0 and tiles * heads // n >= enough and n * per_head <= 2**24
-    )
-    per_tile = min(TRY.get("per_tile") or next(fitting, 1), group)
-    count = tiles * heads // per_tile
-    total = call.q.numel() // call.q.size(3) * (6 * call.q.size(3) + 2 * call.v.size(3))
-    return per_tile, count, -(-count // -(-total // TRY.get("l2b", 2**26)))
+def _bytes_per_query(call: Call) -> int:
+    """Count a head of q and of dO, and the fp32 sums of dQ."""
+    return 6 * call.q.size(3) + 2 * call.v.size(3)
+
+
+def _knows_lengths(call: Call) -> bool:
+    return not call.params.is_ragged and call.hidden is None and call.alibi_slopes is None
+
+
+def _has_even_tiles(call: Call) -> bool:
+    """Tell whether no tile is more than twice as long as another."""
+    band, rows_q, rows_kv = call.params.band, call.q.size(1), call.k.size(1)
+    sees_most = band.right == OPEN or (band.bottom_right and rows_kv >= 2 * rows_q)
+    return _knows_lengths(call) and band.left == OPEN and sees_most

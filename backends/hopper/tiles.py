@@ -3,97 +3,68 @@
 from functools import cache
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
-from attn_dispatch.backends.hopper.device.columns import padded_width, part_width
 from attn_dispatch.backends.triton import arguments
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 
 UNSPECIALIZED = (
     *arguments.UNSPECIALIZED,
-    "count",
-    "per_bundle",
-    "is_dynamic",
-    "q_step",
-    "k_step",
-    "v_step",
+    *("q_step", "k_step", "v_step", "count", "per_bundle", "is_dynamic"),
 )
+HELPER_REGISTERS = tl.constexpr(24)
+
+_REGISTERS_PER_CORE, _WARPGROUP_THREADS = 65536, 128
+_SHORT_WINDOW = 512
 
 
 class Roles(NamedTuple):
     """These are the compile-time constants that a Hopper kernel has beside its `Config`."""
 
     WARPGROUPS: tl.constexpr
-    """This many warpgroups compute. One more warp loads."""
+    """This many warpgroups compute. One more has the warps that deal tiles and load them."""
     REGISTERS: tl.constexpr
-    HELPER_REGISTERS: tl.constexpr
+    """Each thread that computes has this many."""
     OWN_STAGES: tl.constexpr
     """With two, the next tile's own rows are loaded while the last one is still at work."""
     STAGES: tl.constexpr
-    TAKES_TURNS: tl.constexpr
-    QUEUE_STAGES: tl.constexpr
-    STAGED: tl.constexpr
 
 
 class Shape(NamedTuple):
     tile: Tile
     roles: Roles
-
-
-TRY: dict = {}
+    programs_per_core: int
 
 
 @cache
-def _shape(
-    warpgroups=2,
-    other=128,
-    own_stages=2,
-    stages=2,
-    turns=True,
-    queue=2,
-    staged=True,
-    loader=0,
-    per_core=1,
-) -> Shape:
-    registers, loader, cap = (
-        (160, 32, 128) if warpgroups == 3 else (232, 40, 168) if loader else (240, 24, 168)
-    )
-    if per_core > 1:
-        registers, loader, cap = {(2, 2): (104, 24, 80), (2, 1): (232, 24, 128), (3, 1): (136, 24, 80)}[per_core, warpgroups]
-    roles = warpgroups, registers, loader, own_stages, stages, turns, queue, staged
-    return Shape(Tile(64 * warpgroups, other, 4, 1, cap), Roles._make(map(tl.constexpr, roles)))
+def _shape(warpgroups: int, other: int, own_stages: int, stages: int, programs: int = 1) -> Shape:
+    # A program starts with equal shares, and its helpers then give most of theirs away.
+    at_start = _REGISTERS_PER_CORE // (programs * (warpgroups + 1) * _WARPGROUP_THREADS) // 8 * 8
+    registers = (at_start * (warpgroups + 1) - HELPER_REGISTERS.value) // warpgroups
+    roles = Roles._make(map(tl.constexpr, (warpgroups, registers, own_stages, stages)))
+    return Shape(Tile(64 * warpgroups, other, 4, 1, at_start), roles, programs)
 
 
 def forward_shape(call: Call) -> Shape:
-    width = max(call.q.size(3), call.v.size(3))
-    chosen = {}
-    if width > 128:
-        chosen = {"own_stages": 1, "other": 128 if call.v.size(3) <= 128 and width <= 192 else 64}
-    return _shape(**chosen | TRY.get("forward", {}))
+    """Choose between two warpgroups that share their keys, and several programs of one each.
+
+    Those programs share their code too. Where tiles are short or the softmax sets the pace, that
+    is faster, as two warpgroups each have a copy, and together overflow the instruction cache.
+    """
+    dim_qk, dim_v = call.q.size(3), call.v.size(3)
+    reads_pairs = call.bias is not None or call.hidden is not None
+    if max(dim_qk, dim_v) <= 64:
+        return _shape(1, 64, own_stages=2, stages=3, programs=2 if reads_pairs else 3)
+    if max(dim_qk, dim_v) > 128:
+        fits = dim_qk <= 192 and dim_v <= 128 and not reads_pairs
+        return _shape(2, 128 if fits else 64, own_stages=1, stages=2)
+    if sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW or call.bias is not None:
+        return _shape(1, 64, own_stages=2, stages=2, programs=2)
+    return _shape(2, 128, own_stages=2, stages=2)
 
 
 def backward_shape(call: Call) -> Shape:
-    widths = padded_width(call.q.size(3)), padded_width(call.v.size(3))
-    is_plain = (
-        call.seed is None
-        and call.params.softcap is None
-        and call.hidden is None
-        and call.alibi_slopes is None
-    )
-    is_narrow = max(widths) <= 64
-    other = 128 if is_narrow and is_plain and widths[0] != 48 else 64
-    return _shape(
-        **{"turns": False, "queue": 1, "other": other, "own_stages": 1 + is_narrow} | TRY.get("backward", {})
-    )
-
-
-@triton.constexpr_function
-def dq_block(dim: int, queries: int, rank: int) -> tuple[int, int, int]:
-    """Return the first row, the first column and the width of one warpgroup's block of dQ."""
-    whole = padded_width(dim)
-    if queries > 64:
-        return 64 * rank, 0, whole
-    first = part_width(dim, 0) if part_width(dim, 0) < whole else whole // 2
-    return (0, first, whole - first) if rank else (0, 0, first)
+    if max(call.q.size(3), call.v.size(3)) <= 64:
+        return _shape(2, 64, own_stages=2, stages=4)
+    return _shape(2, 64, own_stages=1, stages=2)

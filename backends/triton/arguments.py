@@ -83,6 +83,14 @@ class Arguments:
         self._bias_copy = self._bias_copy or BiasCopy(bias)
         return pairs_of(self._bias_copy.aligned(owns_keys))
 
+    def for_tiled_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
+        """Return `for_kernel`'s parameters, and those by which a kernel skips hidden tiles."""
+        return self.for_kernel(tile, owns_keys) | {
+            "summary": self.summary(tile, owns_keys),
+            "horizons": self.horizons,
+            "hidden": self.mask_in_bits(owns_keys),
+        }
+
     def for_kernel(self, tile: Tile, owns_keys: bool, is_decoding: bool = False) -> dict[str, Any]:
         """Return the parameters and launch options that all attention kernels share, by name."""
         call, params = self.call, self.call.params

@@ -8,6 +8,8 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from attn_dispatch.core import log
 from attn_dispatch.core.recording import is_recording, note_launch, record_again, unrecorded
 from attn_dispatch.core.replay import STREAM, Derived
@@ -34,19 +36,24 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) ->
         _noting_launcher(compiled)(*setup, *_with_tensor_maps(compiled, arguments), *rest)
 
 
+def bind_context() -> None:
+    """Give this thread its CUDA context, which encoding a descriptor needs. A new one has none."""
+    torch.cuda.set_device(torch.cuda.current_device())
+
+
 def _noting_launcher(compiled: Any) -> Callable[..., None]:
     """Return a stand-in for the kernel's launcher, which notes the launch for a replay.
 
     Triton's launcher is Python that allocates scratch memory and then calls C. A replay of a kernel
     that needs none calls the C itself, with the arguments that this version of Triton gives it.
     """
-    launcher, needs = compiled.run, compiled.metadata
+    launcher, needs = copy(compiled.run), compiled.metadata
+    if needs.tensordesc_meta:  # Triton then wraps the C in Python that encodes each descriptor.
+        launcher.launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"]
     if needs.global_scratch_size or needs.profile_scratch_size or needs.instrumentation_mode:
         return lambda *arguments: note_launch(launcher, arguments)
-    noting, in_c = copy(launcher), launcher.launch
-    if compiled.metadata.tensordesc_meta:  # Triton then wraps the C in Python that encodes them.
-        in_c = inspect.getclosurevars(in_c).nonlocals["launcher"]
-    noting.launch = lambda *arguments: note_launch(in_c, arguments)
+    noting = copy(launcher)
+    noting.launch = lambda *arguments: note_launch(launcher.launch, arguments)
     return noting
 
 
@@ -70,6 +77,7 @@ def _map_maker(descriptor: Any, format_: Any) -> Callable[[int], Any]:
 
     @lru_cache(maxsize=_MAPS)
     def map_at(address: int) -> Any:
+        bind_context()
         base = SimpleNamespace(data_ptr=lambda: address)
         return encode(SimpleNamespace(**fields | {"base": base}), format_, *unused)[0]
 

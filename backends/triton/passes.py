@@ -103,15 +103,8 @@ def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) 
     else:
         starts, rows, heads = call.starts_q, call.q.size(1), call.q.size(2)
     programs = program_count(rows, call.params.batch_size, heads, tile.own, starts is not None)
-    launch(
-        kernel,
-        (programs,),
-        *arguments.qkv,
-        *own_arguments,
-        arguments.summary(tile, owns_keys),
-        arguments.horizons,
-        **arguments.for_kernel(tile, owns_keys) | {"hidden": arguments.mask_in_bits(owns_keys)},
-    )
+    shared = arguments.for_tiled_kernel(tile, owns_keys)
+    launch(kernel, (programs,), *arguments.qkv, *own_arguments, **shared)
 
 
 def _empty_keys(call: Call, like: Tensor, is_partial: bool) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from attn_dispatch import NoBackendError, Platform, last_decision
 from attn_dispatch.testing import conformance
-from tests.support.helpers import CPU_BACKENDS, HAS_GPU, VENDORS, both_passes, on_gpu
+from tests.support.helpers import CPU_BACKENDS, HAS_GPU, OURS, VENDORS, both_passes, on_gpu
 
 SEED = 1 + int(os.environ.get("CONFORMANCE_SEED", "0"))
 KINDS = {
@@ -20,6 +20,7 @@ KINDS = {
     "cuda": {
         **{"triton": 32, "flash4": 6, "flash2": 6, "flash_torch": 8},
         **{"cudnn_frontend": 8, "cudnn_torch": 3, "unfused": 6, None: 8, "sdpa_torch": 12},
+        "hopper": 32,
     },
 }
 DRAWS = {"cpu": 3, "cuda": 16}
@@ -57,7 +58,7 @@ def test_random_calls(backend, device, case, ran, record_property):
         try:
             found = conformance.deviations(backend, inputs)
         except NoBackendError:
-            assert backend not in ("triton", "unfused", None)  # a vendor's limits go by size too
+            assert backend not in (*OURS, "unfused", None)  # a vendor's limits go by size too
             continue
         served += 1
         assert set(ran) == set(both_passes(backend)[: 1 if inputs.grad_out is None else 2])

@@ -13,7 +13,8 @@ from attn_dispatch.testing.inputs import Inputs
 HAS_GPU = torch.cuda.is_available()
 CPU_BACKENDS = ("flash_torch", "unfused") if HAS_GPU else ("flash_torch", "triton", "unfused")
 FUSED = tuple(name for name in registry.BUILT_IN if name != "unfused")
-VENDORS = tuple(name for name in FUSED if name != "triton")
+OURS = ("triton", "hopper")
+VENDORS = tuple(name for name in FUSED if name not in OURS)
 FLASH = registry.FAMILIES["flash"]
 EVERY = (None, *registry.BUILT_IN)
 """None stands for automatic routing."""

@@ -1,9 +1,9 @@
 """Runs the Hopper kernels in Triton's interpreter, in place of `backends/hopper/gluon.py`.
 
-Each role is a thread, and one runs at a time until it has to wait. Whatever the hardware does in the
-background happens here as late as it may: a load poisons its buffer until its barrier is waited for,
-and a product or an addition reads its buffers when it is waited for. So a missing wait or an early
-release gives a wrong result, and a wrong count raises an error where a GPU would hang.
+Each role is a thread, and one runs at a time until it has to wait. What the hardware does in the
+background happens here as late as it may: a load poisons its buffer until its barrier is waited
+for, and a product or an addition reads its buffers when it is waited for. So a missing wait or an
+early release gives a wrong result, and a wrong count raises an error where a GPU would hang.
 
 It checks our logic. It knows no layouts, so it says nothing about the code that Gluon compiles.
 """
@@ -48,7 +48,9 @@ class _Roles:
         self.batons = [threading.Semaphore(0) for _ in works]
         self.barriers = defaultdict(lambda: SimpleNamespace(arrived=[], rounds=0))
         self.error = None
-        threads = [threading.Thread(target=self._run, args=x, daemon=True) for x in enumerate(works)]
+        threads = [
+            threading.Thread(target=self._run, args=x, daemon=True) for x in enumerate(works)
+        ]
         for thread in threads:
             thread.start()
         self.batons[-1].release()
@@ -62,7 +64,7 @@ class _Roles:
         try:
             self._sleep()
             work()
-            assert not _own.products and not _own.additions, "a role ended with work in flight"
+            assert not _own.products + _own.additions, "a role ended with work in flight"
             del self.ready[rank]
             self._hand_on()
         except BaseException as error:
@@ -102,7 +104,9 @@ class Buffer:
     def slice(self, start, length, dim=0):
         start, length = _plain(start), _plain(length)
         assert start + length <= self.shape[dim]
-        return Buffer(self.array[(slice(None),) * dim + (slice(start, start + length),)], self.dtype)
+        return Buffer(
+            self.array[(slice(None),) * dim + (slice(start, start + length),)], self.dtype
+        )
 
     def permute(self, order):
         return Buffer(self.array.transpose([*map(_plain, order)]), self.dtype)
@@ -179,7 +183,9 @@ class TensorDescriptor:
     def box(self, corner):
         """Return the memory of the tensor, the offsets of a box in it, and which are in bounds."""
         offsets, inside = 0, True
-        axes = np.ix_(*(_plain(x) + np.arange(n) for x, n in zip(corner, self.block_shape, strict=True)))
+        axes = np.ix_(
+            *(_plain(x) + np.arange(n) for x, n in zip(corner, self.block_shape, strict=True))
+        )
         for at, size, stride in zip(axes, self.shape, self.strides, strict=True):
             offsets, inside = offsets + at * stride, inside & (at >= 0) & (at < size)
         tensor = self._base

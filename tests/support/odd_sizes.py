@@ -1,29 +1,45 @@
-"""Runs our kernels on odd sizes, for compute-sanitizer. An argument picks one kind of call."""
+"""Runs our kernels on odd sizes, for compute-sanitizer.
+
+python -m tests.support.odd_sizes [BACKEND [KIND]]
+"""
 
 import sys
 
 import torch
 
-from attn_dispatch import Platform
+from attn_dispatch import Platform, attention
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.accuracy import evaluate
-from tests.support.helpers import attend_with, grad_for, int32, packed
+from tests.support.helpers import grad_for, int32, packed
 
 
-def generated(case):
+def generated(backend, case):
     for draw, longest in enumerate((3, 77, 203), 1):
         sizes = {"longest": longest, "draw": draw, "batch_size": 3}
-        yield conformance.inputs_for("triton", case, torch.device("cuda"), **sizes)
+        arguments, *grads = conformance.inputs_for(backend, case, torch.device("cuda"), **sizes)
+        yield arguments | {"backend": backend}, *grads
 
 
-def wrong_offsets():
+def wrong_offsets(backend, has_bias):
     """Nothing checks them on a GPU, and the kernels must stay in bounds all the same."""
     arguments = packed([21, 19], h=3, d=24, dtype=torch.bfloat16, device="cuda")
-    arguments["bias"] = torch.randn(2, 1, 21, 21, device="cuda")
-    arguments["attention_mask"] = arguments["bias"] > 1
+    bias = torch.randn(2, 1, 21, 21, device="cuda")
+    arguments |= {"attention_mask": bias > 1, "backend": backend} | (
+        {"bias": bias} if has_bias else {}
+    )
     for offsets in ([0, 39, 40], [0, 50, 10**6], [-900, 30, 20], [2**31 - 1, 0, 40]):
         wrong = {"cu_seqlens_q": int32(offsets, "cuda"), "dropout_p": 0.1}
         yield arguments | wrong, grad_for(arguments)
+
+
+def many_tiles(backend):
+    """Each persistent program gets several tiles, and so reuses its buffers and barriers."""
+    for dim in (64, 128):
+        arguments = packed(
+            [150, 7, 130] * 6, h=32, hkv=16, d=dim, dtype=torch.bfloat16, device="cuda"
+        )
+        arguments |= {"attn_mask_type": "padding_causal", "backend": backend}
+        yield arguments, grad_for(arguments)
 
 
 def vendor_helpers():
@@ -34,17 +50,24 @@ def vendor_helpers():
         yield arguments, grad_for(arguments)
 
 
-def main(picked):
-    cases = conformance.claimed_cases("triton", Platform.current(), quick=True)
-    kinds = [wrong_offsets(), vendor_helpers(), *map(generated, cases)]
+def kinds_of(backend):
+    # With a bias, `hopper` leaves its backward pass to `triton`.
+    yield wrong_offsets(backend, has_bias=backend == "triton")
+    yield vendor_helpers() if backend == "triton" else many_tiles(backend)
+    for case in conformance.claimed_cases(backend, Platform.current(), quick=True):
+        yield generated(backend, case)
+
+
+def main(backend="triton", picked=None):
+    kinds = [*kinds_of(backend)]
     calls = [
-        inputs for kind in (kinds[int(picked[0]) :][:1] if picked else kinds) for inputs in kind
+        inputs for kind in kinds[picked : None if picked is None else picked + 1] for inputs in kind
     ]
     for inputs in calls:
-        evaluate(attend_with("triton"), *inputs)
+        evaluate(attention, *inputs)
     torch.cuda.synchronize()
     print(f"{len(calls)} calls")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:2], *map(int, sys.argv[2:]))

@@ -47,3 +47,9 @@ def part_start(dim: int, part: int) -> int:
 @triton.constexpr_function
 def part_count(dim: int) -> int:
     return padded_width(dim) // box_width(dim) + (padded_width(dim) % box_width(dim)).bit_count()
+
+
+@triton.constexpr_function
+def dq_block_width(dim: int, rank: int) -> int:
+    """Return the columns of dQ that one of two warpgroups computes: a part each, or half of one."""
+    return part_width(dim, rank) if part_count(dim) == 2 else padded_width(dim) // 2

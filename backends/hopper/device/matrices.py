@@ -4,7 +4,7 @@ A matrix is a tuple of the parts that `columns.py` describes. A product is start
 its warpgroup does other work until it is finished. Products finish in the order of their starts.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -33,7 +33,7 @@ from attn_dispatch.backends.triton.device.ptx import pack_halves, unpack_halves
 ROWS = tl.constexpr(64)
 """A warpgroup's product has this many rows."""
 
-Matrix = tl.tuple
+Matrix: TypeAlias = tl.tuple
 
 
 class Source(NamedTuple):
@@ -89,7 +89,7 @@ def load_matrix(
 
 @jit
 def matrix_in(buffers: Buffer, slot: tl.tensor, DIM: tl.constexpr) -> Matrix:
-    parts = ()
+    parts: Matrix = ()
     for PART in tl.static_range(part_count(DIM)):
         parts += (columns_in(buffers, slot, part_start(DIM, PART), part_width(DIM, PART), DIM),)
     return parts
@@ -106,7 +106,7 @@ def columns_in(
 @jit
 def rows_of(matrix: Matrix, FIRST: tl.constexpr) -> Matrix:
     """Return one warpgroup's rows."""
-    parts = ()
+    parts: Matrix = ()
     for PART in tl.static_range(len(matrix)):
         parts += (matrix[PART].slice(FIRST, ROWS),)
     return parts
@@ -119,7 +119,7 @@ def zeros(COLUMNS: tl.constexpr) -> tl.tensor:
 
 @jit
 def new_totals(DIM: tl.constexpr) -> Matrix:
-    totals = ()
+    totals: Matrix = ()
     for PART in tl.static_range(part_count(DIM)):
         totals += (zeros(part_width(DIM, PART)),)
     return totals
@@ -138,7 +138,7 @@ def start_row_products(own: Matrix, other: Matrix) -> Product:
 @jit
 def start_weighted(totals: Matrix, weights: tl.tensor, rows: Matrix) -> Matrix:
     """Start `totals + weights @ rows`, for 16-bit weights. It is one product for each part."""
-    products = ()
+    products: Matrix = ()
     for PART in tl.static_range(len(rows)):
         operand = gl.convert_layout(
             weights, gl.DotOperandLayout(0, product_layout(rows[PART].shape[1]), 2), True
@@ -149,7 +149,7 @@ def start_weighted(totals: Matrix, weights: tl.tensor, rows: Matrix) -> Matrix:
 
 @jit
 def to_pairs(weights: tl.tensor) -> tl.tensor:
-    """Pack 16-bit weights for the next turn of a loop, over which ptxas would shuffle them apart."""
+    """Pack 16-bit weights for a loop's next turn. Left single, they cost two shuffles a pair."""
     low, high = weights.reshape([ROWS, weights.shape[1] // 2, 2]).split()
     return pack_halves(low, high)
 
@@ -168,7 +168,7 @@ def finish(product: Product, LATER: tl.constexpr) -> tl.tensor:
 
 @jit
 def finish_all(products: Matrix, LATER: tl.constexpr) -> Matrix:
-    totals = ()
+    totals: Matrix = ()
     for PART in tl.static_range(len(products)):
         totals += (finish(products[PART], LATER),)
     return totals
@@ -176,7 +176,7 @@ def finish_all(products: Matrix, LATER: tl.constexpr) -> Matrix:
 
 @jit
 def scale_rows(totals: Matrix, factors: tl.tensor) -> Matrix:
-    scaled = ()
+    scaled: Matrix = ()
     for PART in tl.static_range(len(totals)):
         beside = gl.convert_layout(
             factors, gl.SliceLayout(1, product_layout(totals[PART].shape[1])), True

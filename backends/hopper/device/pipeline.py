@@ -9,6 +9,10 @@ import triton.language as tl
 
 from attn_dispatch.backends.hopper.gluon import Buffer, gl, jit, mbarrier
 
+FIRST_BARRIER = tl.constexpr(8)
+"""The named barriers from this number on are ours, as Triton numbers its own from 0."""
+BOTH_WARPGROUPS = tl.constexpr(256)
+
 
 class Gate(NamedTuple):
     """The two barriers of each stage of some buffers."""

@@ -1,4 +1,4 @@
-"""The backward kernel: one warp loads, and two warpgroups each own 64 of a tile's keys.
+"""The backward kernel: each of two warpgroups owns 64 of a tile's keys.
 
 Each step over a tile of queries takes five products: the scores, the weights' gradient, and its
 share of dV, dK and dQ. dK and dV stay in registers. dQ needs both warpgroups' dS, so they exchange
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from attn_dispatch.backends.hopper.device.columns import padded_width, part_count
+from attn_dispatch.backends.hopper.device.columns import dq_block_width, padded_width, part_count
 from attn_dispatch.backends.hopper.device.matrices import (
     ROWS,
     Matrix,
@@ -31,6 +31,8 @@ from attn_dispatch.backends.hopper.device.matrices import (
     zeros,
 )
 from attn_dispatch.backends.hopper.device.pipeline import (
+    BOTH_WARPGROUPS,
+    FIRST_BARRIER,
     Gate,
     acquire,
     new_gate,
@@ -65,7 +67,7 @@ from attn_dispatch.backends.hopper.gluon import (
     warpgroup_barrier,
     warpgroup_mma,
 )
-from attn_dispatch.backends.hopper.tiles import UNSPECIALIZED, Roles, dq_block
+from attn_dispatch.backends.hopper.tiles import HELPER_REGISTERS, UNSPECIALIZED, Roles
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View
 from attn_dispatch.backends.triton.device.dropout import (
     Dropout,
@@ -73,10 +75,7 @@ from attn_dispatch.backends.triton.device.dropout import (
     load_words,
     scale_kept,
 )
-from attn_dispatch.backends.triton.device.masking import (
-    apply_mask,
-    load_pair_tile,
-)
+from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord, own_rows
 from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
 from attn_dispatch.backends.triton.device.schedule import (
@@ -88,7 +87,8 @@ from attn_dispatch.backends.triton.device.schedule import (
 from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
 from attn_dispatch.backends.triton.device.softmax import tile_weights
 
-_FIRST_BARRIER = tl.constexpr(8)
+_QUEUE_STAGES = tl.constexpr(1)
+"""Tiles are few and long, so none is claimed before the last has been loaded."""
 _TERM_BYTES = tl.constexpr(8)
 """Each query has a shift and a delta in fp32."""
 
@@ -96,7 +96,6 @@ _TERM_BYTES = tl.constexpr(8)
 class _Results(NamedTuple):
     dk: View
     dv: View
-    dq_sums: tl.tensor
     dk_sums: Any
     """The sums for dK and dV are used if a tile has only some of a group's heads."""
     dv_sums: Any
@@ -109,7 +108,7 @@ class _Outlet(NamedTuple):
     """The way by which one warpgroup's blocks of dQ leave for the sums."""
 
     descriptor: Descriptor
-    buffer: Buffer
+    buffers: Buffer
 
 
 class _Shared(NamedTuple):
@@ -126,10 +125,10 @@ class _Shared(NamedTuple):
 
 @jit(do_not_specialize=(*UNSPECIALIZED, "dout_step", "heads_per_tile"))
 def backward_kernel(
-    q_descriptor: Descriptor, k_descriptor: Descriptor, v_descriptor: Descriptor, dout_descriptor: Descriptor,
+    q_descriptor: Descriptor, k_descriptor: Descriptor, v_descriptor: Descriptor,
+    dout_descriptor: Descriptor, q_step: int, k_step: int, v_step: int, dout_step: int,
     terms_descriptor: Descriptor, first_dq_descriptor: Descriptor, second_dq_descriptor: Descriptor,
-    q_step: int, k_step: int, v_step: int, dout_step: int,
-    dk_view: View, dv_view: View, dq_sums: tl.tensor, dk_sums: tl.tensor, dv_sums: tl.tensor, heads_per_tile: int,
+    dk_view: View, dv_view: View, dk_sums: tl.tensor, dv_sums: tl.tensor, heads_per_tile: int,
     count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
@@ -148,7 +147,7 @@ def backward_kernel(
         gl.allocate_shared_memory(q_descriptor.dtype, [2, config.OWN, config.OTHER], swizzled()),
         new_gate(roles.OWN_STAGES, 2),
         new_gate(roles.STAGES, 2),
-        new_queue(roles.QUEUE_STAGES, 2),
+        new_queue(_QUEUE_STAGES, 2),
     )
     specialize(
         _differentiate,
@@ -159,7 +158,7 @@ def backward_kernel(
                 True,
             ),
             _Results(
-                dk_view, dv_view, dq_sums, dk_sums, dv_sums,
+                dk_view, dv_view, dk_sums, dv_sums,
                 heads_per_tile if config.GROUP > 1 else 1, config.GROUP > 1,
             ),
             shared, config, roles,
@@ -172,14 +171,14 @@ def backward_kernel(
             ),
             (_deal, Schedule(count, per_bundle, counter, is_dynamic)),
         ),
-        (roles.REGISTERS, roles.HELPER_REGISTERS),
+        (roles.REGISTERS, HELPER_REGISTERS),
     )  # fmt: skip
 
 
 @jit
 def _new_outlet(descriptor: Descriptor) -> _Outlet:
-    buffer = gl.allocate_shared_memory(tl.float32, descriptor.block_shape, descriptor.layout)
-    return _Outlet(descriptor, buffer)
+    shape: tl.constexpr = [2, descriptor.block_shape[0], descriptor.block_shape[1]]
+    return _Outlet(descriptor, gl.allocate_shared_memory(tl.float32, shape, descriptor.layout))
 
 
 @jit
@@ -238,77 +237,71 @@ def _load(
 
 @jit
 def _differentiate(
-    problem: Problem, results: _Results, shared: _Shared, config: Config, roles: Roles,
+    problem: Problem, results: _Results, shared: _Shared, config: Config, _roles: Roles,
     outlet: _Outlet, RANK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Run one warpgroup, over all of the program's tiles."""
-    if roles.TAKES_TURNS and RANK == 1:
-        named_barrier(12, 256, False)
-    taken, busy, turn = 0, 0, 0
+    """Run one warpgroup over all of the program's tiles."""
+    taken, busy, turn, unsent = 0, 0, 0, 0
     index, first_head, first = receive(shared.queue, taken)
     while index != DONE:
         release(shared.queue.gate, taken)
-        work = find_work(
-            problem, results.dk, index, first_head, results.heads_per_tile, first, config
-        )
+        heads, own_first = results.heads_per_tile, first + RANK * ROWS
+        work = find_work(problem, results.dk, index, first_head, heads, first, config)
         dk, dv = new_totals(config.DIM_QK), new_totals(config.DIM_V)
         if work.steps > 0:
+            head_kv, heads_kv = first_head // config.GROUP, problem.heads // config.GROUP
             k_words = load_words(
-                problem.dropout, work.keys, first_head // config.GROUP,
-                problem.heads // config.GROUP, first + RANK * ROWS, ROWS, True,
-            )  # fmt: skip
+                problem.dropout, work.keys, head_kv, heads_kv, own_first, ROWS, True
+            )
             stage = acquire(shared.keys_gate, busy)
             for EDGE in tl.static_range(1, -1, -1):
                 for step in range(step_count(work.tiles, EDGE)):
-                    query = step_row(work.tiles, problem.summary, step, config, EDGE)
-                    for head in range(first_head, first_head + results.heads_per_tile):
+                    row = step_row(work.tiles, problem.summary, step, config, EDGE)
+                    for head in range(first_head, first_head + heads):
+                        coord = TileCoord(work.keys.number, tl.cast(head, tl.int32), own_first, row)
                         dk, dv = _step(
-                            problem, results, shared, work, stage, turn,
-                            TileCoord(work.keys.number, tl.cast(head, tl.int32), first + RANK * ROWS, query),
-                            k_words, dk, dv, outlet, config, roles, RANK, EDGE,
+                            problem, results.dk, shared, work, coord, unhoisted(stage), turn,
+                            k_words, dk, dv, outlet, unsent, config, RANK, EDGE,
                         )  # fmt: skip
+                        unsent = _place_of_dq(problem, work, coord, outlet, config, RANK)
                         turn += 1
             release(shared.keys_gate, busy)
             busy += 1
         _store(problem, results, work, dk, dv, config, RANK)
         taken += 1
         index, first_head, first = receive(shared.queue, taken)
+    fence_async_shared()
+    warpgroup_barrier()
+    _send_last_dq(outlet, turn, unsent)
     tma_store_wait(0)
 
 
 @jit
 def _step(
-    problem: Problem, results: _Results, shared: _Shared, work: Work, keys_stage: tl.tensor,
-    turn: tl.tensor, coord: TileCoord, k_words: tl.tensor, dk: Matrix, dv: Matrix,
-    outlet: _Outlet,
-    config: Config, roles: Roles, RANK: tl.constexpr, EDGE: tl.constexpr,
+    problem: Problem, view: View, shared: _Shared, work: Work, coord: TileCoord,
+    keys_stage: tl.tensor, turn: tl.tensor, k_words: tl.tensor, dk: Matrix, dv: Matrix,
+    outlet: _Outlet, unsent: tl.tensor, config: Config, RANK: tl.constexpr, EDGE: tl.constexpr,
 ) -> tuple[Matrix, Matrix]:  # fmt: skip
-    K_PARTS: tl.constexpr = part_count(config.DIM_QK)
-    V_PARTS: tl.constexpr = part_count(config.DIM_V)
-    PER_QUERY: tl.constexpr = gl.SliceLayout(0, product_layout(config.OTHER))
-    dropout = problem.dropout
+    """Add a tile of queries to dK and dV, and leave this warpgroup's block of dQ in its outlet."""
+    dropout, band = problem.dropout, work.band
     q_words = load_words(
         dropout, work.queries, coord.head, problem.heads, coord.other_first, config.OTHER, False
     )
     if EDGE:
-        flags = load_pair_tile(problem.hidden, work.band, coord, ROWS, config.OTHER, True)
+        flags = load_pair_tile(problem.hidden, band, coord, ROWS, config.OTHER, True)
         flags |= tl.where(own_rows(coord, ROWS) < work.keys.length, 0, -1)[:, None]
-    stage, keys_stage = acquire(shared.step_gate, turn), unhoisted(keys_stage)
+    stage = acquire(shared.step_gate, turn)
     q, dout = matrix_in(shared.q, stage, config.DIM_QK), matrix_in(shared.dout, stage, config.DIM_V)
     k = rows_of(matrix_in(shared.k, keys_stage, config.DIM_QK), RANK * ROWS)
     v = rows_of(matrix_in(shared.v, keys_stage, config.DIM_V), RANK * ROWS)
-    if roles.TAKES_TURNS:
-        named_barrier(12 + RANK, 256, True)
     products, dproducts = start_row_products(k, q), start_row_products(v, dout)
-    if roles.TAKES_TURNS:
-        named_barrier(13 - RANK, 256, False)
 
-    scores, dcap = modify_scores(
-        finish(products, V_PARTS), 0, problem.scoring, work.band, coord, False
-    )
-    if EDGE:
-        scores = apply_mask(scores, work.band, coord, flags, results.dk, work.queries)
+    PER_QUERY: tl.constexpr = gl.SliceLayout(0, product_layout(config.OTHER))
     shift = shared.terms.index(2 * stage).load(PER_QUERY)
+    scores = finish(products, part_count(config.DIM_V))
+    scores, dcap = modify_scores(scores, 0, problem.scoring, band, coord, False)
+    if EDGE:
+        scores = apply_mask(scores, band, coord, flags, view, work.queries)
     weights = tile_weights(scores, problem.scoring, shift[None, :])
     kept = apply_dropout(weights, dropout, k_words, q_words).to(shared.q.dtype)
     weights *= dcap
@@ -317,37 +310,54 @@ def _step(
     dscores = (weights * (dweights - delta[None, :])).to(shared.q.dtype)
     new_dv = start_weighted(dv, kept, dout)
 
-    # Odd and even turns have their own buffer and barriers, so a warpgroup may run a turn ahead.
-    both, barriers = shared.dscores.index(turn & 1), _FIRST_BARRIER + 2 * (turn & 1)
-    both.slice(RANK * ROWS, ROWS).store(dscores)
-    fence_async_shared()
-    named_barrier(barriers + RANK, 256, False)
-    if roles.STAGED:
-        tma_store_wait(0)
-    named_barrier(barriers + 1 - RANK, 256, True)
-    ROW: tl.constexpr = dq_block(config.DIM_QK, config.OTHER, RANK)[0]
-    COLUMN: tl.constexpr = dq_block(config.DIM_QK, config.OTHER, RANK)[1]
-    WIDTH: tl.constexpr = dq_block(config.DIM_QK, config.OTHER, RANK)[2]
+    both = _exchange(shared.dscores, dscores, turn, RANK)
+    WIDTH: tl.constexpr = dq_block_width(config.DIM_QK, RANK)
+    START: tl.constexpr = RANK * dq_block_width(config.DIM_QK, 0)
+    columns = columns_in(shared.k, keys_stage, START, WIDTH, config.DIM_QK)
     new_dq = warpgroup_mma(
-        both.slice(ROW, ROWS, 1).permute((1, 0)),
-        columns_in(shared.k, keys_stage, COLUMN, WIDTH, config.DIM_QK),
-        zeros(WIDTH), use_acc=False, is_async=True,
-    )  # fmt: skip
+        both.permute((1, 0)), columns, zeros(WIDTH), use_acc=False, is_async=True
+    )
+    _send_last_dq(outlet, turn, unsent)
     dv = finish_all(new_dv, 1)
     new_dk = start_weighted(dk, dscores, q)
-    slot = _query_slot(problem, work, coord.head, config) + coord.other_first + ROW
-    at = slot * padded_width(config.DIM_QK) + ROWS * COLUMN
-    dq = finish(new_dq, K_PARTS)
-    if roles.STAGED:
-        outlet.buffer.store(to_register_order(dq).reshape(outlet.buffer.shape))
-        fence_async_shared()
-        warpgroup_barrier()
-        tma_add(outlet.descriptor, [(at // outlet.buffer.shape[1]).to(tl.int32), 0], outlet.buffer)
-    else:
-        add_matrix(results.dq_sums + at, (dq,), WIDTH)
+    buffer = outlet.buffers.index(turn & 1)
+    buffer.store(to_register_order(finish(new_dq, part_count(config.DIM_QK))).reshape(buffer.shape))
     dk = finish_all(new_dk, 0)
     release(shared.step_gate, turn)
     return dk, dv
+
+
+@jit
+def _exchange(buffers: Buffer, dscores: tl.tensor, turn: tl.tensor, RANK: tl.constexpr) -> Buffer:
+    """Return the dS of both warpgroups. The outlet is then ready too, as fences are slow.
+
+    Odd and even turns have their own buffer and barriers, so a warpgroup may run a turn ahead.
+    """
+    both, barriers = buffers.index(turn & 1), FIRST_BARRIER + 2 * (turn & 1)
+    both.slice(RANK * ROWS, ROWS).store(dscores)
+    fence_async_shared()
+    named_barrier(barriers + RANK, BOTH_WARPGROUPS, False)
+    tma_store_wait(0)
+    named_barrier(barriers + 1 - RANK, BOTH_WARPGROUPS, True)
+    return both
+
+
+@jit
+def _send_last_dq(outlet: _Outlet, turn: tl.tensor, place: tl.tensor) -> None:
+    """Add the block of the turn before to the sums. It needs a fence and a barrier first."""
+    if turn > 0:
+        tma_add(outlet.descriptor, [place, 0], outlet.buffers.index(turn - 1 & 1))
+
+
+@jit
+def _place_of_dq(
+    problem: Problem, work: Work, coord: TileCoord, outlet: _Outlet,
+    config: Config, RANK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return the row of the outlet's descriptor at which a step's block of dQ belongs."""
+    slot = _query_slot(problem, work, coord.head, config) + coord.other_first
+    at = slot * padded_width(config.DIM_QK) + ROWS * RANK * dq_block_width(config.DIM_QK, 0)
+    return (at // outlet.buffers.shape[2]).to(tl.int32)
 
 
 @jit
@@ -371,7 +381,7 @@ def _store(
 
 @jit
 def _times(totals: Matrix, factor: tl.tensor) -> Matrix:
-    scaled = ()
+    scaled: Matrix = ()
     for PART in tl.static_range(len(totals)):
         scaled += (totals[PART] * factor,)
     return scaled

@@ -1,7 +1,7 @@
-"""The forward kernel: one warp loads, and two or three warpgroups each own 64 of a tile's queries.
+"""The forward kernel: each of one or two warpgroups owns 64 of a tile's queries.
 
 A warpgroup takes one step's softmax while the tensor cores weigh the values of the step before.
-The warpgroups also take turns at starting products, so one's softmax runs under another's products.
+Two warpgroups also take turns at starting products, so one's softmax runs under another's products.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ from attn_dispatch.backends.hopper.device.matrices import (
     zeros,
 )
 from attn_dispatch.backends.hopper.device.pipeline import (
+    BOTH_WARPGROUPS,
+    FIRST_BARRIER,
     Gate,
     acquire,
     new_gate,
@@ -49,23 +51,15 @@ from attn_dispatch.backends.hopper.device.work import (
     receive,
 )
 from attn_dispatch.backends.hopper.gluon import Buffer, Descriptor, gl, jit, mbarrier, specialize
-from attn_dispatch.backends.hopper.tiles import UNSPECIALIZED, Roles
-from attn_dispatch.backends.triton.device.addressing import (
-    Config,
-    Seqlens,
-    View,
-    statistics_offset,
-)
+from attn_dispatch.backends.hopper.tiles import HELPER_REGISTERS, UNSPECIALIZED, Roles
+from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View, statistics_offset
 from attn_dispatch.backends.triton.device.dropout import (
     Dropout,
     apply_dropout,
     load_words,
     scale_kept,
 )
-from attn_dispatch.backends.triton.device.masking import (
-    apply_mask,
-    load_pair_tile,
-)
+from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.ptx import named_barrier
 from attn_dispatch.backends.triton.device.schedule import (
@@ -77,8 +71,8 @@ from attn_dispatch.backends.triton.device.schedule import (
 from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
 from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, online_softmax
 
-_FIRST_BARRIER = tl.constexpr(8)
-"""Triton numbers its own barriers from 0."""
+_QUEUE_STAGES = tl.constexpr(2)
+"""Tiles can be short, so the next one is picked while the last is loaded."""
 
 
 class _Results(NamedTuple):
@@ -126,7 +120,7 @@ def forward_kernel(
         new_gate(roles.OWN_STAGES, roles.WARPGROUPS),
         new_gate(roles.STAGES, roles.WARPGROUPS),
         new_gate(roles.STAGES, roles.WARPGROUPS),
-        new_queue(roles.QUEUE_STAGES, roles.WARPGROUPS),
+        new_queue(_QUEUE_STAGES, roles.WARPGROUPS),
     )
     specialize(
         _attend,
@@ -146,7 +140,7 @@ def forward_kernel(
             ),
             (_deal, Schedule(count, per_bundle, counter, is_dynamic)),
         ),
-        (roles.REGISTERS, roles.HELPER_REGISTERS),
+        (roles.REGISTERS, HELPER_REGISTERS),
     )  # fmt: skip
 
 
@@ -208,7 +202,7 @@ def _attend(
     A tile's first step thus ends the tile before it. The stream opens with a tile beyond the rows,
     of which nothing is stored.
     """
-    if RANK == roles.WARPGROUPS - 1:
+    if RANK == 1:
         _pass_turn(roles, RANK)
     taken, busy, turn = 0, 0, 0
     zero = tl.cast(0, tl.int32)
@@ -264,14 +258,14 @@ def _new_rows(config: Config) -> _Rows:
 
 @jit
 def _wait_for_turn(roles: Roles, RANK: tl.constexpr) -> None:
-    if roles.TAKES_TURNS:
-        named_barrier(_FIRST_BARRIER + RANK, 256, True)
+    if roles.WARPGROUPS == 2:
+        named_barrier(FIRST_BARRIER + RANK, BOTH_WARPGROUPS, True)
 
 
 @jit
 def _pass_turn(roles: Roles, RANK: tl.constexpr) -> None:
-    if roles.TAKES_TURNS:
-        named_barrier(_FIRST_BARRIER + (RANK + 1) % roles.WARPGROUPS, 256, False)
+    if roles.WARPGROUPS == 2:
+        named_barrier(FIRST_BARRIER + 1 - RANK, BOTH_WARPGROUPS, False)
 
 
 @jit

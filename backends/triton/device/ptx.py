@@ -110,7 +110,7 @@ def unpack_halves(word: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 @triton.jit
 def unhoisted(value: tl.tensor) -> tl.tensor:
-    """Return an int32 such that what is computed from it stays in its loop, and holds no register."""
+    """Return an int32 as it is, but keep LLVM from moving what follows from it out of a loop."""
     if not INTERPRETED:
         value = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1

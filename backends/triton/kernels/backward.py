@@ -47,7 +47,7 @@ from attn_dispatch.backends.triton.device.schedule import (
 from attn_dispatch.backends.triton.device.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.device.softmax import finite, tile_weights, to_exponent
 
-_FEW_KEYS = tl.constexpr(15)
+FEW_KEYS = tl.constexpr(15)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -127,7 +127,7 @@ def dq_kernel(
 def _sees_few_keys(band: SequenceBand, tiles: TileRange) -> tl.tensor:
     """Tell whether queries see so few keys that the rounding of out . dout could swamp dQ."""
     most = tl.minimum(band.high - band.low + 1, band.own_length + band.high)
-    return (most <= _FEW_KEYS) | _is_one_step(tiles)
+    return (most <= FEW_KEYS) | _is_one_step(tiles)
 
 
 @triton.jit

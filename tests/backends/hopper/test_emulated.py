@@ -26,4 +26,6 @@ def _hopper_as_triton(monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_what_is_claimed_is_right(case):
     case = case._replace(qkv_dtype="float16")  # The interpreter has no bf16.
-    assert_right("triton", *conformance.inputs_for("hopper", case, torch.device("cpu"), longest=140))
+    assert_right(
+        "triton", *conformance.inputs_for("hopper", case, torch.device("cpu"), longest=140)
+    )
