@@ -11,17 +11,16 @@ The axes are then [back, end, heads, rows, dim]:
 
 from typing import Any, NamedTuple
 
-import triton.language as tl
 from torch import Tensor
 
 from attn_dispatch.backends.adapters.alignment import aligned
 from attn_dispatch.backends.hopper.device.columns import box_width
+from attn_dispatch.backends.hopper.device.matrices import FAR, UNIT
 from attn_dispatch.backends.hopper.gluon import TensorDescriptor, gl
 from attn_dispatch.backends.triton.launch import bind_context
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.layout import span
 
-FAR, UNIT = tl.constexpr(2**30), tl.constexpr(8)
 _LONGEST_AXIS = 2**31 - 1
 _TOUCHED = 2**16
 """For a box that is out of bounds, TMA may touch this many elements at the start of a large tensor.

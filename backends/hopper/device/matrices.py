@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 import triton
 import triton.language as tl
 
-from attn_dispatch.backends.hopper.descriptors import FAR, UNIT
 from attn_dispatch.backends.hopper.device.columns import (
     box_count,
     box_width,
@@ -32,6 +31,8 @@ from attn_dispatch.backends.triton.device.ptx import pack_halves, unpack_halves
 
 ROWS = tl.constexpr(64)
 """A warpgroup's product has this many rows."""
+FAR, UNIT = tl.constexpr(2**30), tl.constexpr(8)
+"""These describe a tensor whose sequences have lengths, as `descriptors.py` explains."""
 
 Matrix: TypeAlias = tl.tuple
 
@@ -74,7 +75,7 @@ def load_matrix(
     source: Source, buffers: Buffer, slot: tl.tensor, full: Buffer,
     sequence: Sequence, head: tl.tensor, first: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Start to load a tile, with zeros beyond its sequence. `descriptors.py` explains the axes."""
+    """Start to load a tile, with zeros beyond its sequence."""
     descriptor, batch = source.descriptor, sequence.batch.to(tl.int32)
     for BOX in tl.static_range(box_count(DIM)):
         box, column = buffers.index(slot * box_count(DIM) + BOX), BOX * box_width(DIM)
