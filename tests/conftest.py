@@ -1,5 +1,7 @@
+import faulthandler
 import os
 import re
+import sys
 import tomllib
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +19,7 @@ from tests.support import interpreter
 from tests.support.spies import on_forward, passes_run
 
 TIERS = tomllib.loads(Path(__file__).with_name("tiers.toml").read_text())
+GPU_TEST_SECONDS = 600
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -53,6 +56,15 @@ def pytest_runtest_logfinish():
             os._exit(1)
         if torch.cuda.memory_reserved() > 1 << 30:  # The other workers need this memory too.
             torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _deadline_on_a_gpu(request):
+    """A wrong barrier hangs a kernel for good, and only the end of its process stops it."""
+    if request.node.get_closest_marker("gpu"):
+        faulthandler.dump_traceback_later(GPU_TEST_SECONDS, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from attn_dispatch.backends.hopper.kernels.forward import forward_kernel
 from attn_dispatch.backends.hopper.kernels.sums import prepare_kernel, read_out_kernel
 from attn_dispatch.backends.hopper.tiles import Shape, backward_shape, forward_shape
 from attn_dispatch.backends.triton import passes as portable
-from attn_dispatch.backends.triton.arguments import Arguments
+from attn_dispatch.backends.triton.arguments import Arguments, is_key_mask
 from attn_dispatch.backends.triton.device.addressing import view_of
 from attn_dispatch.backends.triton.device.schedule import program_count
 from attn_dispatch.backends.triton.kernels.backward import FEW_KEYS
@@ -28,7 +28,7 @@ _WIDEST_BACKWARD = 128
 
 
 def forward(call: Call) -> Forward:
-    if not all(map(descriptors.can_describe, (call.q, call.k, call.v))):
+    if not _can_load(call):
         return portable.forward(call)
     shape = forward_shape(call)
     shared = _shared_parameters(call, shape, owns_keys=False)
@@ -44,6 +44,12 @@ def forward(call: Call) -> Forward:
     _launch(forward_kernel, shape, sources, results, order, counter, shared)
     portable.clear_between_sequences(call.queries, call.keys, [out], lse)
     return Forward(out, lse, max_logit=max_logit, has_sinks=True)
+
+
+def _can_load(call: Call, *more: Tensor) -> bool:
+    """TMA cannot leave out single keys, and those behind a key mask may hold NaN."""
+    tensors = call.q, call.k, call.v, *more
+    return not is_key_mask(call.hidden) and all(map(descriptors.can_describe, tensors))
 
 
 def has_backward_kernel(call: Call) -> bool:
@@ -68,8 +74,7 @@ def _sees_few_keys(params: AttentionParams) -> bool:
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    tensors = call.q, call.k, call.v, grad_out
-    if not (has_backward_kernel(call) and all(map(descriptors.can_describe, tensors))):
+    if not (has_backward_kernel(call) and _can_load(call, grad_out)):
         return portable.backward(call, saved, grad_out, grad_lse)
     shape, dim_qk, dim_v = backward_shape(call), call.q.size(3), call.v.size(3)
     tile, shared = shape.tile, _shared_parameters(call, shape, owns_keys=True)
@@ -135,9 +140,7 @@ class _Tiles:
 
 
 def _shared_parameters(call: Call, shape: Shape, owns_keys: bool) -> dict[str, Any]:
-    # TMA cannot leave out single rows, so a mask over the keys stays a mask.
-    arguments = Arguments(call, finds_padding=False)
-    return arguments.for_tiled_kernel(shape.tile, owns_keys) | {"roles": shape.roles}
+    return Arguments(call).for_tiled_kernel(shape.tile, owns_keys) | {"roles": shape.roles}
 
 
 def _launch(

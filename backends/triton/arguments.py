@@ -34,10 +34,8 @@ UNSPECIALIZED = (
 
 
 class Arguments:
-    """The arguments for one pass. With `finds_padding`, a mask over keys alone becomes padding."""
-
-    def __init__(self, call: Call, finds_padding: bool = True) -> None:
-        self.call = call = _simplified(call, finds_padding)
+    def __init__(self, call: Call) -> None:
+        self.call = call = _simplified(call)
         self._scoring = scoring_of(call)
         self._dropout = dropout_of(call)
         self._bias_copy: BiasCopy | None = None
@@ -130,13 +128,18 @@ def _config(group: int, dim_qk: int, dim_v: int, precision: str | None, tile: Ti
     return Config._make(map(tl.constexpr, (group, dim_qk, dim_v, precision, tile.own, tile.other)))
 
 
-def _simplified(call: Call, finds_padding: bool) -> Call:
+def is_key_mask(hidden: Tensor | None) -> bool:
+    """Tell whether a mask is the same for all heads and queries, so that it counts as padding."""
+    return hidden is not None and unexpanded(hidden).shape[1:3] == (1, 1)
+
+
+def _simplified(call: Call) -> Call:
     """Convert a call's tensors to the forms that the kernels read."""
     if call.bias is not None and call.bias.element_size() not in (2, 4):
         call = call._replace(bias=unexpanded(call.bias).float())
     if call.hidden is not None:
         hidden = unexpanded(call.hidden)
-        if hidden.shape[1:3] != (1, 1) or not finds_padding:
+        if not is_key_mask(hidden):
             return call._replace(hidden=hidden)
         padding = hidden[:, 0, 0].expand(call.params.batch_size, call.params.max_seqlen_kv)
         return call._replace(hidden=None, padding_kv=padding)

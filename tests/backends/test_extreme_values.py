@@ -34,7 +34,7 @@ def test_a_huge_softcap_is_no_cap(backend, device, softcap, ran):
     assert ran == both_passes(backend)
 
 
-@targets("triton", "unfused")
+@targets("triton", "hopper", "unfused")
 @pytest.mark.parametrize(
     "option",
     [{"softcap": 1e19}, {"softcap": 1e-300}, {"softmax_scale": 1e-300}, {"softmax_scale": -1e-42}],

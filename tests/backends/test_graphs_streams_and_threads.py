@@ -17,6 +17,7 @@ from attn_dispatch.testing.accuracy import Reference, evaluate
 from tests.support.helpers import (
     EVERY,
     FLASH,
+    OURS,
     RAGGED,
     assert_acceptable,
     attend_with,
@@ -30,7 +31,7 @@ from tests.support.helpers import (
 )
 
 
-@on_gpus(None, "flash4", "flash2", "cudnn_frontend", "sdpa_torch", "triton", "unfused")
+@on_gpus(None, "flash4", "flash2", "cudnn_frontend", "sdpa_torch", *OURS, "unfused")
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_deterministic_runs_are_bitwise_equal(backend, device, with_bias, ran):
     arguments = qkv(sq=2048, h=16, hkv=2, dtype=torch.bfloat16, device=device)
@@ -63,7 +64,7 @@ def test_cuda_graph_follows_offsets_changed_in_place(backend, device):
     assert_acceptable(Reference(arguments).compare({"out": out}))
 
 
-@on_gpus(None, "triton")
+@on_gpus(None, *OURS)
 def test_cuda_graph_follows_a_mask_changed_in_place(backend, device):
     arguments = qkv(sq=256, dtype=torch.bfloat16, device=device)
     mask = arguments["attention_mask"] = torch.zeros(2, 1, 256, 256, device=device).bool()
@@ -128,7 +129,7 @@ def test_side_stream_in_another_thread(backend, device, ran):
     assert ran == both_passes(backend) * 2
 
 
-@on_gpus(None, "triton")
+@on_gpus(None, *OURS)
 def test_threads_share_a_mask(backend, device):
     arguments = qkv(sq=256, dtype=torch.bfloat16, device=device)
     arguments["attention_mask"] = torch.ones(2, 1, 256, 256, device=device).triu(70).bool()

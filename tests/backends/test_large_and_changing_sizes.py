@@ -84,7 +84,7 @@ def test_every_feature_beyond_the_grid_limit(backend, device, ran):
     assert ran == both_passes("triton")
 
 
-@on_gpus(None, "triton", "unfused")
+@on_gpus(None, "triton", "hopper", "unfused")
 def test_a_mask_of_more_than_2_to_the_32_elements(backend, device, ran):
     arguments = qkv(b=1, sq=66000, h=1, dtype=torch.bfloat16, device=device)
     grad, at = grad_for(arguments), torch.arange(66000, device=device)

@@ -108,7 +108,7 @@ def test_a_broadcast_bias_gets_a_gradient_of_its_own_shape(backend, device, shap
     right_or_refused(backend, arguments, ran, [] if shape.endswith("ss") else ["cudnn_frontend"])
 
 
-@targets(None, "sdpa_torch", "triton", "unfused")
+@targets(None, "sdpa_torch", "triton", "hopper", "unfused")
 @pytest.mark.parametrize("shape", [(2, 1, 1, 1), (1, 1, 1, 43), (2, 2, 1, 43), (2, 1, 37, 1)])
 @pytest.mark.parametrize("expand", [False, True])
 def test_a_broadcast_mask(backend, device, shape, expand, ran):

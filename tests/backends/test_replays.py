@@ -80,6 +80,16 @@ def test_a_replay_gives_the_same_bits(backend, device, name, is_compiled, monkey
     [
         on_gpu(backend, name, label=f"-{name}")
         for backend, names in {
+            "hopper": (
+                "window",
+                "lengths",
+                "packed",
+                "mask",
+                "alibi",
+                "dropout",
+                "odd_heads",
+                "heads_first",
+            ),
             "flash4": ("window", "lengths", "packed", "sinks", "odd_heads", "heads_first"),
             "cudnn_frontend": ("window", "lengths", "packed", "sinks", "dropout", "heads_first"),
             "cudnn_torch": ("odd_heads", "heads_first"),
@@ -98,8 +108,10 @@ def test_a_replay_gives_the_same_bits(backend, device, name, is_compiled, monkey
     ],
 )
 @EAGER_AND_COMPILED
-def test_a_vendors_replay_gives_the_same_results(backend, device, name, is_compiled, monkeypatch):
-    """Their gradients are summed in no fixed order."""
+def test_a_replay_of_unordered_sums_gives_the_same_results(
+    backend, device, name, is_compiled, monkeypatch
+):
+    """These backends' gradients are summed in no fixed order."""
     assert_near(*replayed_and_expected(backend, device, name, is_compiled, monkeypatch))
 
 

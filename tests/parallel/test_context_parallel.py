@@ -196,7 +196,7 @@ def test_an_uneven_ring(backend):
     on_ranks(2, uneven_ring, backend, "cpu")
 
 
-@on_gpus("flash4", "flash_torch", "cudnn_frontend", "triton")
+@on_gpus("flash4", "flash_torch", "cudnn_frontend", "triton", "hopper")
 def test_an_uneven_ring_on_a_gpu(backend, device):
     on_ranks(2, uneven_ring, backend, device)
 
@@ -221,7 +221,7 @@ def test_rounding_does_not_grow_with_the_ring(ranks):
     assert max(on_ranks(ranks, ring_errors, "flash_torch", "cpu")[0]) <= 2
 
 
-@on_gpus("flash_torch", "cudnn_frontend", "triton")
+@on_gpus("flash_torch", "cudnn_frontend", "triton", "hopper")
 def test_rounding_in_a_ring_of_eight_on_a_gpu(backend, device):
     assert max(on_ranks(8, ring_errors, backend, device)[0]) <= 2
 

@@ -1,3 +1,7 @@
+import json
+import os
+import subprocess
+import sys
 from functools import partial
 from itertools import accumulate
 
@@ -9,6 +13,7 @@ from attn_dispatch.backends import registry
 from attn_dispatch.selection import matrix
 from attn_dispatch.testing.conformance import deviations
 from attn_dispatch.testing.inputs import Inputs
+from tests.support import ROOT
 
 HAS_GPU = torch.cuda.is_available()
 CPU_BACKENDS = ("flash_torch", "unfused") if HAS_GPU else ("flash_torch", "triton", "unfused")
@@ -39,6 +44,20 @@ def targets(*names):
 
 def on_gpus(*names):
     return pytest.mark.parametrize(("backend", "device"), [on_gpu(name) for name in names])
+
+
+def compile_offline(script, *arguments):
+    """The answer of one of the scripts here that compile for a GPU, in a process without one."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", f"tests.support.{script}", *map(str, arguments)],
+        cwd=ROOT,
+        env={**env, "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 def half(device):

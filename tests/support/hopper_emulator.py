@@ -176,7 +176,7 @@ class TensorDescriptor:
         assert base.data_ptr() % 16 == 0
         assert all(x * base.dtype.itemsize % 16 == 0 for x in strides[:-1])
         assert max(block_shape) <= 256
-        self._base, self.shape, self.strides = base, shape, strides
+        self.base, self.shape, self.strides = base, shape, strides
         self.block_shape, self.layout = block_shape, layout
         self.dtype = {torch.float16: tl.float16, torch.float32: tl.float32}[base.dtype]
 
@@ -188,7 +188,7 @@ class TensorDescriptor:
         )
         for at, size, stride in zip(axes, self.shape, self.strides, strict=True):
             offsets, inside = offsets + at * stride, inside & (at >= 0) & (at < size)
-        tensor = self._base
+        tensor = self.base
         span = 1 + sum((n - 1) * x for n, x in zip(tensor.shape, tensor.stride(), strict=True))
         assert ((offsets >= 0) & (offsets < span))[inside].all(), "TMA went outside its tensor"
         memory = (ctypes.c_byte * (span * tensor.itemsize)).from_address(tensor.data_ptr())

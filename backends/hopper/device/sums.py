@@ -21,7 +21,7 @@ def slot_of(
     if seqlens.starts is None:
         tile = (sequence.number * heads + head) * tl.cdiv(sequence.rows, BLOCK)
     else:
-        tile = head.to(tl.int64) * (sequence.rows // BLOCK + sequences)
+        tile = tl.cast(head, tl.int64) * (sequence.rows // BLOCK + sequences)
         tile += sequence.start // BLOCK + sequence.number
     return tile * BLOCK
 

@@ -1,31 +1,95 @@
 """The Hopper kernels' logic on a CPU: their schedules, barriers, addresses and arithmetic."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from attn_dispatch import Platform
+from attn_dispatch import Platform, attention
 from attn_dispatch.testing import conformance
-from tests.support.helpers import HAS_GPU, assert_right
+from tests.support.helpers import HAS_GPU, assert_right, int32, packed, qkv
 from tests.support.spies import replace_passes
 
 pytest.importorskip("triton")
+
+from attn_dispatch.backends.hopper import passes, schedule
+from attn_dispatch.backends.hopper.backend import BACKEND
+from attn_dispatch.backends.hopper.kernels import forward
+
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton compiles in this process")
 
 CASES = conformance.claimed_cases("hopper", Platform.named("h100"), quick=True)
+HALF = torch.float16  # The interpreter has no bf16.
 
 
 @pytest.fixture(autouse=True)
 def _hopper_as_triton(monkeypatch):
     """The matrix gives `hopper` no CPU, so its passes run under the name of the portable ones."""
-    from attn_dispatch.backends.hopper.backend import BACKEND
+    own = {name: getattr(BACKEND, name) for name in ("forward", "backward", "head_dims")}
+    replace_passes(monkeypatch, "triton", **own)
 
-    passes = {name: getattr(BACKEND, name) for name in ("forward", "backward", "head_dims")}
-    replace_passes(monkeypatch, "triton", **passes)
+
+@pytest.fixture
+def launched(monkeypatch):
+    names, launch = [], passes.launch
+
+    def noted(kernel, *arguments, **named):
+        names.append(kernel.fn.__name__)
+        launch(kernel, *arguments, **named)
+
+    monkeypatch.setattr(passes, "launch", noted)
+    return names
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_what_is_claimed_is_right(case):
-    case = case._replace(qkv_dtype="float16")  # The interpreter has no bf16.
+def test_what_is_claimed_is_right(case, launched):
+    case = case._replace(qkv_dtype="float16")
     assert_right(
         "triton", *conformance.inputs_for("hopper", case, torch.device("cpu"), longest=140)
     )
+    assert "forward_kernel" in launched
+
+
+@pytest.mark.parametrize(("dim", "heads_per_tile"), [(24, 2), (80, 1)])
+def test_one_program_streams_through_long_short_and_empty_tiles(dim, heads_per_tile, launched):
+    arguments = packed([150, 0, 20], [130, 9, 0], spare=3, h=2, hkv=1, d=dim, dtype=HALF)
+    arguments["attn_mask_type"] = "padding_causal"
+    with patch.object(schedule, "heads_per_tile", return_value=heads_per_tile):
+        assert_right("triton", arguments)
+    assert launched.count("read_out_kernel") == (3 if heads_per_tile == 1 else 1)
+
+
+def test_a_fixed_deal_covers_every_tile(monkeypatch):
+    monkeypatch.setattr(schedule, "cores", lambda _device: 2)
+    monkeypatch.setattr(passes, "cores", lambda _device: 1)
+    arguments = qkv(b=1, sq=200, h=2, d=16, dtype=HALF) | {"attn_mask_type": "causal"}
+    orders, order_of = [], schedule.forward_order
+    monkeypatch.setattr(
+        schedule, "forward_order", lambda *x: orders.append(order_of(*x)) or orders[0]
+    )
+    assert_right("triton", arguments, None)
+    assert (orders[0].count, orders[0].is_dynamic) == (8, False)
+
+
+def test_keys_beyond_the_length_stay_out_of_dq(launched):
+    """They score 0, which is far above an LSE of -200, so unmasked their weights would be inf."""
+    arguments = qkv(b=1, sq=64, skv=100, h=1, d=16, dtype=HALF)
+    arguments["q"][..., 0], arguments["k"][..., 0] = 30, -30
+    arguments |= {"seqlens_q": int32([64]), "seqlens_kv": int32([70]), "attn_mask_type": "padding"}
+    assert_right("triton", arguments)
+    assert "backward_kernel" in launched
+
+
+def test_nan_behind_a_key_mask_stays_out(launched):
+    arguments = qkv(b=1, sq=40, h=1, d=16, dtype=HALF) | {"attn_mask_type": "arbitrary"}
+    arguments["attention_mask"] = (torch.arange(40) % 3 == 1).view(1, 1, 1, 40)
+    arguments["k"][:, 1::3] = arguments["v"][:, 1::3] = torch.nan
+    assert attention(**arguments, backend="triton").isfinite().all()
+    assert not launched
+
+
+def test_a_missing_release_is_reported_and_does_not_hang(monkeypatch):
+    """This shows that the emulator would notice such a fault."""
+    monkeypatch.setattr(forward, "release", lambda *_: None)
+    with pytest.raises(Exception, match="wait for each other"):
+        attention(**qkv(b=1, sq=64, skv=320, h=1, d=16, dtype=HALF), backend="triton")

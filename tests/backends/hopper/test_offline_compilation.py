@@ -1,0 +1,28 @@
+"""The Hopper kernels compile without a GPU, fit one, and keep their products asynchronous."""
+
+import pytest
+
+from tests.support.helpers import compile_offline
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.offline
+
+SHARED_BYTES, RESERVED_BYTES, REGISTERS = 228 * 1024, 1024, 65536
+SPILLED_BYTES = 192
+"""A plain call may spill a few scalars around its loops. A tile's 32 registers would pass that."""
+
+
+def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
+    found = compile_offline("offline_hopper", "needs")
+    assert {need["kernel"] for need in found} == {"forward_kernel", "backward_kernel"}
+    for need in found:
+        assert need["programs"] * (need["shared"] + RESERVED_BYTES) <= SHARED_BYTES, need
+        assert need["programs"] * need["threads"] * need["registers"] <= REGISTERS, need
+        # ptxas warns when it serializes the products or ignores the warps' shares of registers.
+        assert not need["warnings"], need
+        _, extras, _ = need["call"]
+        assert extras or need["spilled"] <= SPILLED_BYTES, need
+
+
+def test_new_lengths_compile_nothing():
+    assert compile_offline("offline_hopper", "recompiled") == []

@@ -1,0 +1,78 @@
+"""Compiles the Hopper kernels without a GPU, and prints what ptxas says of each.
+
+It runs as a process of its own, as Triton is either compiler or interpreter for a whole process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+
+from attn_dispatch.backends.hopper import passes
+from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
+from tests.support.offline_compile import compile_instead_of_launching, make_call
+
+SHAPES = {"forward_kernel": forward_shape, "backward_kernel": backward_shape}
+EVERYTHING = ["softcap", "alibi", "dropout", "mask"]
+CALLS = [
+    *(((dim, dim), [], "dense") for dim in (64, 128, 256)),
+    ((80, 80), [], "packed"),
+    ((192, 128), [], "padded"),
+    ((64, 64), EVERYTHING, "packed"),
+    ((128, 128), EVERYTHING, "packed"),
+    ((128, 128), ["bias", "fp32_bias"], "dense"),
+]
+
+
+def both_passes(call):
+    saved = passes.forward(call)
+    if passes.has_backward_kernel(call):
+        passes.backward(call, saved, saved.out, None)
+
+
+def assembler_log(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernel.ptx")
+        source.write_text(kernel.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source]
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True
+        ).stderr
+
+
+def needs(compiled):
+    for dims, extras, sequences in CALLS:
+        compiled.clear()
+        both_passes(call := make_call(dims, extras=extras, sequences=sequences))
+        for kernel in (x for x in compiled if x.name in SHAPES):
+            log, shape = assembler_log(kernel), SHAPES[kernel.name](call)
+            yield {
+                "call": [dims, extras, sequences],
+                "kernel": kernel.name,
+                "programs": shape.programs_per_core,
+                "threads": 32 * kernel.metadata.num_warps,
+                "shared": kernel.metadata.shared,
+                "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+                "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
+                "warnings": re.findall(r"\(C75\d\d\).*", log),
+            }
+
+
+def recompiled_for_new_lengths(compiled):
+    for sequences in ("dense", "padded", "packed"):
+        compiled.clear()
+        both_passes(make_call((24, 24), sequences=sequences))
+        known = {kernel.hash for kernel in compiled}
+        for rows in (16, 17, 1001, 20_000):
+            both_passes(make_call((24, 24), sequences=sequences, rows=rows))
+        yield from (kernel.name for kernel in compiled if kernel.hash not in known)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(90, kernels := [])
+    answers = {"needs": needs, "recompiled": recompiled_for_new_lengths}
+    print(json.dumps([*answers[sys.argv[1]](kernels)]))
