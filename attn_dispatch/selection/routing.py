@@ -32,12 +32,20 @@ class Route(Record):
     """The order for the backward pass, which defaults to `forward`."""
     reason: str = "a route in ATTN_DISPATCH_CONFIG"
 
+    def backward_order(self) -> tuple[str, ...]:
+        return self.backward or self.forward
+
 
 class ShippedRoute(Route):
     for_accuracy: bool = False
     """Whether the route is for accuracy and not speed. It then precedes any measurement."""
     avoid: Backends = ()
     """Backends to remove from all matching shipped routes, so that they come last."""
+    forward_only: bool = False
+    """Whether the route leaves the backward pass to the other routes."""
+
+    def backward_order(self) -> tuple[str, ...]:
+        return () if self.forward_only else super().backward_order()
 
 
 class Routing(Record):
@@ -95,7 +103,7 @@ def preference(
     settled = _forward(first)
     return Preference(
         _forward(routes),
-        members([name for route in routes for name in route.backward or route.forward]),
+        members([name for route in routes for name in route.backward_order()]),
         reasons,
         settled,
         _forward(first + measured)[len(settled) :],

@@ -53,13 +53,14 @@ def forward_shape(call: Call) -> Shape:
     is faster, as two warpgroups each have a copy, and together overflow the instruction cache.
     """
     dim_qk, dim_v = call.q.size(3), call.v.size(3)
-    reads_pairs = call.bias is not None or call.hidden is not None
+    # Each of these takes registers for every column of a tile.
+    has_extras = any(x is not None for x in (call.bias, call.hidden, call.alibi_slopes, call.seed))
     if max(dim_qk, dim_v) <= 64:
-        return _shape(1, 64, own_stages=2, stages=3, programs=2 if reads_pairs else 3)
+        return _shape(1, 64, own_stages=2, stages=3, programs=2 if has_extras else 3)
     if max(dim_qk, dim_v) > 128:
-        fits = dim_qk <= 192 and dim_v <= 128 and not reads_pairs
+        fits = dim_qk <= 192 and dim_v <= 128 and not has_extras
         return _shape(2, 128 if fits else 64, own_stages=1, stages=2)
-    if sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW or call.bias is not None:
+    if has_extras or sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW:
         return _shape(1, 64, own_stages=2, stages=2, programs=2)
     return _shape(2, 128, own_stages=2, stages=2)
 

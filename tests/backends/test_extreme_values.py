@@ -17,7 +17,7 @@ from tests.support.helpers import (
     grad_for,
     half,
     int32,
-    on_gpus,
+    on_gpu,
     packed,
     qkv,
     targets,
@@ -79,8 +79,14 @@ def test_a_cpus_gradients_at_very_low_scores(size):
     assert_right("flash_torch", arguments, "random", None, ("bias",))
 
 
-@on_gpus(*RAGGED)
-@pytest.mark.parametrize("pages", [0, 1, 4])
+@pytest.mark.parametrize(
+    ("backend", "device", "pages"),
+    [
+        on_gpu(backend, pages, label=f"-{pages}")
+        for backend in RAGGED
+        for pages in ((0,) if backend == "hopper" else (0, 1, 4))  # It takes no pages.
+    ],
+)
 def test_lengths_beyond_the_keys_stay_in_bounds(backend, device, pages):
     arguments = qkv(b=3, sq=20, skv=64, h=2, dtype=torch.bfloat16, device=device)
     if pages:

@@ -76,7 +76,7 @@ def test_cuda_graph_follows_a_mask_changed_in_place(backend, device):
         out = attention(**arguments, backend=backend)
     mask[..., :140] = True
     graph.replay()
-    assert last_decision().backend == "triton"
+    assert last_decision().backend == (backend or "triton")
     assert_acceptable(Reference(arguments).compare({"out": out}))
 
 

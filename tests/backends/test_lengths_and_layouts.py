@@ -187,7 +187,7 @@ def test_any_softmax_scale(backend, device, scale, ran):
 )
 def test_odd_head_sizes(backend, device, dims, ran):
     arguments = qkv(sq=256, h=9, hkv=3, d=dims[0], dv=dims[1], dtype=torch.bfloat16, device=device)
-    refused_by = VENDORS if max(dims) > 256 else []
+    refused_by = (*VENDORS, "hopper") if max(dims) > 256 else []
     right_or_refused(backend, {**arguments, "attn_mask_type": "causal"}, ran, refused_by)
 
 

@@ -71,7 +71,7 @@ def test_a_row_masked_by_a_finite_bias_has_weights_that_sum_to_1(backend, device
 @pytest.mark.parametrize(
     ("name", "refused_by"),
     [
-        ("padding", NO_MASK),
+        ("padding", (*NO_MASK, "hopper")),
         ("bias", NO_BIAS),
         ("softcap", ("flash_torch", "cudnn_frontend", "cudnn_torch", "sdpa_torch")),
         ("sinks", ()),
@@ -115,7 +115,8 @@ def test_a_broadcast_mask(backend, device, shape, expand, ran):
     arguments = qkv(sq=37, skv=43, h=2, hkv=1, dtype=half(device), device=device)
     mask = (torch.arange(torch.Size(shape).numel(), device=device) % 3 == 1).view(shape)
     arguments["attention_mask"] = mask.expand(2, 2, 37, 43) if expand else mask
-    right_or_refused(backend, arguments, ran)
+    is_padding = mask.shape[1:] == arguments["attention_mask"].shape[1:] == (1, 1, 43)
+    right_or_refused(backend, arguments, ran, ["hopper"] * is_padding)
 
 
 @targets(None, "triton", "unfused")

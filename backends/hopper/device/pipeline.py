@@ -10,7 +10,7 @@ import triton.language as tl
 from attn_dispatch.backends.hopper.gluon import Buffer, gl, jit, mbarrier
 
 FIRST_BARRIER = tl.constexpr(8)
-"""The named barriers from this number on are ours, as Triton numbers its own from 0."""
+"""Two warpgroups meet at named barriers from this number on. Triton has 0 to 4."""
 BOTH_WARPGROUPS = tl.constexpr(256)
 
 
