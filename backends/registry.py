@@ -30,6 +30,10 @@ FAMILIES = {
     "cudnn": ("cudnn_frontend", "cudnn_torch"),
 }
 ALIASES = {"fused": "cudnn"}
+NEWER_THAN_PROFILES = frozenset({"hopper"})
+"""These backends came after the first release that stored tuned profiles."""
+BUILT_ON = {"hopper": "triton"}
+"""Each of these backends runs another's kernels too, so it is disabled along with that one."""
 
 
 @cache

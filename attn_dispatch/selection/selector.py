@@ -103,8 +103,7 @@ def _answer(question: _Question) -> Decision:
 
     while True:
         order, able, best = _ordered(question, rejected, None)
-        # A measurement that left out the default says nothing about what beats it.
-        if question.ranking and question.ranking.tried.issuperset(best):
+        if question.ranking and _tried_the_default(question, rejected, question.ranking):
             order, able, best = _ordered(question, rejected, question.ranking)
         chosen = _stand_ins(best, able, order, question) or best
         refusals = {name: found for name in chosen if (found := _library_refusal(name, question))}
@@ -137,6 +136,18 @@ def _ordered(
     able = [name for name in order.forward if not rejected[name]]
     able.sort(key=lambda name: _rank(name, question))
     return order, able, _choose(able, order, question)
+
+
+def _tried_the_default(
+    question: _Question, rejected: dict[str, tuple[Reason, ...]], ranking: Ranking
+) -> bool:
+    """A measurement that left out the default says nothing about what beats it.
+
+    A profile stays in force after an upgrade, so a backend that it may predate does not count.
+    """
+    untried = (Reason("profile", "untried", "tried"),)
+    newer = dict.fromkeys(registry.NEWER_THAN_PROFILES - ranking.tried, untried)
+    return ranking.tried.issuperset(_ordered(question, rejected | newer, None)[2])
 
 
 def _grounds(

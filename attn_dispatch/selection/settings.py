@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 
+from attn_dispatch.backends.registry import BUILT_ON
 from attn_dispatch.configs import cache_directory
 from attn_dispatch.core import log
 from attn_dispatch.selection.names import members, parse_names
@@ -104,6 +105,7 @@ def _read(_values: tuple[object, ...]) -> Settings:
     listed = parse_names("ATTN_DISPATCH_DISABLE", env["ATTN_DISPATCH_DISABLE"])
     by_ours = dict.fromkeys(members(config.disable), "ATTN_DISPATCH_CONFIG")
     by_ours |= dict.fromkeys(members(listed), "ATTN_DISPATCH_DISABLE")
+    by_ours = {name: by_ours[base] for name, base in BUILT_ON.items() if base in by_ours} | by_ours
 
     nvte_deterministic = _choice(env, "NVTE_ALLOW_NONDETERMINISTIC_ALGO", _FLAGS) is False
     deterministic = _choice(env, "ATTN_DISPATCH_DETERMINISTIC", _FLAGS)

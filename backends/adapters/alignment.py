@@ -1,4 +1,4 @@
-"""What the vendors' kernels all need of their inputs."""
+"""What the vendors' kernels, and ours that use TMA, need of their inputs."""
 
 from functools import cache
 

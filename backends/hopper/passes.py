@@ -74,7 +74,9 @@ def _sees_few_keys(params: AttentionParams) -> bool:
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    if not (has_backward_kernel(call) and _can_load(call, grad_out)):
+    # out . dout covers all the keys that the output does, and not this call's share of them.
+    needs_share = saved.has_more_keys and call.params.trains_sinks
+    if needs_share or not (has_backward_kernel(call) and _can_load(call, grad_out)):
         return portable.backward(call, saved, grad_out, grad_lse)
     shape, dim_qk, dim_v = backward_shape(call), call.q.size(3), call.v.size(3)
     tile, shared = shape.tile, _shared_parameters(call, shape, owns_keys=True)

@@ -1,4 +1,4 @@
-"""The sizes of the Hopper kernels' tiles, and the roles of their warps. No length has a say."""
+"""The sizes of the Hopper kernels' tiles, and the roles of their warps."""
 
 from functools import cache
 from typing import NamedTuple

@@ -23,6 +23,7 @@ from tests.support.helpers import (
     both_passes,
     grad_for,
     int32,
+    on_gpu,
     on_gpus,
     packed,
     qkv,
@@ -50,7 +51,7 @@ def test_grid_limits(backend, device, many, ran):
             attention(**arguments, backend=backend)
         return
     results = evaluate(attend_with(backend), arguments, view(dense["grad"]))
-    assert ran == both_passes(backend or "triton")
+    assert ran == both_passes(backend or "hopper")
 
     sample = [0, 1, 65535, 65536, count - 1]
     reference = Reference({name: dense[name][sample] for name in "qkv"}, dense["grad"][sample])
@@ -95,7 +96,7 @@ def test_a_mask_of_more_than_2_to_the_32_elements(backend, device, ran):
         for part in (slice(0, 512), slice(-512, None)):  # the last rows are far smaller
             expected = causal[name][:, part]
             assert (result[:, part] - expected).abs().max() <= expected.abs().max() / 32
-    assert ran == both_passes(backend or "triton")
+    assert ran == both_passes(backend or "hopper")
 
 
 def peak_bytes(backend, arguments):
@@ -108,8 +109,18 @@ def peak_bytes(backend, arguments):
     return torch.cuda.max_memory_allocated() - before
 
 
-@on_gpus(None, "triton")
-@pytest.mark.parametrize("kind", ["key_mask", "dense_mask", "key_bias", "dropout", "fp32", "d512"])
+@pytest.mark.parametrize(
+    ("backend", "device", "kind"),
+    [
+        on_gpu(backend, kind, label=f"-{kind}")
+        for backend, kinds in {
+            None: ("key_mask", "key_bias", "dropout", "fp32", "d512"),
+            "triton": ("key_mask", "dense_mask", "key_bias", "dropout", "fp32", "d512"),
+            "hopper": ("dense_mask",),  # Routing would change the backend between the two lengths.
+        }.items()
+        for kind in kinds
+    ],
+)
 def test_memory_is_linear_in_the_length(backend, device, kind, ran):
     def peak(s):
         dtype, d = (
@@ -127,16 +138,18 @@ def test_memory_is_linear_in_the_length(backend, device, kind, ran):
         return peak_bytes(backend, {**arguments, "dropout_p": 0.1 * (kind == "dropout")})
 
     assert 8 < peak(16384) / peak(1638) < 11
-    assert set(ran) == set(both_passes("triton"))
+    assert set(ran) == set(both_passes(backend or "triton"))
 
 
 def builds():
     """How many kernels and plans this process has made."""
     count = 0
     if "triton" in sys.modules:
-        from attn_dispatch.backends.triton.kernels.forward import forward_kernel
+        from attn_dispatch.backends.hopper.kernels import forward as hopper
+        from attn_dispatch.backends.triton.kernels import forward as portable
 
-        count += sum(len(caches[0]) for caches in forward_kernel.device_caches.values())
+        for kernel in (portable.forward_kernel, hopper.forward_kernel):
+            count += sum(len(caches[0]) for caches in kernel.device_caches.values())
     if registry.import_error("cudnn_frontend") is None:
         from attn_dispatch.backends.cudnn import graphs
 

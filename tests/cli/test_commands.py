@@ -41,7 +41,7 @@ def test_report_gives_real_import_errors():
 def test_report_for_another_gpu():
     found = run("report --gpu a100 --json")
     assert found["platform"]["sm"] == 80
-    assert all(state["usable"] for state in found["backends"].values())
+    assert [name for name, state in found["backends"].items() if not state["usable"]] == ["hopper"]
     assert found["matrix"]["cudnn_torch"]["supports"]["sequences"] == ["dense"]
     assert "no_backward_on_sm8x" in run("report --gpu a100")
     assert "no_backward_on_sm8x" not in run("report --gpu h100")
@@ -49,7 +49,7 @@ def test_report_for_another_gpu():
 
 def test_explain():
     found = run("explain --gpu h100 --format thd --gaps --window 1023 0 --kv-heads 8 --json")
-    assert found["backend"] == found["available"][0] == "flash4"
+    assert found["backend"] == found["available"][0] == "hopper"
     assert {reason["field"] for reason in found["rejected"]["cudnn_torch"]} == {
         "qkv_format",
         "sequences",
@@ -64,7 +64,7 @@ def test_explain():
 def test_explain_across_ranks():
     found = run("explain --gpu h100 --cp-size 8 --cp-comm-type a2a+p2p --cp-size-a2a 4 --json")
     assert found["context_parallel"] == "a2a+p2p over 8 ranks, 4 of which exchange heads"
-    assert found["backend"] == "flash4"
+    assert found["backend"] == "hopper"
     assert "a bias needs whole sequences" in run("explain --cp-size 2 --bias", exit_code=1)
 
 
@@ -247,6 +247,13 @@ def test_an_unusable_path_takes_one_line(command, exit_code, tmp_path, monkeypat
     (line,) = run(command, exit_code).splitlines()
     assert command.split()[-1] in line
     assert not list(tmp_path.iterdir())
+
+
+def test_the_unseen_workloads_open():
+    assert (
+        len(find_workloads([str(configs.ROOT / "unseen_workloads.toml")], torch.device("cpu")))
+        == 20
+    )
 
 
 def test_the_odd_workloads_share_no_length_with_the_others():

@@ -29,17 +29,19 @@ def env(monkeypatch):
         ({"BACKEND": " Triton "}, "triton"),
         ({"BACKEND": "FUSED"}, "cudnn_torch"),
         ({"BACKEND": "cudnn-frontend, flash,"}, "cudnn_frontend"),
-        ({"BACKEND": "", "DISABLE": " ", "NVTE_FLASH_ATTN": ""}, "flash4"),
-        ({"DISABLE": "flash4"}, "cudnn_torch"),
-        ({"DISABLE": "flash,cudnn"}, "triton"),
+        ({"BACKEND": "", "DISABLE": " ", "NVTE_FLASH_ATTN": ""}, "hopper"),
+        ({"DISABLE": "hopper"}, "flash4"),
+        ({"DISABLE": "triton"}, "flash4"),
+        ({"DISABLE": "hopper,flash4"}, "cudnn_torch"),
+        ({"DISABLE": "hopper,flash,cudnn"}, "triton"),
         ({"BACKEND": "flash", "DISABLE": "flash4"}, "flash_torch"),
-        ({"NVTE_FLASH_ATTN": "0", "NVTE_FUSED_ATTN": "Off"}, "triton"),
-        ({"NVTE_FLASH_ATTN": "1"}, "flash4"),
+        ({"DISABLE": "hopper", "NVTE_FLASH_ATTN": "0", "NVTE_FUSED_ATTN": "Off"}, "triton"),
+        ({"DISABLE": "hopper", "NVTE_FLASH_ATTN": "1"}, "flash4"),
         ({"NVTE_FLASH_ATTN": "0", "BACKEND": "flash"}, "flash4"),
     ],
 )
 def test_variables_choose(env, variables, expected):
-    assert decide().backend == "flash4"
+    assert decide().backend == "hopper"
     env(**variables)
     assert (decide().backend, decide().backward_backend) == (expected, expected)
 
@@ -140,7 +142,7 @@ def test_each_new_decision_is_logged_once(env, caplog, variables, levels):
     env(**variables)
     decide(), decide()
     assert [record.levelno for record in caplog.records] == levels
-    assert ("flash4 on h100" in caplog.text) == bool(levels)
+    assert ("hopper on h100" in caplog.text) == bool(levels)
     assert ("also available" in caplog.text) == (levels == [logging.DEBUG])
 
 
@@ -169,7 +171,7 @@ def test_a_users_file_routes_and_disables(env, tmp_path, data):
     assert (decision.backend, decision.backward_backend) == ("triton", "cudnn_frontend")
     assert decision.why.lower() == "measured on our cluster"
     assert str(decision.rejected["flash4"][0]) == "disabled by ATTN_DISPATCH_CONFIG"
-    assert decide(is_training=False).backend == "cudnn_torch"
+    assert decide(is_training=False).backend == "hopper"
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ LLAMA = AttentionParams(
     attn_mask_type="causal",
 )
 SMALL_HEADS = {"head_dim_qk": 64, "head_dim_v": 64, "max_seqlen_q": 1500, "max_seqlen_kv": 1500}
+LONG = {"max_seqlen_q": 9000, "max_seqlen_kv": 9000}
+SHORT = {"max_seqlen_q": 600, "max_seqlen_kv": 600, "batch_size": 16}
 BIAS = {"core_attention_bias_type": "post_scale_bias"}
 
 
@@ -54,20 +56,24 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
 @pytest.mark.parametrize(
     ("platform", "changes", "forward", "backward"),
     [
-        (H100, {}, "flash4", "flash4"),
-        (H100, {"is_training": False}, "flash4", None),
-        (H100, SMALL_HEADS, "triton", "triton"),
-        (H100, SMALL_HEADS | {"num_gqa_groups": 32}, "triton", "flash4"),
+        (H100, {}, "hopper", "hopper"),
+        (H100, {"is_training": False}, "hopper", None),
+        (H100, LONG, "flash4", "hopper"),
+        (H100, SMALL_HEADS, "hopper", "hopper"),
+        (H100, SMALL_HEADS | LONG, "flash4", "flash4"),
+        (H100, SHORT, "cudnn_torch", "triton"),
         (H100, {"max_seqlen_q": 90, "max_seqlen_kv": 90}, "triton", "triton"),
-        (H100, {"max_seqlen_kv": 5000}, "cudnn_torch", "cudnn_torch"),
-        (H100, {"head_dim_qk": 192}, "cudnn_torch", "cudnn_torch"),
+        (H100, {"max_seqlen_kv": 5000}, "hopper", "hopper"),
+        (H100, {"head_dim_qk": 192}, "hopper", "cudnn_torch"),
         (H100, {"head_dim_qk": 256, "head_dim_v": 256}, "flash4", "cudnn_torch"),
-        (H100, {"window_size": (100, 0), "batch_size": 8}, "cudnn_frontend", "triton"),
-        (H100, {"batch_size": 70000}, "triton", "triton"),
+        (H100, {"window_size": (100, 0), "batch_size": 8}, "hopper", "triton"),
+        (H100, {"batch_size": 70000}, "hopper", "hopper"),
         (H100, {"qkv_dtype": torch.float64, "kv_dtype": torch.float64}, "unfused", "unfused"),
-        (PLAIN_H100, {}, "cudnn_torch", "cudnn_torch"),
-        (PLAIN_H100, {"varying_seqlens": True}, "triton", "triton"),
-        (PLAIN_H100, {"deterministic": True}, "triton", "triton"),
+        (PLAIN_H100, LONG, "hopper", "hopper"),
+        (PLAIN_H100, SHORT | {"varying_seqlens": True}, "triton", "triton"),
+        (PLAIN_H100, {"deterministic": True}, "hopper", "triton"),
+        (H100, {"deterministic": True}, "hopper", "flash4"),
+        (with_libraries(PLAIN_H100, triton="3.10.0"), {}, "cudnn_torch", "cudnn_torch"),
         (Platform.named("A100"), {}, "flash_torch", "flash_torch"),
         (Platform.named("rtx4090"), {"attn_mask_type": "padding"}, "triton", "triton"),
         (Platform.named("b200"), {}, "flash4", "flash4"),
@@ -75,12 +81,12 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
         (Platform.named("a100"), {"softcap": 30}, "flash2", "flash2"),
         (Platform.named("a100"), BIAS, "triton", "triton"),
         (H100, BIAS, "triton", "triton"),
-        (H100, {"softcap": 30}, "triton", "triton"),
-        (H100, {"core_attention_bias_type": "alibi"}, "triton", "triton"),
-        (H100, {"alibi_slopes_shape": (2, 32)}, "triton", "triton"),
-        (H100, {"softmax_type": "learnable"}, "flash4", "flash4"),
-        (H100, {"softmax_type": "learnable", "num_heads": 8}, "flash4", "triton"),
-        (H100, {"attention_dropout": 0.1}, "triton", "triton"),
+        (H100, {"softcap": 30}, "hopper", "hopper"),
+        (H100, {"core_attention_bias_type": "alibi"}, "hopper", "hopper"),
+        (H100, {"alibi_slopes_shape": (2, 32)}, "hopper", "hopper"),
+        (H100, {"softmax_type": "learnable"}, "hopper", "hopper"),
+        (H100, {"softmax_type": "learnable", "num_heads": 8}, "hopper", "triton"),
+        (H100, {"attention_dropout": 0.1}, "hopper", "hopper"),
         (H100, {"window_size": (2, 0)}, "triton", "triton"),
         (H100, {"qkv_dtype": torch.float32, "kv_dtype": torch.float32}, "triton", "triton"),
         (Platform.named("sm101"), {"head_dim_qk": 200}, "triton", "triton"),
@@ -104,7 +110,7 @@ def test_no_fitted_route_leads_to_a_plan_per_length(platform, cause):
         sizes = {"head_dim_qk": dim, "max_seqlen_q": length, "batch_size": batch}
         decision = get_attention_backend(AttentionParams(**sizes, **{cause: True}), platform)
         assert not {decision.backend, decision.backward_backend} & {*registry.FAMILIES["cudnn"]}
-    assert "cuDNN" in decide(PLAIN_H100, **{cause: True}).why
+    assert "cuDNN" in decide(PLAIN_H100, **SHORT, **{cause: True}).why
     assert "cuDNN" not in decide(max_seqlen_q=9, max_seqlen_kv=9, **{cause: True}).why
 
 

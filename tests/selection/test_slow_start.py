@@ -23,9 +23,7 @@ from attn_dispatch.selection.settings import current_settings
 from tests.support.helpers import assert_right, on_gpus, qkv
 
 H100 = replace(Platform.named("h100"), local_device=torch.device("cpu"))
-LARGE = AttentionParams(
-    batch_size=1, max_seqlen_q=4096, head_dim_qk=128, attn_mask_type="causal", is_training=False
-)
+LARGE = AttentionParams(batch_size=1, max_seqlen_q=4096, head_dim_qk=128, is_training=False)
 HUGE = replace(LARGE, batch_size=4)
 TRAINED = replace(LARGE, num_heads=2, num_gqa_groups=2, is_training=True)
 
@@ -55,7 +53,7 @@ def chosen(params=LARGE, backend=None):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_kind_of_call_keeps_its_first_backend(imported, deterministic):
     large = replace(TRAINED, deterministic=True) if deterministic else LARGE
-    first = "triton" if deterministic else "cudnn_torch", "first call"
+    first = "hopper", "first call"
     assert [chosen(large) for _ in range(3)] == [first] * 3
     assert "flash4" not in imported
     assert chosen(HUGE) == ("flash4", "rule")
@@ -64,7 +62,7 @@ def test_a_kind_of_call_keeps_its_first_backend(imported, deterministic):
 
 
 def test_training_waits_for_flash4_at_a_smaller_size(imported):
-    assert chosen() == ("cudnn_torch", "first call")
+    assert chosen() == ("hopper", "first call")
     assert chosen(replace(LARGE, is_training=True)) == ("flash4", "rule")
 
 
@@ -76,7 +74,7 @@ def test_an_inquiry_gets_the_answer_of_a_call_and_the_remedy(imported):
 
 
 def test_warming_up_starts_flash4_for_every_call_that_it_is_best_at(imported, monkeypatch):
-    assert chosen()[0] == "cudnn_torch"
+    assert chosen()[0] == "hopper"
     monkeypatch.setattr(Platform, "current", lambda: H100)
     assert warm_up() == ("flash4",) == tuple(imported & {"flash4"})
     assert chosen() == ("flash4", "rule")
@@ -94,7 +92,11 @@ def test_warming_up_leaves_out_what_cannot_run(imported, obstacle, monkeypatch):
 
 def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
     assert chosen(LARGE, backend="flash") == ("flash4", "override")
-    assert chosen(replace(LARGE, num_heads=32, cp_size=2)) == ("flash4", "rule")
+    assert chosen(
+        replace(
+            LARGE, max_seqlen_q=16384, max_seqlen_kv=16384, num_heads=1, num_gqa_groups=1, cp_size=2
+        )
+    ) == ("flash4", "rule")
     monkeypatch.setenv("ATTN_DISPATCH_DISABLE", "triton,flash2")
     assert chosen(replace(LARGE, softcap=5.0, num_gqa_groups=1)) == ("flash4", "rule")
     (tmp_path / "routes.toml").write_text('routes = [{forward = "flash4"}]')
@@ -104,7 +106,7 @@ def test_calls_that_wait_for_flash4(imported, monkeypatch, tmp_path):
 
 def test_a_late_import_that_fails_is_a_rejection(imported, monkeypatch):
     monkeypatch.setattr(registry, "import_error", {"flash4": "OSError: broken"}.get)
-    assert chosen(HUGE) == ("cudnn_torch", "rule")
+    assert chosen(HUGE) == ("hopper", "rule")
 
 
 @on_gpus("flash4")

@@ -157,7 +157,7 @@ def deal_tiles(
         if first < find_sequence(seqlens, index, problem.sequences, rows, longest).writable:
             _send(queue, sent, index, lane * heads_per_tile, first)
             sent += 1
-        # A tile that is claimed long before its start could have gone to an idle program.
+        # The next `_send` needs this stage. Waiting first lets an idle program take the tile.
         reserve(queue.gate, sent)
         taken += 1
         number = _next_number(schedule, taken)

@@ -158,6 +158,7 @@ def _load(
     q_source: Source, k_source: Source, v_source: Source,
 ) -> None:  # fmt: skip
     """Run the loading warp. Each turn has one step's keys and the values of the step before."""
+    # The first turn has no values. Whatever the stage holds goes into an output that is lost.
     mbarrier.arrive(reserve(shared.v_gate, 0))
     taken, busy, turn = 0, 0, 0
     index, head, first = receive(shared.queue, taken)
