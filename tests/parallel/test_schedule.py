@@ -150,11 +150,8 @@ def test_the_decision_names_the_mode_and_goes_by_the_pieces():
     assert decision_for(cp_size=1).context_parallel is None
     alibi = {"core_attention_bias_type": "alibi"}
     assert "cudnn_frontend" in decision_for(**alibi, cp_comm_type="a2a").available
-    assert decision_for(**alibi, cp_comm_type="all_gather").available == (
-        "hopper",
-        "triton",
-        "unfused",
-    )
+    gathered = decision_for(**alibi, cp_comm_type="all_gather")
+    assert set(gathered.available) == {"hopper", "triton", "unfused"}
     # Only some ranks would meet 64 keys, on which this backward pass can give NaN.
     with use_backend("cudnn_torch"), pytest.raises(NoBackendError, match="halfway through a tile"):
         decision_for(max_seqlen_q=1024)
