@@ -24,6 +24,8 @@ FLASH = registry.FAMILIES["flash"]
 EVERY = (None, *registry.BUILT_IN)
 """None stands for automatic routing."""
 RAGGED = tuple(name for name in EVERY if name != "cudnn_torch")
+PAGED = tuple(name for name in RAGGED if name != "hopper")
+"""These read pages, as which even a contiguous cache is given."""
 
 
 def on_gpu(backend, *values, label=""):

@@ -32,7 +32,6 @@ from attn_dispatch.backends.triton.device.addressing import (
 from attn_dispatch.backends.triton.device.dropout import Dropout
 from attn_dispatch.backends.triton.device.masking import SequenceBand, find_band, limit_to_horizon
 from attn_dispatch.backends.triton.device.pairs import Pairs
-from attn_dispatch.backends.triton.device.ptx import named_barrier
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     TileRange,
@@ -45,7 +44,6 @@ from attn_dispatch.backends.triton.device.scoring import Scoring
 DONE = tl.constexpr(-1)
 """This sequence number ends a queue."""
 _WORDS = tl.constexpr(4)
-_DEALER_BARRIER, _LOADER_BARRIER = tl.constexpr(6), tl.constexpr(7)
 
 
 class Problem(NamedTuple):
@@ -185,7 +183,7 @@ def _send(
     """Fill a stage that is free."""
     at, stage = _word_numbers(), stage_of(queue.gate, turn)
     queue.words.index(stage).store(tl.where(at == 0, index, tl.where(at == 1, head, first)))
-    _gather_threads(_DEALER_BARRIER)
+    warpgroup_barrier()
     mbarrier.arrive(queue.gate.full.index(stage))
 
 
@@ -194,20 +192,8 @@ def receive(queue: Queue, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.ten
     """Return the next tile's sequence, first head and first row. Release the stage afterwards."""
     at = _word_numbers()
     words = queue.words.index(acquire(queue.gate, turn)).load(at.type.layout)
-    _gather_threads(_LOADER_BARRIER)
+    warpgroup_barrier()
     return _word(words, at == 0), _word(words, at == 1), _word(words, at == 2)
-
-
-@jit
-def _gather_threads(BARRIER: tl.constexpr) -> None:
-    """Wait for a role's other threads, as one of them then signals for all.
-
-    ptxas drops Triton's barrier for a lone warp, and compute-sanitizer would then see a race.
-    """
-    if gl.num_warps() == 1:
-        named_barrier(BARRIER, 32, True)
-    else:
-        warpgroup_barrier()
 
 
 @jit
