@@ -8,9 +8,11 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import triton
+from triton import knobs
+from triton.backends.nvidia.compiler import get_ptxas
 
 from attn_dispatch.backends.hopper import passes
 from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
@@ -34,14 +36,33 @@ def both_passes(call):
         passes.backward(call, saved, saved.out, None)
 
 
-def assembler_log(kernel):
+def assembled(kernel):
+    """The assembler's log, and the lines of the machine code."""
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "kernel.ptx")
-        source.write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source]
-        return subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, check=True
-        ).stderr
+        run = partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=True)
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        log = run(
+            [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
+        )
+        code = run([knobs.nvidia.nvdisasm.path, "-c", "kernel.cubin"])
+    return log.stderr, [line.strip() for line in code.stdout.splitlines()]
+
+
+def step_loops(lines):
+    """The text of each innermost loop around a product."""
+    labels = {line[:-1]: at for at, line in enumerate(lines) if line.startswith(".L_")}
+    jumps = ((re.search(r"BRA.*\((\.L_\w+)\)", line), at) for at, line in enumerate(lines))
+    loops = [(labels[found[1]], at) for found, at in jumps if found]
+    texts = {loop: "\n".join(lines[slice(*loop)]) for loop in loops}
+    # A wait that fails goes on at the kernel's end, and its jump back spans the end of its role.
+    texts = {
+        loop: text for loop, text in texts.items() if "HGMMA" in text and "SETMAXREG" not in text
+    }
+    return [
+        text
+        for (begin, end), text in texts.items()
+        if not any(begin <= inner[0] and inner[1] < end for inner in texts)
+    ]
 
 
 def needs(compiled):
@@ -49,7 +70,7 @@ def needs(compiled):
         compiled.clear()
         both_passes(call := make_call(dims, extras=extras, sequences=sequences))
         for kernel in (x for x in compiled if x.name in SHAPES):
-            log, shape = assembler_log(kernel), SHAPES[kernel.name](call)
+            (log, lines), shape = assembled(kernel), SHAPES[kernel.name](call)
             yield {
                 "call": [dims, extras, sequences],
                 "kernel": kernel.name,
@@ -57,7 +78,7 @@ def needs(compiled):
                 "threads": 32 * kernel.metadata.num_warps,
                 "shared": kernel.metadata.shared,
                 "registers": int(re.search(r"Used (\d+) registers", log)[1]),
-                "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
+                "spills": [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in step_loops(lines)],
                 "warnings": re.findall(r"\(C75\d\d\).*", log),
             }
 

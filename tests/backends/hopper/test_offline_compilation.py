@@ -8,8 +8,8 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.offline
 
 SHARED_BYTES, RESERVED_BYTES, REGISTERS = 228 * 1024, 1024, 65536
-SPILLED_BYTES = 192
-"""A plain call may spill a few scalars around its loops. A tile's 32 registers would pass that."""
+SPILLS_PER_STEP = 4
+"""A plain step may store or fetch a few spilled scalars. The smallest tile has 16 registers."""
 
 
 def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
@@ -21,7 +21,8 @@ def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
         # ptxas warns when it serializes the products or ignores the warps' shares of registers.
         assert not need["warnings"], need
         _, extras, _ = need["call"]
-        assert extras or need["spilled"] <= SPILLED_BYTES, need
+        assert len(need["spills"]) >= 2, need  # Edges and inner tiles each have a loop.
+        assert extras or max(need["spills"]) <= SPILLS_PER_STEP, need
 
 
 def test_new_lengths_compile_nothing():
