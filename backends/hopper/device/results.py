@@ -14,16 +14,13 @@ from attn_dispatch.backends.triton.device.addressing import Sequence, View, stor
 
 @triton.constexpr_function
 def _store_layout(columns: int, exchanges: int) -> Any:
-    """Return a product's layout after exchanges among the four threads that share a row.
+    """Return a product's layout after one or two exchanges among the four threads of a row.
 
     The tensor cores leave each thread two neighbouring columns, and each exchange doubles that.
     """
-    run = 2 << exchanges
-    ours = [1 << bit for bit in range(columns.bit_length() - 1)]
-    theirs = [8 if exchanges > 0 else 2, 16 if exchanges > 1 else 4]
-    if exchanges == 2 and run * 4 > columns:
-        theirs = [8, 4]
-    registers = [[0, step] for step in ours if step not in theirs] + [[8, 0]]
+    steps = [1 << bit for bit in range(columns.bit_length() - 1)]
+    theirs = [8, 16 if exchanges == 2 and columns > 16 else 4]
+    registers = [[0, step] for step in steps if step not in theirs] + [[8, 0]]
     lanes = [[0, theirs[0]], [0, theirs[1]], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
 
