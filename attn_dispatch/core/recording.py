@@ -63,22 +63,27 @@ class Recording:
         return result
 
 
-def run_or_replay(kind: Hashable, inputs: Inputs, run: Callable[..., R]) -> R:
-    """Return `run(*inputs)` for a small kernel that is no backend's pass.
+def _no_state(_first: Tensor) -> State:
+    return {}
 
-    `kind` holds all else that `run` goes by, and `run` must hold on to no tensor.
+
+def run_or_replay(
+    kind: Hashable,
+    inputs: Inputs,
+    run: Callable[..., R],
+    state_of: Callable[[Tensor], State] = _no_state,
+) -> R:
+    """Return `run(*inputs)`, from a recording that is kept in the cache of plans.
+
+    `kind` and the state hold all else that `run` goes by, and `run` must hold on to no tensor.
     """
     if _thread.recorder is not None:
         return run(*inputs)
-    if (recording := find(kind, inputs, _no_state)) is None:
+    if (recording := find(kind, inputs, state_of)) is None:
         if signature_of(inputs) is None:
             return run(*inputs)
-        recording = keep(kind, inputs, {}, Recording(lambda given: run(*given)))
+        recording = keep(kind, inputs, state_of(inputs[0]), Recording(lambda given: run(*given)))
     return recording.run(inputs)
-
-
-def _no_state(_first: Tensor) -> State:
-    return {}
 
 
 def as_step(function: Callable[..., R], *arguments: Any, **named: Any) -> R:

@@ -37,8 +37,9 @@ class Plan(Prepared):
         """Varying lengths count as steady after this many more calls. A negative never ends."""
 
     def announce_again(self, caller: ScopeMemory | None) -> bool:
-        """Count and announce a call as `plan_for` would, or return False if that must decide."""
-        if self.calls_until_steady == 1:
+        """Count and announce one more call, or return False if it has to be decided anew."""
+        # A recompute must keep the kernel of its forward pass.
+        if self.calls_until_steady == 1 and not (may_be_recomputed() or in_backward()):
             return False
         self.calls_until_steady -= 1
         announce(self.decision, caller)
@@ -55,15 +56,11 @@ def plan_for(
     """
     if (plan := find(kind=trained, values=request, state_of=selection_state)) is not None:
         inputs = plan.binding.bind(request)
-        plan.calls_until_steady -= 1
-        # A recompute must keep the kernel of its forward pass.
-        if plan.calls_until_steady or may_be_recomputed() or in_backward():
-            announce(plan.decision, caller)
+        if plan.announce_again(caller):
             return plan, inputs
         # The history has not seen the plan's calls. Once it has, the decision may be another.
         call = plan.form.call_of(inputs)
         seqlens_vary(call.q.shape, call.k.shape, CALLS_UNTIL_STEADY)
-        plan.calls_until_steady = 1  # Any compiled op that has kept it must ask again too.
 
     state = selection_state(request.q)  # Another thread may change it while this one selects.
     settings = cast(Settings, state[current_settings])

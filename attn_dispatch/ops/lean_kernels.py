@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attn_dispatch.core.plan_cache import find, keep
-from attn_dispatch.core.recording import Recording
+from attn_dispatch.core.recording import Recording, run_or_replay
 from attn_dispatch.core.signature import signature_of
 from attn_dispatch.dispatch.form import Inputs
 from attn_dispatch.dispatch.plan import Plan, plan_for, selection_state
@@ -79,16 +79,13 @@ def backward(
     finish: Finish, first: Tensor, others: list[Tensor], sizes: list[int], arguments: str
 ) -> Sequence[Tensor]:
     site, tensors = call_site_of(arguments), (first, *others)
-    plan = kernels.replayable_plan(tensors[site.lse_at], site.trained)
-    kind = plan, site.kind_and_token(sizes)[0]
-    if plan is None or (run := find(kind, tensors, device_state)) is None:
-        run = partial(_backward, site, sizes, finish)
-        if plan is not None and signature_of(tensors) is not None:
-            run = keep(kind, tensors, device_state(first), Recording(run).run)
-    return run(tensors)
+    run = partial(_backward, site, sizes, finish)
+    if (plan := kernels.replayable_plan(tensors[site.lse_at], site.trained)) is None:
+        return run(*tensors)
+    return run_or_replay((plan, site.kind_and_token(sizes)[0]), tensors, run, device_state)
 
 
 def _backward(
-    site: CallSite, sizes: list[int], finish: Finish, tensors: Sequence[Tensor]
+    site: CallSite, sizes: list[int], finish: Finish, *tensors: Tensor
 ) -> Sequence[Tensor]:
     return finish(kernels.backward(*site.unpack(tensors, sizes)))

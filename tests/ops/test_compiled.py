@@ -40,11 +40,11 @@ from tests.support.helpers import (
     results_of,
     small_layer,
     targets,
+    traced,
     with_dropout,
 )
 
 pytestmark = pytest.mark.usefixtures("graphs")
-traced = partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
 def compiled_for(device, function, **options):

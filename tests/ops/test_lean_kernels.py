@@ -10,14 +10,10 @@ from attn_dispatch import DotProductAttention, attention, last_decision, use_bac
 from attn_dispatch.dispatch import plan
 from attn_dispatch.ops.call_site import CallSite
 from attn_dispatch.selection import history
-from tests.support.helpers import assert_near, half, on_gpus, qkv, targets
+from tests.support.helpers import assert_near, half, on_gpus, qkv, targets, traced
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("graphs")
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
 
 
 def seeded_step(attend, device, **sizes):
@@ -41,7 +37,7 @@ def test_a_later_call_unpacks_nothing(backend, device, options, ran):
         results = attention(q, k, v, backend=backend, **options)
         return results[0] * results[1].max() if "return_max_logit" in options else results
 
-    run = seeded_step(compiled(attend), device)
+    run = seeded_step(traced(attend), device)
     run(0)
     with patch.object(CallSite, "unpack", None):
         results = run(1)
@@ -52,7 +48,7 @@ def test_a_later_call_unpacks_nothing(backend, device, options, ran):
 @on_gpus("flash4", "flash_torch", "cudnn_frontend", "cudnn_torch")
 def test_a_vendors_op_is_replayed_whole(backend, device):
     attend = partial(attention, attn_mask_type="causal", backend=backend)
-    run = seeded_step(compiled(lambda q, k, v: attend(q, k, v)), device, sq=40)
+    run = seeded_step(traced(lambda q, k, v: attend(q, k, v)), device, sq=40)
     run(0)
     run(0)  # A run in which FA4 loads a kernel is not recorded.
     with patch.object(CallSite, "unpack", None):
@@ -64,7 +60,7 @@ def test_a_vendors_op_is_replayed_whole(backend, device):
 @targets("triton")
 def test_layers_share_a_replay_and_keep_their_own_decisions(backend, device):
     layers = [DotProductAttention(4, 64, qkv_format="bshd") for _ in range(3)]
-    runs = [seeded_step(compiled(layer), device) for layer in layers]
+    runs = [seeded_step(traced(layer), device) for layer in layers]
     with use_backend(backend):
         expected = runs[0](0)
         with patch.object(CallSite, "unpack", None):
@@ -76,7 +72,7 @@ def test_layers_share_a_replay_and_keep_their_own_decisions(backend, device):
 
 @targets("triton")
 def test_a_replay_follows_the_variables(backend, device, monkeypatch):
-    run = seeded_step(compiled(attention), device)
+    run = seeded_step(traced(attention), device)
     for name in (backend, backend, "unfused", backend):
         monkeypatch.setenv("ATTN_DISPATCH_BACKEND", name)
         run(0)
@@ -87,7 +83,7 @@ def test_a_replay_follows_the_variables(backend, device, monkeypatch):
 def test_a_replay_reads_a_mask_that_was_refilled_unseen(backend, device):
     arguments = qkv(b=1, sq=200, h=1, dtype=half(device), device=device)
     mask = torch.zeros(1, 1, 200, 200, dtype=torch.bool, device=device)
-    attend = compiled(attention)
+    attend = traced(attention)
     for visible in (200, 1, 130, 200):
         mask.data.copy_(torch.arange(200) >= visible)
         out = attend(**arguments, attention_mask=mask, backend=backend)
@@ -101,7 +97,7 @@ def test_a_replay_is_for_one_value_of_a_symbolic_size(backend, device):
     def attend(q, k, v, left):
         return attention(q, k, v, window_size=(left, 0), backend=backend)
 
-    graph = compiled(attend, dynamic=True)
+    graph = traced(attend, dynamic=True)
     for left in (2, 5, 2, 5):
         results, expected = (
             seeded_step(lambda *x, f=f, left=left: f(*x, left), device)(left)
@@ -121,7 +117,7 @@ def test_varying_lengths_become_steady_in_a_graph(backend, device, calls, monkey
         attend = partial(attention, **arguments, backend=backend)
         return attend(window_size=(left, 0)) + attend(window_size=(7, 0))
 
-    graph = compiled(twice, dynamic=True)
+    graph = traced(twice, dynamic=True)
     for rows in (*range(20, 28), *[30] * 4):
         graph(qkv(sq=rows, dtype=half(device), device=device), 7)
     assert [call.params.varying_seqlens for call in calls[16:]] == [True] * 5 + [False] * 3

@@ -27,6 +27,8 @@ RAGGED = tuple(name for name in EVERY if name != "cudnn_torch")
 PAGED = tuple(name for name in RAGGED if name != "hopper")
 """These read pages, as which even a contiguous cache is given."""
 
+traced = partial(torch.compile, fullgraph=True, backend="aot_eager")
+
 
 def on_gpu(backend, *values, label=""):
     """A parameter set that needs a GPU, and the backend's optional library."""
