@@ -99,10 +99,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     heads = schedule.heads_per_tile(call, tile.own)
     is_split = heads < call.q.size(2) // call.k.size(2)
     # Sums that go unused still need an address, or the kernel would be compiled anew.
-    key_sums = [
-        terms.new_zeros(keys.rows * padded_width(dim)) if is_split else terms
-        for dim in (dim_qk, dim_v)
-    ]
+    key_sums = keys.new_sums(terms, dim_qk, dim_v) if is_split else (terms, terms)
     sources = [
         descriptors.of_rows(call.q, call.queries, tile.other),
         *(descriptors.of_rows(x, call.keys, tile.own) for x in (call.k, call.v)),
@@ -135,6 +132,12 @@ class _Tiles:
         self.arguments = seqlens, rows, longest, sequences, heads
         self.count = program_count(rows, sequences, heads, block, seqlens.starts is not None)
         self.rows = self.count * block
+
+    def new_sums(self, like: Tensor, dim_qk: int, dim_v: int) -> tuple[Tensor, Tensor]:
+        """Allocate the sums of dK and dV together, so that one launch zeroes both."""
+        middle = self.rows * padded_width(dim_qk)
+        both = like.new_zeros(middle + self.rows * padded_width(dim_v))
+        return both[:middle], both[middle:]
 
     def read_out(self, sums: Tensor, gradient: Tensor, factor: float) -> None:
         sizes = *self.arguments, gradient.size(3), self._block

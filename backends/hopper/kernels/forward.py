@@ -61,7 +61,7 @@ from attn_dispatch.backends.triton.device.dropout import (
 )
 from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
-from attn_dispatch.backends.triton.device.ptx import named_barrier
+from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     any_step_row,
@@ -223,24 +223,30 @@ def _attend(
                 problem.dropout, work.queries, head, problem.heads, first + RANK * ROWS, ROWS, False
             )
             edges = step_count(work.tiles, True)
-            out, _, kept, opened = _step(
-                problem, results.out, shared, work, turn,
-                any_step_row(work.tiles, problem.summary, 0, config), edges > 0,
-                q, q_words, out, kept, _new_rows(config), config, roles, RANK, True,
-            )  # fmt: skip
-            _store(problem, results, last, out, rows, RANK)
-            last, out, rows = work, new_totals(config.DIM_V), opened
-            turn += 1
-            for EDGE in tl.static_range(1, -1, -1):
-                done = 1 if EDGE else (edges == 0).to(tl.int32)
-                for step in range(done, step_count(work.tiles, EDGE)):
-                    out, row_scale, kept, rows = _step(
-                        problem, results.out, shared, work, turn,
-                        step_row(work.tiles, problem.summary, step, config, EDGE), EDGE == 1,
-                        q, q_words, out, kept, rows, config, roles, RANK, EDGE,
-                    )  # fmt: skip
+            # The first step shares the loop of the edges, as each copy of a step is long code.
+            for step in range(tl.maximum(edges, 1)):
+                opens = unhoisted(step) == 0
+                out, row_scale, kept, new_rows = _step(
+                    problem, results.out, shared, work, turn,
+                    any_step_row(work.tiles, problem.summary, step, config), edges > 0,
+                    q, q_words, out, kept, _reset_if(opens, rows), config, roles, RANK, True,
+                )  # fmt: skip
+                if opens:
+                    _store(problem, results, last, out, rows, RANK)
+                    out = new_totals(config.DIM_V)
+                else:
                     out = scale_rows(out, row_scale)
-                    turn += 1
+                rows = new_rows
+                turn += 1
+            last = work
+            for step in range((edges == 0).to(tl.int32), step_count(work.tiles, False)):
+                out, row_scale, kept, rows = _step(
+                    problem, results.out, shared, work, turn,
+                    step_row(work.tiles, problem.summary, step, config, False), False,
+                    q, q_words, out, kept, rows, config, roles, RANK, False,
+                )  # fmt: skip
+                out = scale_rows(out, row_scale)
+                turn += 1
             release(shared.q_gate, busy)
             busy += 1
         taken += 1
@@ -255,6 +261,11 @@ def _new_rows(config: Config) -> _Rows:
     return _Rows(
         gl.full([ROWS], float("-inf"), tl.float32, LAYOUT), gl.full([ROWS], 0, tl.float32, LAYOUT)
     )
+
+
+@jit
+def _reset_if(opens: tl.tensor, rows: _Rows) -> _Rows:
+    return _Rows(tl.where(opens, float("-inf"), rows.max), tl.where(opens, 0.0, rows.sum))
 
 
 @jit
