@@ -29,6 +29,8 @@ class Roles(NamedTuple):
     OWN_STAGES: tl.constexpr
     """With two, the next tile's own rows are loaded while the last one is still at work."""
     STAGES: tl.constexpr
+    OWN_IN_REGISTERS: tl.constexpr
+    """The own rows then leave their stage at once, and no product reads them from there again."""
 
 
 class Shape(NamedTuple):
@@ -38,11 +40,20 @@ class Shape(NamedTuple):
 
 
 @cache
-def _shape(warpgroups: int, other: int, own_stages: int, stages: int, programs: int = 1) -> Shape:
+def _shape(
+    warpgroups: int,
+    other: int,
+    own_stages: int,
+    stages: int,
+    programs: int = 1,
+    in_registers: bool = False,
+) -> Shape:
     # A program starts with equal shares, and its helpers then give most of theirs away.
     at_start = _REGISTERS_PER_CORE // (programs * (warpgroups + 1) * _WARPGROUP_THREADS) // 8 * 8
     registers = (at_start * (warpgroups + 1) - HELPER_REGISTERS.value) // warpgroups
-    roles = Roles._make(map(tl.constexpr, (warpgroups, registers, own_stages, stages)))
+    roles = Roles._make(
+        map(tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers))
+    )
     return Shape(Tile(64 * warpgroups, other, 4, 1, at_start), roles, programs)
 
 
@@ -62,7 +73,7 @@ def forward_shape(call: Call) -> Shape:
         return _shape(2, 128 if fits else 64, own_stages=1, stages=2)
     if has_extras or sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW:
         return _shape(1, 64, own_stages=2, stages=2, programs=2)
-    return _shape(2, 128, own_stages=2, stages=2)
+    return _shape(2, 128, own_stages=1, stages=3, in_registers=True)
 
 
 def backward_shape(call: Call) -> Shape:

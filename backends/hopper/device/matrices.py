@@ -114,6 +114,15 @@ def rows_of(matrix: Matrix, FIRST: tl.constexpr) -> Matrix:
 
 
 @jit
+def in_registers(matrix: Matrix, COLUMNS: tl.constexpr) -> Matrix:
+    """Load a warpgroup's rows as the first operand of products that have this many columns."""
+    parts: Matrix = ()
+    for PART in tl.static_range(len(matrix)):
+        parts += (matrix[PART].load(gl.DotOperandLayout(0, product_layout(COLUMNS), 2)),)
+    return parts
+
+
+@jit
 def zeros(COLUMNS: tl.constexpr) -> tl.tensor:
     return gl.full([ROWS, COLUMNS], 0, tl.float32, product_layout(COLUMNS))
 

@@ -16,6 +16,7 @@ from attn_dispatch.backends.hopper.device.matrices import (
     finish,
     finish_all,
     from_pairs,
+    in_registers,
     load_matrix,
     matrix_bytes,
     matrix_in,
@@ -50,7 +51,15 @@ from attn_dispatch.backends.hopper.device.work import (
     new_queue,
     receive,
 )
-from attn_dispatch.backends.hopper.gluon import Buffer, Descriptor, gl, jit, mbarrier, specialize
+from attn_dispatch.backends.hopper.gluon import (
+    Buffer,
+    Descriptor,
+    gl,
+    jit,
+    mbarrier,
+    specialize,
+    warpgroup_barrier,
+)
 from attn_dispatch.backends.hopper.tiles import HELPER_REGISTERS, UNSPECIALIZED, Roles
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View, statistics_offset
 from attn_dispatch.backends.triton.device.dropout import (
@@ -219,6 +228,10 @@ def _attend(
         else:
             slot = acquire(shared.q_gate, busy) * roles.WARPGROUPS + RANK
             q = matrix_in(shared.q, slot, config.DIM_QK)
+            if roles.OWN_IN_REGISTERS:
+                q = in_registers(q, config.OTHER)
+                warpgroup_barrier()
+                release(shared.q_gate, busy)
             q_words = load_words(
                 problem.dropout, work.queries, head, problem.heads, first + RANK * ROWS, ROWS, False
             )
@@ -247,7 +260,8 @@ def _attend(
                 )  # fmt: skip
                 out = scale_rows(out, row_scale)
                 turn += 1
-            release(shared.q_gate, busy)
+            if not roles.OWN_IN_REGISTERS:
+                release(shared.q_gate, busy)
             busy += 1
         taken += 1
         index, head, first = receive(shared.queue, taken)
