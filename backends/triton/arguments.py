@@ -19,6 +19,7 @@ from attn_dispatch.backends.triton.prepass.masks import (
     cached_per_mask,
     is_worth_packing,
     pack_bits,
+    padding_summary,
 )
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
@@ -54,9 +55,9 @@ class Arguments:
     def summary(self, tile: Tile, owns_keys: bool) -> Summary | None:
         """Return the mask's summary, if it differs along the side that a program loops over."""
         call = self.call
-        if (padding := call.padding_q if owns_keys else call.padding_kv) is not None:
+        if (padding := self._padding_q if owns_keys else self._padding_kv) is not None:
             # Too cheap to keep, and often refilled in ways that PyTorch does not see.
-            return build_summary(padding[:, None, None], tile.own, tile.other, 1)
+            return padding_summary(padding, tile.other)
         if call.hidden is None or call.hidden.size(2 if owns_keys else 3) == 1:
             return None
         if owns_keys:

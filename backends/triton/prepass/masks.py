@@ -26,6 +26,7 @@ R = TypeVar("R")
 
 _SOME_VISIBLE, _SOME_HIDDEN = tl.constexpr(1), tl.constexpr(2)
 _SCAN_WIDTH = 256
+_PADDING_SCAN_ROWS = 2048
 _ENTRIES_PER_MASK = 12
 _PACKED_ROWS = 128
 _MAX_BITS_OVER_Q = 0.25
@@ -63,13 +64,23 @@ def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
     batch, heads, own_rows, other_rows = hidden.shape
     group = min(group, heads)
     own_tiles, tiles = -(-own_rows // own), -(-other_rows // other)
-    width = tiles // 16 * 16 + 16  # so that no stride makes Triton compile anew
-    rows = batch, heads // group, own_tiles
-    states = hidden.new_empty((*rows, tiles), dtype=torch.int8)
-    data = hidden.new_empty((*rows, 3, width), dtype=torch.int32)
-    sizes = rows[1], own_rows, other_rows, group, own, other
+    states = hidden.new_empty((batch, heads // group, own_tiles, tiles), dtype=torch.int8)
+    sizes = heads // group, own_rows, other_rows, group, own, other
     launch(_states_kernel, (states.numel(),), states, pairs_of(hidden), *sizes)
-    launch(_lists_kernel, (states.numel() // tiles,), data, states, tiles, width, _SCAN_WIDTH)
+    return _listed(states, 1, _SCAN_WIDTH)
+
+
+def padding_summary(padding: Tensor, other: int) -> Summary:
+    """Summarize a contiguous [b, other rows] mask. Each layer does so, in a single launch."""
+    return _listed(padding[:, None, None], other, _PADDING_SCAN_ROWS // other)
+
+
+def _listed(cells: Tensor, per_tile: int, block: int) -> Summary:
+    """List the tiles of each row of `cells`, which has a state per tile or a flag per row."""
+    rows, length = cells.shape[:3], cells.size(3)
+    width = -(-length // per_tile) // 16 * 16 + 16  # so that no stride makes Triton compile anew
+    data = cells.new_empty((*rows, 3, width), dtype=torch.int32)
+    launch(_lists_kernel, (rows.numel(),), data, cells, length, width, per_tile, block)
     strides = [0 if size == 1 else data.stride(axis) for axis, size in enumerate(rows)]
     return Summary(data, strides[0], strides[1], strides[2], width)
 
@@ -94,16 +105,23 @@ def _states_kernel(
     tl.store(states + tl.program_id(0), some_visible | some_hidden)
 
 
-@triton.jit(do_not_specialize=("tiles",))
+@triton.jit(do_not_specialize=("length",))
 def _lists_kernel(
-    data: tl.tensor, states: tl.tensor, tiles: int, width: int, BLOCK: tl.constexpr
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    data, states = data + row * 3 * width, states + row * tiles
+    data: tl.tensor, cells: tl.tensor, length: int, width: int,
+    PER_TILE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, PER_TILE)
+    data, cells = data + row * 3 * width, cells + row * length
     clear_count, mixed_count = 0, 0
     for start in range(0, tiles + 1, BLOCK):
         tile = start + tl.arange(0, BLOCK)
-        state = tl.load(states + tile, mask=tile < tiles, other=0)
+        if PER_TILE == 1:
+            state = tl.load(cells + tile, mask=tile < tiles, other=0)
+        else:
+            at = tile[:, None] * PER_TILE + tl.arange(0, PER_TILE)[None, :]
+            flags = tl.load(cells + at, mask=at < length, other=0)
+            state = tl.max(tl.where((at < length) & (flags == 0), _SOME_VISIBLE, 0), 1)
+            state |= tl.max(tl.where(flags != 0, _SOME_HIDDEN, 0), 1)
         clear = (state == _SOME_VISIBLE).to(tl.int32)
         mixed = (state == _SOME_VISIBLE + _SOME_HIDDEN).to(tl.int32)
         clear_before = clear_count + tl.cumsum(clear) - clear
