@@ -51,7 +51,7 @@ def test_grid_limits(backend, device, many, ran):
             attention(**arguments, backend=backend)
         return
     results = evaluate(attend_with(backend), arguments, view(dense["grad"]))
-    assert ran == both_passes(backend or "hopper")
+    assert ran == both_passes(backend or "triton")
 
     sample = [0, 1, 65535, 65536, count - 1]
     reference = Reference({name: dense[name][sample] for name in "qkv"}, dense["grad"][sample])
