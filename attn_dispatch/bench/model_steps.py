@@ -109,7 +109,8 @@ def generation(model: Any, lengths: tuple[int, ...], cache: str = "dynamic") -> 
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return lambda: {"logits": [generate().logits[-1]]}
+    # All tokens count, as rounding can send a single one to other experts.
+    return lambda: {"logits": list(generate().logits)}
 
 
 def _same_token_each_time(_ids: Tensor, scores: Tensor) -> Tensor:
