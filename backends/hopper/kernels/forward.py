@@ -54,6 +54,7 @@ from attn_dispatch.backends.hopper.device.work import (
 from attn_dispatch.backends.hopper.gluon import (
     Buffer,
     Descriptor,
+    fence_async_shared,
     gl,
     jit,
     mbarrier,
@@ -230,6 +231,7 @@ def _attend(
             q = matrix_in(shared.q, slot, config.DIM_QK)
             if roles.OWN_IN_REGISTERS:
                 q = in_registers(q, config.OTHER)
+                fence_async_shared()  # TMA must not refill the stage ahead of those loads.
                 warpgroup_barrier()
                 release(shared.q_gate, busy)
             q_words = load_words(
