@@ -15,7 +15,8 @@ _FORWARD_BUNDLE_BYTES = 16 << 20
 _BACKWARD_BUNDLE_BYTES = 64 << 20
 _EVEN_BACKWARD_BUNDLE_BYTES = 4 << 20
 _BACKWARD_TILE_BYTES = 8 << 20
-_LANES_PER_BUNDLE = 48
+_SEQUENCES_PER_BUNDLE = 48
+"""A backward bundle has at most this many sequences, each counted with one tile's heads."""
 _FEW_TILES_PER_CORE = 8
 _ENOUGH_TILES_PER_CORE = 4
 
@@ -57,7 +58,7 @@ def backward_order(call: Call, block: int, heads: int) -> Order:
     count = _key_tiles(call, block) * call.q.size(2) // heads
     room = _EVEN_BACKWARD_BUNDLE_BYTES if _has_even_tiles(call) else _BACKWARD_BUNDLE_BYTES
     if _knows_lengths(call):  # Short sequences even out in a bundle that still fits in L2.
-        room = min(room, _LANES_PER_BUNDLE * heads * call.q.size(1) * _bytes_per_query(call))
+        room = min(room, _SEQUENCES_PER_BUNDLE * heads * call.q.size(1) * _bytes_per_query(call))
     bundles = -(-call.q.shape[:3].numel() * _bytes_per_query(call) // room)
     return Order(count, -(-count // bundles), True)
 

@@ -117,13 +117,25 @@ def test_only_small_calls_of_known_lengths_do_without_the_counter(sizes, is_dyna
     [
         ({"b": 16, "sq": 1024}, 4),
         ({"b": 1, "sq": 1024}, 1),
-        ({"b": 4, "sq": 8192}, 2),
+        ({"b": 4, "sq": 4096}, 2),
         ({"b": 4, "sq": 32768}, 1),
         ({"b": 64, "sq": 3000, "h": 28, "hkv": 4}, 1),
     ],
 )
 def test_a_group_is_split_if_its_tiles_are_too_few_or_too_large(sizes, heads):
     assert schedule.heads_per_tile(outline(**sizes), 128) == heads
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tiles"),
+    [
+        ({"b": 12, "sq": 512, "attn_mask_type": "causal"}, 48 * 4),
+        ({"b": 12, "sq": 8192, "attn_mask_type": "causal"}, 8 * 64),
+        ({"b": 12, "sq": 512}, 8 * 4),
+    ],
+)
+def test_a_backward_bundle_is_small_if_its_tiles_are_short_or_even(sizes, tiles):
+    assert schedule.backward_order(outline(**sizes), 128, 1).per_bundle == tiles
 
 
 @pytest.mark.parametrize(
