@@ -19,7 +19,7 @@ from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.functional import attention
 
-_CALLS, _TURNS = 200, 15
+_CALLS, _TURNS = 40, 21
 _LIBRARIES = {"cudnn_torch": "peer:sdpa", "cudnn_frontend": "peer:cudnn", "flash4": "peer:fa4"}
 
 

@@ -109,7 +109,7 @@ def generation(model: Any, lengths: tuple[int, ...], cache: str = "dynamic") -> 
         output_logits=True,
         return_dict_in_generate=True,
     )
-    # All tokens count, as rounding can send a single one to other experts.
+    # All tokens count, as a mixture of experts can turn rounding into a large gap in one.
     return lambda: {"logits": list(generate().logits)}
 
 
