@@ -33,6 +33,5 @@ def test_all_features_together_assemble(sm):
     )
 
 
-def test_new_lengths_compile_no_attention_kernel():
-    """The one kernel that reads a mask for its summary has a version for aligned lengths."""
-    assert compile_offline("offline_compile", 90, "recompiled") == ["_states_kernel"]
+def test_new_lengths_compile_nothing():
+    assert compile_offline("offline_compile", 90, "recompiled") == []
