@@ -5,6 +5,7 @@ No other file imports Gluon, which is experimental and renames things between re
 
 from typing import Any
 
+import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.experimental import gluon
@@ -41,6 +42,9 @@ def specialize(
         _generator=_generator,
     )
 
+
+IS_THRIFTY_WITH_REGISTERS = triton.__version__.startswith("3.6.")
+"""Triton 3.9 spills in each step of a forward kernel that also holds its queries in registers."""
 
 gl = language
 jit = gluon.jit

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from attn_dispatch.backends.hopper.gluon import IS_THRIFTY_WITH_REGISTERS
 from attn_dispatch.backends.triton import arguments
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
@@ -73,7 +74,9 @@ def forward_shape(call: Call) -> Shape:
         return _shape(2, 128 if fits else 64, own_stages=1, stages=2)
     if has_extras or sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW:
         return _shape(1, 64, own_stages=2, stages=2, programs=2)
-    return _shape(2, 128, own_stages=1, stages=3, in_registers=True)
+    if IS_THRIFTY_WITH_REGISTERS:
+        return _shape(2, 128, own_stages=1, stages=3, in_registers=True)
+    return _shape(2, 128, own_stages=2, stages=2)
 
 
 def backward_shape(call: Call) -> Shape:

@@ -272,6 +272,7 @@ def install():
     )
     module = sys.modules["attn_dispatch.backends.hopper.gluon"] = ModuleType("gluon")
     vars(module).update(
+        IS_THRIFTY_WITH_REGISTERS=True,
         gl=_Language(),
         jit=triton.jit,
         specialize=_specialize,
