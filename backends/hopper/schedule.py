@@ -6,6 +6,7 @@ what their tiles share in L2, and large ones leave enough short tiles to even ou
 
 from typing import NamedTuple
 
+from attn_dispatch.backends.hopper.tiles import is_wide
 from attn_dispatch.backends.triton.device.schedule import program_count
 from attn_dispatch.backends.triton.tiles import cores
 from attn_dispatch.core.call import Call
@@ -19,6 +20,8 @@ _SEQUENCES_PER_BUNDLE = 48
 """A backward bundle has at most this many sequences, each counted with one tile's heads."""
 _FEW_TILES_PER_CORE = 8
 _ENOUGH_TILES_PER_CORE = 4
+_QUERIES_PER_START, _QUERIES_PER_SUMS = 256, 512
+"""To start and store a tile takes as long as this many of its queries, and so do a call's sums."""
 
 
 class Order(NamedTuple):
@@ -27,6 +30,14 @@ class Order(NamedTuple):
     per_bundle: int
     is_dynamic: bool
     """Whether programs take tiles as they come, or by a fixed deal, which needs no counter."""
+
+
+class Split(NamedTuple):
+    """The queries that one backward tile walks over."""
+
+    heads: int
+    shares: int
+    """Each head's queries are cut into this many shares, of which a tile has one."""
 
 
 def forward_order(call: Call, block: int) -> Order:
@@ -40,7 +51,31 @@ def forward_order(call: Call, block: int) -> Order:
     return Order(count, -(-count // bundles), not is_fixed)
 
 
-def heads_per_tile(call: Call, block: int) -> int:
+def backward_split(call: Call, block: int) -> Split:
+    """Spread a tile of keys over several programs, where that pays and their order may vary."""
+    group = call.q.size(2) // call.k.size(2)
+    if call.params.deterministic:
+        return Split(group, 1)
+    heads = _heads_per_tile(call, block)
+    return Split(heads, _shares(call, block) if heads == 1 else 1)
+
+
+def _shares(call: Call, block: int) -> int:
+    """Find the number of shares that ends soonest, if all tiles walk over all of their queries."""
+    if call.params.band.is_bounded:
+        return 1
+    tiles, places = _key_tiles(call, block) * call.q.size(2), cores(call.q.device)
+    queries = call.q.shape[:2].numel() // call.params.batch_size
+
+    def duration(shares: int) -> float:
+        rounds = -(-tiles * shares // places)
+        return rounds * (queries / shares + _QUERIES_PER_START) + _QUERIES_PER_SUMS * (shares > 1)
+
+    most = min(_ENOUGH_TILES_PER_CORE * places // tiles + 1, queries // _QUERIES_PER_START)
+    return min(range(1, most + 1), key=duration, default=1)
+
+
+def _heads_per_tile(call: Call, block: int) -> int:
     """Return how many of a group's query heads one backward tile walks over.
 
     With all of them, dK and dV need no sums in memory. That pays while there are enough tiles for
@@ -53,9 +88,9 @@ def heads_per_tile(call: Call, block: int) -> int:
     return next(count for count in range(most, 0, -1) if group % count == 0)
 
 
-def backward_order(call: Call, block: int, heads: int) -> Order:
-    """Order the tiles of `heads` query heads each. The kernel before it zeroes the counter."""
-    count = _key_tiles(call, block) * call.q.size(2) // heads
+def backward_order(call: Call, block: int, split: Split) -> Order:
+    heads = split.heads
+    count = _key_tiles(call, block) * call.q.size(2) // heads * split.shares
     room = _EVEN_BACKWARD_BUNDLE_BYTES if _has_even_tiles(call) else _BACKWARD_BUNDLE_BYTES
     if _knows_lengths(call):  # Short sequences even out in a bundle that still fits in L2.
         room = min(room, _SEQUENCES_PER_BUNDLE * heads * call.q.size(1) * _bytes_per_query(call))
@@ -70,8 +105,8 @@ def _key_tiles(call: Call, block: int) -> int:
 
 
 def _bytes_per_query(call: Call) -> int:
-    """Count a head of q and of dO, and the fp32 sums of dQ."""
-    return 6 * call.q.size(3) + 2 * call.v.size(3)
+    """Count a head of q and of dO, and any fp32 sums of dQ."""
+    return (2 if is_wide(call) else 6) * call.q.size(3) + 2 * call.v.size(3)
 
 
 def _knows_lengths(call: Call) -> bool:

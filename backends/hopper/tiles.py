@@ -69,7 +69,7 @@ def forward_shape(call: Call) -> Shape:
     has_extras = any(x is not None for x in (call.bias, call.hidden, call.alibi_slopes, call.seed))
     if max(dim_qk, dim_v) <= 64:
         return _shape(1, 64, own_stages=2, stages=3, programs=2 if has_extras else 3)
-    if max(dim_qk, dim_v) > 128:
+    if is_wide(call):
         fits = dim_qk <= 192 and dim_v <= 128 and not has_extras
         return _shape(2, 128 if fits else 64, own_stages=1, stages=2)
     if has_extras or sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW:
@@ -79,7 +79,15 @@ def forward_shape(call: Call) -> Shape:
     return _shape(2, 128, own_stages=2, stages=2)
 
 
+def is_wide(call: Call) -> bool:
+    """Tell whether dK and dV are too wide for the registers of one warpgroup."""
+    return max(call.q.size(3), call.v.size(3)) > 128
+
+
 def backward_shape(call: Call) -> Shape:
+    if is_wide(call):  # Both warpgroups then own the same keys.
+        shape = _shape(2, 64, own_stages=1, stages=2)
+        return shape._replace(tile=shape.tile._replace(own=64))
     if max(call.q.size(3), call.v.size(3)) <= 64:
         return _shape(2, 64, own_stages=2, stages=4)
     return _shape(2, 64, own_stages=1, stages=2)

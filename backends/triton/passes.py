@@ -1,5 +1,6 @@
 """The host's side of each pass: it allocates the results and launches the kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.contract import Forward, Gradients
 from attn_dispatch.backends.triton.arguments import Arguments
-from attn_dispatch.backends.triton.device.addressing import NO_VIEW, even_rows
+from attn_dispatch.backends.triton.device.addressing import NO_VIEW, View, even_rows
 from attn_dispatch.backends.triton.device.fp8 import descales_of
 from attn_dispatch.backends.triton.device.row_terms import RowTerms
 from attn_dispatch.backends.triton.device.schedule import program_count
@@ -16,6 +17,7 @@ from attn_dispatch.backends.triton.kernels.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.kernels.clear import clear_rows
 from attn_dispatch.backends.triton.kernels.decode import decode, is_decoding
 from attn_dispatch.backends.triton.kernels.forward import forward_kernel
+from attn_dispatch.backends.triton.kernels.shares import add_shares, empty_shares, share_count
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call, Sequences
@@ -24,10 +26,13 @@ from attn_dispatch.core.mask import OPEN, Band
 
 _NO_BAND = Band(OPEN, OPEN, False)
 
+KeyGradients = Callable[[Arguments, Tensor, RowTerms, Tensor, Tensor], None]
+"""It takes the output's gradient and the dQ kernel's terms, and fills dK and dV."""
+
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     decodes = tiles is None and is_decoding(call)
-    arguments = Arguments(call if decodes else _widened(call))
+    arguments = Arguments(call if decodes else widened(call))
     call = arguments.call
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
@@ -47,6 +52,7 @@ def backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     tiles: Tiles | None = None,
+    key_gradients: KeyGradients | None = None,
 ) -> Gradients:
     arguments, bias = Arguments(call), call.bias
     call, tiles = arguments.call, tiles or tiles_of(arguments.call)
@@ -59,10 +65,13 @@ def backward(
     tensors = out, dout, dq_view, saved.lse, dlse, deltas, terms
     _launch(dq_kernel, arguments, tiles.dq, *tensors, not saved.has_more_keys)
     dk_view, dv_view = map(arguments.key_view, (dk, dv))
-    if tiles.dv is not None:
-        _launch(dkdv_kernel, arguments, tiles.dv, dout, NO_VIEW, dv_view, terms)
-        dv_view = NO_VIEW
-    _launch(dkdv_kernel, arguments, tiles.dkdv, dout, dk_view, dv_view, terms)
+    if key_gradients is not None:
+        key_gradients(arguments, grad_out, terms, dk, dv)
+    elif tiles.dv is None:
+        _launch_for_keys(arguments, tiles.dkdv, dout, (dk_view, dv_view), terms, saved.lse)
+    else:
+        _launch_for_keys(arguments, tiles.dv, dout, (NO_VIEW, dv_view), terms, saved.lse)
+        _launch_for_keys(arguments, tiles.dkdv, dout, (dk_view, NO_VIEW), terms, saved.lse)
     clear_between_sequences(call.queries, call.keys, [dq])
     clear_between_sequences(call.keys, call.queries, [dk, dv])
     if call.page_table is not None:
@@ -97,14 +106,34 @@ def readable(sinks: Tensor | None) -> Tensor | None:
 
 
 def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) -> None:
-    call, owns_keys = arguments.call, kernel is dkdv_kernel
-    if owns_keys:
-        starts, rows, heads = call.starts_kv, call.key_rows[1], call.k.size(2)
-    else:
-        starts, rows, heads = call.starts_q, call.q.size(1), call.q.size(2)
-    programs = program_count(rows, call.params.batch_size, heads, tile.own, starts is not None)
-    shared = arguments.for_tiled_kernel(tile, owns_keys)
+    """Launch a kernel whose programs own queries."""
+    call, shared = arguments.call, arguments.for_tiled_kernel(tile, owns_keys=False)
+    (_, rows, heads, _), is_packed = call.q.shape, call.starts_q is not None
+    programs = program_count(rows, call.params.batch_size, heads, tile.own, is_packed)
     launch(kernel, (programs,), *arguments.qkv, *own_arguments, **shared)
+
+
+def _launch_for_keys(
+    arguments: Arguments,
+    tile: Tile,
+    dout: View,
+    views: tuple[View, View],
+    terms: RowTerms,
+    unused: Tensor,
+) -> None:
+    """`unused` is an fp32 tensor. Without an address for its sums the kernel would compile anew."""
+    call, shared = arguments.call, arguments.for_tiled_kernel(tile, owns_keys=True)
+    rows, heads, is_packed = call.key_rows[1], call.k.size(2), call.starts_kv is not None
+    tiles = program_count(rows, call.params.batch_size, heads, tile.own, is_packed)
+    grid = tiles, share_count(call, tile, tiles)
+    sums = [
+        unused if grid[1] == 1 or view is NO_VIEW else empty_shares(view, grid, tile)
+        for view in views
+    ]
+    launch(dkdv_kernel, grid, *arguments.qkv, dout, *views, *sums, terms, **shared)
+    for of_view, view in zip(sums, views, strict=True):
+        if of_view is not unused:
+            add_shares(of_view, view, shared)
 
 
 def _empty_keys(call: Call, like: Tensor, is_partial: bool) -> Tensor:
@@ -128,7 +157,7 @@ def _empty_row_terms(call: Call) -> RowTerms:
     return RowTerms(words, norms)
 
 
-def _widened(call: Call) -> Call:
+def widened(call: Call) -> Call:
     """Widen FP8 keys and values once, exactly and without descales, and not in each query tile.
 
     A pool of pages is left alone, as it may be far larger than the call's part of it.

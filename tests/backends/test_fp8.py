@@ -70,7 +70,7 @@ def test_bad_input_to_the_helper(tensor, groups, error, words):
         quantize_fp8(tensor, groups)
 
 
-@targets("cudnn_frontend", "triton", "unfused")
+@targets("cudnn_frontend", "hopper", "triton", "unfused")
 @pytest.mark.parametrize("names", ["kv", "qkv"])
 def test_the_error_that_the_docs_give(backend, device, names, ran):
     arguments = qkv(b=1, sq=96, hkv=2, d=128, dtype=half(device), device=device)
@@ -85,7 +85,7 @@ def test_the_error_that_the_docs_give(backend, device, names, ran):
     assert ran == [(backend, "forward")]
 
 
-@targets("triton", "unfused")
+@targets("hopper", "triton", "unfused")
 @pytest.mark.parametrize("tokens", [1, 140])
 @pytest.mark.parametrize("descale", [[0.0, 0.01], [-0.01, 0.02]])
 def test_a_descale_of_any_sign(backend, device, tokens, descale):
@@ -94,7 +94,7 @@ def test_a_descale_of_any_sign(backend, device, tokens, descale):
     assert_right(backend, {**arguments, "alibi_slopes": torch.rand(4, device=device)}, None)
 
 
-@on_gpus("triton")
+@on_gpus("hopper", "triton")
 @pytest.mark.parametrize("tokens", [1, 140])
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_bf16_queries_beyond_the_range_of_fp16(backend, device, tokens, size):

@@ -24,6 +24,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 TIMEOUT = 600
+DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 class DeadlockError(RuntimeError):
@@ -38,6 +39,17 @@ def _plain(value):
 def _tensor(array, dtype):
     handle = interpreter.TensorHandle(np.array(array), dtype)
     return tl.tensor(handle, tl.block_type(dtype, list(array.shape)))
+
+
+def _poison(dtype):
+    """NaN, which in FP8 is held as its bits, or an integer that is out of any range."""
+    return 0x7F if dtype.is_fp8() else np.nan if dtype.is_floating() else 2**30
+
+
+def _in_fp32(operand):
+    array = operand.array if isinstance(operand, Buffer) else operand.handle.data
+    values = torch.tensor(array)
+    return (values.view(torch.float8_e4m3fn) if operand.dtype.is_fp8() else values).float().numpy()
 
 
 class _Roles:
@@ -137,8 +149,7 @@ def _allocate(dtype, shape, layout):
     shape = [*map(_plain, shape)]
     if layout == "barrier":
         return Buffer(np.empty(shape, object), dtype)
-    filler = np.nan if dtype.is_floating() else 2**30
-    return Buffer(np.full(shape, filler, interpreter._get_np_dtype(dtype)), dtype)
+    return Buffer(np.full(shape, _poison(dtype), interpreter._get_np_dtype(dtype)), dtype)
 
 
 def _init(barrier, count):
@@ -178,7 +189,7 @@ class TensorDescriptor:
         assert max(block_shape) <= 256
         self.base, self.shape, self.strides = base, shape, strides
         self.block_shape, self.layout = block_shape, layout
-        self.dtype = {torch.float16: tl.float16, torch.float32: tl.float32}[base.dtype]
+        self.dtype = DTYPES[base.dtype]
 
     def box(self, corner):
         """Return the memory of the tensor, the offsets of a box in it, and which are in bounds."""
@@ -198,7 +209,7 @@ class TensorDescriptor:
 def _tma_load(descriptor, corner, barrier, buffer):
     memory, offsets, inside = descriptor.box(corner)
     values = np.where(inside, memory[offsets * inside], 0).reshape(buffer.shape)
-    buffer.array[...] = np.nan
+    buffer.array[...] = _poison(buffer.dtype)
     state = barrier.array[0]
     state.loads.append((buffer, values))
     state.bytes_left -= prod(buffer.shape) * memory.itemsize
@@ -222,9 +233,8 @@ class Product:
 
     def run(self):
         a, b, total, uses_total = self.operands
-        a, b = (x.array if isinstance(x, Buffer) else x.handle.data for x in (a, b))
         total = total.value if isinstance(total, Product) else total.handle.data
-        self.value = a.astype(np.float32) @ b.astype(np.float32) + (total if uses_total else 0)
+        self.value = _in_fp32(a) @ _in_fp32(b) + (total if uses_total else 0)
 
 
 def _warpgroup_mma(a, b, total, use_acc=True, is_async=False):

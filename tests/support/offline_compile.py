@@ -108,6 +108,8 @@ def make_call(
     if "fp8" in extras:
         k, v = k.to(E4M3), v.to(E4M3)
         fields["k_descale"] = fields["v_descale"] = torch.ones(HEADS_KV)
+    if "fp8_queries" in extras:
+        q, fields["q_descale"] = q.to(E4M3), torch.ones(1)
     if "paged" in extras:
         k, v = k.view(-1, 16, *sizes[1]), v.view(-1, 16, *sizes[2])
         fields["page_table"] = torch.zeros(1, rows // 16, dtype=torch.int32)

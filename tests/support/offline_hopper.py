@@ -18,7 +18,11 @@ from attn_dispatch.backends.hopper import passes
 from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
 from tests.support.offline_compile import compile_instead_of_launching, make_call
 
-SHAPES = {"forward_kernel": forward_shape, "backward_kernel": backward_shape}
+SHAPES = {
+    "forward_kernel": forward_shape,
+    "backward_kernel": backward_shape,
+    "wide_kernel": backward_shape,
+}
 EVERYTHING = ["softcap", "alibi", "dropout", "mask"]
 CALLS = [
     *(((dim, dim), [], "dense") for dim in (64, 128, 256)),
@@ -26,13 +30,15 @@ CALLS = [
     ((192, 128), [], "padded"),
     ((64, 64), EVERYTHING, "packed"),
     ((128, 128), EVERYTHING, "packed"),
+    ((256, 256), EVERYTHING, "packed"),
     ((128, 128), ["bias", "fp32_bias"], "dense"),
+    ((128, 128), ["fp8", "fp8_queries"], "dense"),
 ]
 
 
 def both_passes(call):
     saved = passes.forward(call)
-    if passes.has_backward_kernel(call):
+    if call.bias is None and call.k.element_size() > 1:
         passes.backward(call, saved, saved.out, None)
 
 

@@ -31,7 +31,7 @@ from attn_dispatch.backends.triton.device.ptx import pack_halves, unpack_halves
 
 ROWS = tl.constexpr(64)
 """A warpgroup's product has this many rows."""
-FAR, UNIT = tl.constexpr(2**30), tl.constexpr(8)
+FAR, UNIT_BYTES = tl.constexpr(2**30), tl.constexpr(16)
 """These describe a tensor whose sequences have lengths, as `descriptors.py` explains."""
 
 Matrix: TypeAlias = tl.tuple
@@ -46,18 +46,20 @@ class Source(NamedTuple):
 
 
 @triton.constexpr_function
-def swizzled() -> Any:
-    return gl.NVMMASharedLayout(128, 16, rank=2)
+def swizzled(dtype: tl.dtype) -> Any:
+    """Return the layout of a box, whose swizzle spans 64 columns."""
+    return gl.NVMMASharedLayout(64 * dtype.itemsize, dtype.primitive_bitwidth, rank=2)
 
 
 @triton.constexpr_function
-def product_layout(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def product_layout(columns: int, dtype: tl.dtype = tl.float16) -> Any:
+    """The operands' dtype sets the depth of one instruction, and moves no element."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32 // dtype.itemsize])
 
 
 @triton.constexpr_function
-def matrix_bytes(rows: int, dim: int) -> int:
-    return 2 * rows * box_count(dim) * box_width(dim)
+def matrix_bytes(rows: int, dim: int, dtype: tl.dtype) -> int:
+    return dtype.itemsize * rows * box_count(dim) * box_width(dim)
 
 
 @jit
@@ -66,7 +68,7 @@ def new_buffers(descriptor: Descriptor, SLOTS: tl.constexpr, DIM: tl.constexpr) 
     return gl.allocate_shared_memory(
         descriptor.dtype,
         [SLOTS * box_count(DIM), descriptor.block_shape[-2], box_width(DIM)],
-        swizzled(),
+        swizzled(descriptor.dtype),
     )
 
 
@@ -76,6 +78,7 @@ def load_matrix(
     sequence: Sequence, head: tl.tensor, first: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Start to load a tile, with zeros beyond its sequence."""
+    UNIT: tl.constexpr = UNIT_BYTES // buffers.dtype.itemsize
     descriptor, batch = source.descriptor, sequence.batch.to(tl.int32)
     for BOX in tl.static_range(box_count(DIM)):
         box, column = buffers.index(slot * box_count(DIM) + BOX), BOX * box_width(DIM)
@@ -116,15 +119,19 @@ def rows_of(matrix: Matrix, FIRST: tl.constexpr) -> Matrix:
 @jit
 def in_registers(matrix: Matrix, COLUMNS: tl.constexpr) -> Matrix:
     """Load a warpgroup's rows as the first operand of products that have this many columns."""
+    DTYPE: tl.constexpr = matrix[0].dtype
+    OPERAND: tl.constexpr = gl.DotOperandLayout(
+        0, product_layout(COLUMNS, DTYPE), 4 // DTYPE.itemsize
+    )
     parts: Matrix = ()
     for PART in tl.static_range(len(matrix)):
-        parts += (matrix[PART].load(gl.DotOperandLayout(0, product_layout(COLUMNS), 2)),)
+        parts += (matrix[PART].load(OPERAND),)
     return parts
 
 
 @jit
-def zeros(COLUMNS: tl.constexpr) -> tl.tensor:
-    return gl.full([ROWS, COLUMNS], 0, tl.float32, product_layout(COLUMNS))
+def zeros(COLUMNS: tl.constexpr, OPERANDS: tl.constexpr = tl.float16) -> tl.tensor:
+    return gl.full([ROWS, COLUMNS], 0, tl.float32, product_layout(COLUMNS, OPERANDS))
 
 
 @jit
@@ -138,7 +145,7 @@ def new_totals(DIM: tl.constexpr) -> Matrix:
 @jit
 def start_row_products(own: Matrix, other: Matrix) -> Product:
     """Start `own @ other.T`. It counts as one product for each part."""
-    product = zeros(other[0].shape[0])
+    product = zeros(other[0].shape[0], other[0].dtype)
     for PART in tl.static_range(len(own)):
         transposed = other[PART].permute((1, 0))
         product = warpgroup_mma(own[PART], transposed, product, use_acc=PART > 0, is_async=True)

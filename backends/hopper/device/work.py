@@ -103,7 +103,7 @@ class Queue(NamedTuple):
 @jit
 def find_work(
     problem: Problem, own_view: View, index: tl.tensor, head: tl.tensor, heads: tl.tensor,
-    first: tl.tensor, config: Config,
+    first: tl.tensor, config: Config, share: tl.tensor = None, shares: tl.tensor = None,
 ) -> Work:  # fmt: skip
     """Find the steps of the tile that starts at `first`, for `heads` query heads from `head` on."""
     count, left, right = problem.sequences, problem.left, problem.right
@@ -117,8 +117,9 @@ def find_work(
         band = find_band(left, right, problem.bottom_right, queries.length, keys.length)
     band = limit_to_horizon(band, problem.horizons, index, head, problem.heads, heads)
     tiles = find_tile_range(
-        band, problem.hidden, problem.summary, own_view, own, own_head, first, config
-    )
+        band, problem.hidden, problem.summary, own_view, own, own_head, first, config,
+        share=share, shares=shares,
+    )  # fmt: skip
     if problem.OWNS_KEYS:
         # Keys beyond the length would add to dQ, so a tile that has some is masked on every step.
         inner_end = tl.where(first + config.OWN > keys.length, tiles.inner_begin, tiles.inner_end)
@@ -139,8 +140,9 @@ def new_queue(STAGES: tl.constexpr, WARPGROUPS: tl.constexpr) -> Queue:
 
 @jit
 def deal_tiles(
-    problem: Problem, queue: Queue, schedule: Schedule, heads_per_tile: tl.tensor, config: Config
-) -> None:
+    problem: Problem, queue: Queue, schedule: Schedule, heads: tl.tensor, heads_per_tile: tl.tensor,
+    config: Config,
+) -> None:  # fmt: skip
     """Run the warp that picks tiles. That takes microseconds, in which no load should wait."""
     if problem.OWNS_KEYS:
         seqlens, rows, longest = problem.seqlens_kv, problem.rows_kv, problem.longest_kv
@@ -150,7 +152,7 @@ def deal_tiles(
     while number < schedule.count:
         index, lane, first = numbered_tile(
             number, schedule.count, schedule.per_bundle, seqlens, rows, problem.sequences,
-            problem.heads // heads_per_tile, config.OWN, not problem.OWNS_KEYS,
+            heads // heads_per_tile, config.OWN, not problem.OWNS_KEYS,
         )  # fmt: skip
         if first < find_sequence(seqlens, index, problem.sequences, rows, longest).writable:
             _send(queue, sent, index, lane * heads_per_tile, first)

@@ -69,6 +69,7 @@ from attn_dispatch.backends.triton.device.dropout import (
     load_words,
     scale_kept,
 )
+from attn_dispatch.backends.triton.device.fp8 import Descales, score_descale, value_descale
 from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
@@ -90,6 +91,7 @@ class _Results(NamedTuple):
     lse: Any
     sinks: Any
     max_logit: Any
+    descales: Descales
     DIM: tl.constexpr
     """The output's head size comes last, for the reason that `Problem` gives."""
 
@@ -115,7 +117,7 @@ class _Shared(NamedTuple):
 def forward_kernel(
     q_descriptor: Descriptor, k_descriptor: Descriptor, v_descriptor: Descriptor,
     q_step: int, k_step: int, v_step: int,
-    out_view: View, lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor,
+    out_view: View, lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales,
     count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
@@ -140,7 +142,8 @@ def forward_kernel(
                 rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
                 False,
             ),
-            _Results(out_view, lse, sinks, max_logit, config.DIM_V), shared, config, roles,
+            _Results(out_view, lse, sinks, max_logit, descales, config.DIM_V),
+            shared, config, roles,
         ),
         ((),) * roles.WARPGROUPS,
         (
@@ -159,7 +162,7 @@ def _deal(
     problem: Problem, _results: _Results, shared: _Shared, config: Config, _roles: Roles,
     schedule: Schedule,
 ) -> None:  # fmt: skip
-    deal_tiles(problem, shared.queue, schedule, 1, config)
+    deal_tiles(problem, shared.queue, schedule, problem.heads, 1, config)
 
 
 @jit
@@ -176,7 +179,7 @@ def _load(
         work = find_work(problem, results.out, index, head, 1, first, config)
         if work.steps > 0:
             full = reserve(shared.q_gate, busy)
-            mbarrier.expect(full, matrix_bytes(config.OWN, config.DIM_QK))
+            mbarrier.expect(full, matrix_bytes(config.OWN, config.DIM_QK, shared.q.dtype))
             for RANK in tl.static_range(roles.WARPGROUPS):
                 load_matrix(
                     q_source, shared.q, stage_of(shared.q_gate, busy) * roles.WARPGROUPS + RANK,
@@ -199,7 +202,7 @@ def _fetch(
     config: Config, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     full, head = reserve(gate, turn), work.head // config.GROUP
-    mbarrier.expect(full, matrix_bytes(config.OTHER, DIM))
+    mbarrier.expect(full, matrix_bytes(config.OTHER, DIM, buffers.dtype))
     load_matrix(source, buffers, stage_of(gate, turn), full, work.keys, head, key, DIM)
 
 
@@ -225,7 +228,8 @@ def _attend(
         release(shared.queue.gate, taken)
         work = find_work(problem, results.out, index, head, 1, first, config)
         if work.steps == 0:
-            _store(problem, results, work, new_totals(config.DIM_V), _new_rows(config), RANK)
+            nothing = new_totals(config.DIM_V)
+            _store(problem, results, work, nothing, _new_rows(config), config, RANK)
         else:
             slot = acquire(shared.q_gate, busy) * roles.WARPGROUPS + RANK
             q = matrix_in(shared.q, slot, config.DIM_QK)
@@ -237,6 +241,7 @@ def _attend(
             q_words = load_words(
                 problem.dropout, work.queries, head, problem.heads, first + RANK * ROWS, ROWS, False
             )
+            descale = score_descale(results.descales, head // config.GROUP)
             edges = step_count(work.tiles, True)
             # The first step shares the loop of the edges, as each copy of a step is long code.
             for step in range(tl.maximum(edges, 1)):
@@ -244,10 +249,11 @@ def _attend(
                 out, row_scale, kept, new_rows = _step(
                     problem, results.out, shared, work, turn,
                     any_step_row(work.tiles, problem.summary, step, config), edges > 0,
-                    q, q_words, out, kept, _reset_if(opens, rows), config, roles, RANK, True,
+                    q, descale, q_words, out, kept, _reset_if(opens, rows, config),
+                    config, roles, RANK, True,
                 )  # fmt: skip
                 if opens:
-                    _store(problem, results, last, out, rows, RANK)
+                    _store(problem, results, last, out, rows, config, RANK)
                     out = new_totals(config.DIM_V)
                 else:
                     out = scale_rows(out, row_scale)
@@ -258,7 +264,7 @@ def _attend(
                 out, row_scale, kept, rows = _step(
                     problem, results.out, shared, work, turn,
                     step_row(work.tiles, problem.summary, step, config, False), False,
-                    q, q_words, out, kept, rows, config, roles, RANK, False,
+                    q, descale, q_words, out, kept, rows, config, roles, RANK, False,
                 )  # fmt: skip
                 out = scale_rows(out, row_scale)
                 turn += 1
@@ -268,7 +274,7 @@ def _attend(
         taken += 1
         index, head, first = receive(shared.queue, taken)
     out = finish_all(_start_output(shared, turn, out, kept, config), 0)
-    _store(problem, results, last, out, rows, RANK)
+    _store(problem, results, last, out, rows, config, RANK)
 
 
 @jit
@@ -280,8 +286,9 @@ def _new_rows(config: Config) -> _Rows:
 
 
 @jit
-def _reset_if(opens: tl.tensor, rows: _Rows) -> _Rows:
-    return _Rows(tl.where(opens, float("-inf"), rows.max), tl.where(opens, 0.0, rows.sum))
+def _reset_if(opens: tl.tensor, rows: _Rows, config: Config) -> _Rows:
+    new = _new_rows(config)
+    return _Rows(tl.where(opens, new.max, rows.max), tl.where(opens, new.sum, rows.sum))
 
 
 @jit
@@ -308,7 +315,7 @@ def _start_output(
 def _step(
     problem: Problem, view: View, shared: _Shared, work: Work, turn: tl.tensor,
     key: tl.tensor, is_masked: tl.tensor,
-    q: Matrix, q_words: tl.tensor, out: Matrix, kept: tl.tensor, rows: _Rows,
+    q: Matrix, descale: tl.tensor, q_words: tl.tensor, out: Matrix, kept: tl.tensor, rows: _Rows,
     config: Config, roles: Roles, RANK: tl.constexpr, EDGE: tl.constexpr,
 ) -> tuple[Matrix, tl.tensor, tl.tensor, _Rows]:  # fmt: skip
     """Add the weighted values of the step before to the output, and find this step's weights.
@@ -331,6 +338,7 @@ def _step(
 
     scores = finish(products, part_count(config.DIM_V))
     release(shared.k_gate, turn)
+    scores = gl.convert_layout(scores, product_layout(config.OTHER), True) * descale
     scores, _ = modify_scores(scores, biases, problem.scoring, band, coord, False)
     if is_masked:
         scores = apply_mask(scores, band, coord, flags, view, work.keys)
@@ -345,8 +353,9 @@ def _step(
 
 @jit
 def _store(
-    problem: Problem, results: _Results, work: Work, out: Matrix, rows: _Rows, RANK: tl.constexpr
-) -> None:
+    problem: Problem, results: _Results, work: Work, out: Matrix, rows: _Rows,
+    config: Config, RANK: tl.constexpr,
+) -> None:  # fmt: skip
     head, first = work.head, work.first + RANK * ROWS
     at = first + gl.arange(0, ROWS, rows.max.type.layout)
     live = at < work.queries.length
@@ -356,6 +365,7 @@ def _store(
     if results.sinks is not None:
         sink = tl.load(results.sinks + head).to(tl.float32)
         row_lse, final_scale = add_sink(sink, row_lse, final_scale)
+    final_scale *= value_descale(results.descales, head // config.GROUP)
     out = scale_rows(out, scale_kept(final_scale, problem.dropout))
     store_matrix(results.out, work.queries, head, first, out, results.DIM)
     lse = results.lse + statistics_offset(work.queries, head, problem.heads)

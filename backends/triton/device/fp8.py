@@ -43,6 +43,12 @@ def _descale(factors: tl.tensor, stride: tl.tensor, head_kv: tl.tensor) -> tl.te
 
 
 @triton.jit
+def score_descale(descales: Descales, head_kv: tl.tensor) -> tl.tensor:
+    of_q = _descale(descales.q, descales.q_stride, head_kv)
+    return of_q * _descale(descales.k, descales.k_stride, head_kv)
+
+
+@triton.jit
 def value_descale(descales: Descales, head_kv: tl.tensor) -> tl.tensor:
     return _descale(descales.v, descales.v_stride, head_kv)
 
@@ -56,8 +62,7 @@ def as_operand(
     A GPU turns FP8 into fp16 several times faster than into bf16. So a bf16 query goes to fp16 too,
     exactly, once its row is scaled into that range by a power of two.
     """
-    factor = _descale(descales.q, descales.q_stride, head_kv)
-    factor *= _descale(descales.k, descales.k_stride, head_kv)
+    factor = score_descale(descales, head_kv)
     if keys.dtype.element_ty.is_fp8():
         if q.dtype == tl.bfloat16:
             wide = q.to(tl.float32)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attn_dispatch.backends.triton.device.tensors import arange, full
+
 
 class RowTerms(NamedTuple):
     words: Any
@@ -47,10 +49,10 @@ def load_row_terms(
     EDGE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Shift, delta and norm."""
-    rows = tl.arange(0, ROWS)
-    inside = rows < (length + 1) // 2 * 2 - first if EDGE else tl.full([ROWS], 1, tl.int1)
+    rows = arange(0, ROWS)
+    inside = rows < (length + 1) // 2 * 2 - first if EDGE else full([ROWS], 1, tl.int1)
     words = tl.load(terms.words + (offset + first) + rows, mask=inside, other=0)
-    norm = tl.full([ROWS], 1.0, tl.float32)
+    norm = full([ROWS], 1.0, tl.float32)
     if terms.norms is not None:
         norm = tl.load(terms.norms + (offset + first) + rows, mask=inside, other=0.0)
     low, high = words.to(tl.int32), (words >> 32).to(tl.int32)

@@ -1,4 +1,4 @@
-"""Which tile a program owns. The grid has one axis, as the other two end at 65,535."""
+"""Which tile a program owns. Tiles lie along the grid's first axis, as the others end at 65,535."""
 
 from typing import Any, NamedTuple
 
@@ -130,12 +130,20 @@ def find_tile_range(
     first: tl.tensor,
     config: Config,
     FEW: tl.constexpr = 0,
+    share: tl.tensor = None,
+    shares: tl.tensor = None,
 ) -> TileRange:
-    """Find the tiles that a program loops over.
+    """Find the tiles that a program loops over: all of the band's, or one of several even shares.
 
     Up to `FEW` inner tiles count as edges, which spares filling a second loop's pipeline.
     """
     begin, inner_begin, inner_end, end = band_tiles(band, first, config)
+    if shares is not None:
+        each = tl.cdiv(end - begin, shares)
+        begin = tl.minimum(begin + share * each, end)
+        end = tl.minimum(begin + each, end)
+        inner_begin = tl.minimum(tl.maximum(inner_begin, begin), end)
+        inner_end = tl.minimum(tl.maximum(inner_end, begin), end)
     if own_view.padding is not None:
         any_live = tl.max(live_rows(own_view, own, first, config.OWN).to(tl.int32))
         begin, end = begin * any_live, end * any_live

@@ -1,4 +1,4 @@
-"""The backward kernels. One program sums each gradient element, so they are deterministic."""
+"""The backward kernels. They sum each gradient element in a fixed order."""
 
 import triton
 import triton.language as tl
@@ -46,6 +46,7 @@ from attn_dispatch.backends.triton.device.schedule import (
 )
 from attn_dispatch.backends.triton.device.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.device.softmax import finite, tile_weights, to_exponent
+from attn_dispatch.backends.triton.kernels.shares import store_share
 
 FEW_KEYS = tl.constexpr(15)
 
@@ -152,6 +153,7 @@ def _summed_delta(
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def dkdv_kernel(
     q_view: View, k_view: View, v_view: View, dout_view: View, dk_view: View, dv_view: View,
+    dk_shares: tl.tensor, dv_shares: tl.tensor,
     terms: RowTerms, summary: Summary, horizons: tl.tensor,
     scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
@@ -160,7 +162,8 @@ def dkdv_kernel(
 ) -> None:  # fmt: skip
     """Owns a tile of keys, and walks over the queries of every head in its group.
 
-    With `NO_VIEW` for dK or dV, the compiler drops the work for it.
+    With `NO_VIEW` for dK or dV, the compiler drops the work for it. The programs along the grid's
+    second axis each take a share of the queries, and leave their sums for `add_shares`.
     """
     heads_kv = heads // config.GROUP
     index, head_kv, first = assign_tile(seqlens_kv, rows_kv, sequences, heads_kv, config.OWN, False)
@@ -168,7 +171,10 @@ def dkdv_kernel(
     keys = find_sequence(seqlens_kv, index, sequences, rows_kv, longest_kv)
     band = find_band(right, left, bottom_right, keys.length, queries.length)
     band = limit_to_horizon(band, horizons, index, head_kv * config.GROUP, heads, config.GROUP)
-    tiles = find_tile_range(band, hidden, summary, k_view, keys, head_kv, first, config)
+    share, shares = tl.program_id(1), tl.num_programs(1)
+    tiles = find_tile_range(
+        band, hidden, summary, k_view, keys, head_kv, first, config, share=share, shares=shares
+    )
 
     k = load_rows(k_view, keys, head_kv, first, config.OWN, config.DIM_QK, True)
     v = load_rows(v_view, keys, head_kv, first, config.OWN, config.DIM_V, True)
@@ -202,6 +208,6 @@ def dkdv_kernel(
             dscores = weights * (dweights - delta[None, :]) * dcap
             dk = add_weighted(dk, dscores, q, config.PRECISION)
     if dk_view.data is not None:
-        store_rows(dk_view, keys, head_kv, first, dk * scoring.scale, config.DIM_QK)
+        store_share(dk_view, dk_shares, keys, head_kv, first, dk * scoring.scale, config.DIM_QK)
     if dv_view.data is not None:
-        store_rows(dv_view, keys, head_kv, first, scale_kept(dv, dropout), config.DIM_V)
+        store_share(dv_view, dv_shares, keys, head_kv, first, scale_kept(dv, dropout), config.DIM_V)

@@ -12,7 +12,7 @@ from tests.support.spies import replace_passes
 
 pytest.importorskip("triton")
 
-from attn_dispatch.backends.hopper import passes, schedule
+from attn_dispatch.backends.hopper import gradients, launch, schedule
 from attn_dispatch.backends.hopper.backend import BACKEND
 from attn_dispatch.backends.hopper.kernels import forward
 
@@ -31,37 +31,48 @@ def _hopper_as_triton(monkeypatch):
 
 @pytest.fixture
 def launched(monkeypatch):
-    names, launch = [], passes.launch
+    names, real = [], launch.launch
 
     def noted(kernel, *arguments, **named):
         names.append(kernel.fn.__name__)
-        launch(kernel, *arguments, **named)
+        real(kernel, *arguments, **named)
 
-    monkeypatch.setattr(passes, "launch", noted)
+    for module in (launch, gradients):
+        monkeypatch.setattr(module, "launch", noted)
     return names
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_what_is_claimed_is_right(case, launched):
-    case = case._replace(qkv_dtype="float16")
+    case = case._replace(qkv_dtype=case.qkv_dtype.replace("bfloat16", "float16"))
     assert_right(
         "triton", *conformance.inputs_for("hopper", case, torch.device("cpu"), longest=140)
     )
     assert "forward_kernel" in launched
 
 
-@pytest.mark.parametrize(("dim", "heads_per_tile"), [(24, 2), (80, 1)])
-def test_one_program_streams_through_long_short_and_empty_tiles(dim, heads_per_tile, launched):
+@pytest.mark.parametrize(
+    ("dim", "split"), [(24, (2, 1)), (80, (1, 1)), (24, (1, 2)), (136, (2, 1)), (136, (1, 2))]
+)
+def test_one_program_streams_through_long_short_and_empty_tiles(dim, split, launched):
     arguments = packed([150, 0, 20], [130, 9, 0], spare=3, h=2, hkv=1, d=dim, dtype=HALF)
     arguments["attn_mask_type"] = "padding_causal"
-    with patch.object(schedule, "heads_per_tile", return_value=heads_per_tile):
+    with patch.object(schedule, "backward_split", return_value=schedule.Split(*split)):
         assert_right("triton", arguments)
-    assert launched.count("read_out_kernel") == (3 if heads_per_tile == 1 else 1)
+    assert ("wide_kernel" if dim > 128 else "backward_kernel") in launched
+    assert launched.count("read_out_kernel") == (dim <= 128) + 2 * (split != (2, 1))
+
+
+@pytest.mark.parametrize("options", [{"deterministic": True}, {"dropout_p": 0.2, "softcap": 9.0}])
+def test_wide_heads_have_their_own_kernel_for_dk_and_dv(options, launched):
+    arguments = qkv(b=1, sq=130, skv=70, h=2, hkv=1, d=192, dv=64, dtype=HALF)
+    assert_right("triton", arguments | options)
+    assert "wide_kernel" in launched
 
 
 def test_a_fixed_deal_covers_every_tile(monkeypatch):
     monkeypatch.setattr(schedule, "cores", lambda _device: 2)
-    monkeypatch.setattr(passes, "cores", lambda _device: 1)
+    monkeypatch.setattr(launch, "cores", lambda _device: 1)
     arguments = qkv(b=1, sq=200, h=2, d=16, dtype=HALF) | {"attn_mask_type": "causal"}
     orders, order_of = [], schedule.forward_order
     monkeypatch.setattr(

@@ -39,9 +39,10 @@ def test_1000_forward_passes_give_the_same_bits(backend, device, dim, is_packed,
 
 @on_gpus("hopper")
 @pytest.mark.parametrize("is_packed", [False, True])
-@pytest.mark.parametrize(("dim", "heads_per_tile"), [(64, 4), (128, 1), (128, 2), (128, 4)])
-def test_each_program_takes_many_tiles(backend, device, dim, heads_per_tile, is_packed, ran):
-    with patch.object(schedule, "heads_per_tile", return_value=heads_per_tile) as asked:
+@pytest.mark.parametrize("split", [(4, 1), (2, 1), (1, 3)])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_each_program_takes_many_tiles(backend, device, dim, split, is_packed, ran):
+    with patch.object(schedule, "backward_split", return_value=schedule.Split(*split)) as asked:
         assert_right(backend, many_tiles(dim, is_packed, device))
     assert asked.called
     assert set(ran) == set(both_passes(backend))

@@ -14,7 +14,11 @@ SPILLS_PER_STEP = 4
 
 def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
     found = compile_offline("offline_hopper", "needs")
-    assert {need["kernel"] for need in found} == {"forward_kernel", "backward_kernel"}
+    assert {need["kernel"] for need in found} == {
+        "forward_kernel",
+        "backward_kernel",
+        "wide_kernel",
+    }
     for need in found:
         assert need["programs"] * (need["shared"] + RESERVED_BYTES) <= SHARED_BYTES, need
         assert need["programs"] * need["threads"] * need["registers"] <= REGISTERS, need

@@ -123,7 +123,21 @@ def test_only_small_calls_of_known_lengths_do_without_the_counter(sizes, is_dyna
     ],
 )
 def test_a_group_is_split_if_its_tiles_are_too_few_or_too_large(sizes, heads):
-    assert schedule.heads_per_tile(outline(**sizes), 128) == heads
+    assert schedule.backward_split(outline(**sizes), 128) == (heads, 1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shares"),
+    [
+        ({"sq": 20000, "skv": 300, "h": 8}, 11),
+        ({"sq": 20000, "skv": 300, "h": 8, "deterministic": True}, 1),
+        ({"sq": 20000, "skv": 300, "h": 8, "attn_mask_type": "causal"}, 1),
+        ({"sq": 600, "skv": 300, "h": 8}, 1),
+        ({"sq": 20000, "skv": 2048, "h": 8}, 1),
+    ],
+)
+def test_many_queries_over_few_keys_are_shared_out(sizes, shares):
+    assert schedule.backward_split(outline(**sizes), 128) == (1, shares)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +149,7 @@ def test_a_group_is_split_if_its_tiles_are_too_few_or_too_large(sizes, heads):
     ],
 )
 def test_a_backward_bundle_is_small_if_its_tiles_are_short_or_even(sizes, tiles):
-    assert schedule.backward_order(outline(**sizes), 128, 1).per_bundle == tiles
+    assert schedule.backward_order(outline(**sizes), 128, schedule.Split(1, 1)).per_bundle == tiles
 
 
 @pytest.mark.parametrize(
@@ -146,15 +160,13 @@ def test_a_backward_bundle_is_small_if_its_tiles_are_short_or_even(sizes, tiles)
         ({"sinks": torch.zeros(32, requires_grad=True)}, True),
         ({"h": 8, "sinks": torch.zeros(8, requires_grad=True)}, False),
         ({"deterministic": True}, False),
-        ({"bias": torch.zeros(4096)}, False),
-        ({"d": 192}, False),
         ({"window_size": (7, 7)}, False),
         ({"sq": 9, "skv": 900, "attn_mask_type": "causal"}, False),
         ({"sq": 9, "skv": 900, "attn_mask_type": "causal_bottom_right"}, True),
     ],
 )
 def test_the_portable_kernels_take_what_five_products_cannot(options, has_kernel):
-    assert passes.has_backward_kernel(outline(**options)) == has_kernel
+    assert passes.suits_five_products(outline(**options).params, False) == has_kernel
 
 
 def test_a_descriptor_starts_at_its_tensor_and_a_small_one_gets_room():

@@ -48,6 +48,38 @@ def test_any_band_over_many_small_tiles(shape, lengths, left, right, bottom_righ
         assert_right("triton", arguments)
 
 
+@pytest.mark.parametrize("has_dv_kernel", [False, True])
+@settings(max_examples=6)
+@given(length_pairs, sides, sides, st.integers(2, 4))
+def test_programs_share_out_the_queries_of_a_tile_of_keys(
+    has_dv_kernel, lengths, left, right, shares
+):
+    lengths_q, lengths_kv = map(list, zip(*lengths, strict=True))
+    arguments = packed(lengths_q, lengths_kv, 3, DEVICE, h=2, hkv=1, d=24, dtype=half(DEVICE))
+    tiles = Tiles(*[Tile(32, 16, 4, 2)] * (4 + has_dv_kernel))
+    with (
+        replanned(passes, "tiles_of", return_value=tiles),
+        patch.object(passes, "share_count", return_value=shares),
+    ):
+        assert_right("triton", arguments | {"window_size": (left, right)})
+
+
+@pytest.mark.parametrize("form", ["plain", "lengths", "key_mask", "mask"])
+def test_many_queries_over_few_keys_are_shared_out(form):
+    arguments = qkv(b=1, sq=1100, skv=40, h=4, hkv=1, d=16, dtype=half(DEVICE), device=DEVICE)
+    hidden = torch.rand(1, 1, 1100, 40, device=DEVICE) < 0.3
+    hidden[:, :, 200:700] = True
+    arguments |= {
+        "plain": {},
+        "lengths": {"seqlens_q": int32([900], DEVICE), "seqlens_kv": int32([33], DEVICE)},
+        "key_mask": {"attention_mask": hidden[:, :, :1], "attn_mask_type": "arbitrary"},
+        "mask": {"attention_mask": hidden, "attn_mask_type": "arbitrary"},
+    }[form]
+    with replanned(passes, "add_shares", wraps=passes.add_shares) as added:
+        assert_right("triton", arguments)
+    assert [call.args[0].size(1) for call in added.call_args_list[:2]] == [8, 8]
+
+
 @settings(max_examples=40)
 @given(length_pairs, sides, sides, st.booleans(), st.sampled_from([None, 0, 5]))
 def test_both_ways_to_clear_dead_rows_match_the_definition(lengths, left, right, corner, gap):
