@@ -7,10 +7,10 @@ import sys
 
 import torch
 
-from attn_dispatch import Platform, attention
+from attn_dispatch import Platform, attention, quantize_fp8
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.accuracy import evaluate
-from tests.support.helpers import grad_for, int32, packed
+from tests.support.helpers import grad_for, int32, packed, qkv
 
 
 def generated(backend, case):
@@ -34,12 +34,37 @@ def wrong_offsets(backend, has_bias):
 
 def many_tiles(backend):
     """Each persistent program gets several tiles, and so reuses its buffers and barriers."""
-    for dim in (64, 128):
+    for dim in (64, 128, 256):
         arguments = packed(
             [150, 7, 130] * 6, h=32, hkv=16, d=dim, dtype=torch.bfloat16, device="cuda"
         )
         arguments |= {"attn_mask_type": "padding_causal", "backend": backend}
         yield arguments, grad_for(arguments)
+
+
+def whole_groups(backend):
+    """A deterministic call keeps a group's heads in one tile, so the wide kernel uses no sums."""
+    for dim, dim_v in ((256, 256), (192, 128), (136, 136)):
+        arguments = qkv(3, 333, 301, 32, 16, dim, dim_v, torch.bfloat16, "cuda")
+        yield arguments | {"deterministic": True, "backend": backend}, grad_for(arguments)
+
+
+def shared_queries(backend):
+    """So few keys have so many queries that several programs share out those of each tile."""
+    for dim in (40, 128, 256):
+        sizes = {"h": 2, "hkv": 1, "d": dim, "dtype": torch.bfloat16, "device": "cuda"}
+        for arguments in (qkv(1, 4201, 77, **sizes), packed([4201, 0, 9], [77, 5, 131], **sizes)):
+            yield arguments | {"backend": backend}, grad_for(arguments)
+
+
+def fp8(backend):
+    """On `hopper`, q and k stay in FP8 only together, and at a head size that 32 divides."""
+    for names, dim in (("qkv", 64), ("qkv", 96), ("qkv", 256), ("qkv", 80), ("kv", 128)):
+        sizes = {"h": 32, "hkv": 16, "d": dim, "dtype": torch.bfloat16, "device": "cuda"}
+        for arguments in (qkv(3, 333, 301, **sizes), packed([150, 7, 130] * 6, **sizes)):
+            for name in names:
+                arguments[name], arguments[f"{name}_descale"] = quantize_fp8(arguments[name])
+            yield arguments | {"backend": backend}, None
 
 
 def vendor_helpers():
@@ -54,6 +79,10 @@ def kinds_of(backend):
     # With a bias, `hopper` leaves its backward pass to `triton`.
     yield wrong_offsets(backend, has_bias=backend == "triton")
     yield vendor_helpers() if backend == "triton" else many_tiles(backend)
+    yield shared_queries(backend)
+    yield fp8(backend)
+    if backend == "hopper":
+        yield whole_groups(backend)
     for case in conformance.claimed_cases(backend, Platform.current(), quick=True):
         yield generated(backend, case)
 
