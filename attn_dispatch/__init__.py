@@ -1,5 +1,6 @@
 """One attention call for PyTorch, routed to the fastest kernel that gets it right."""
 
+from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.errors import SlowPathWarning
 from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.core.mask import check_set_window_size
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AttentionParams",
+    "BlockMask",
     "CacheFullError",
     "Decision",
     "DotProductAttention",

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from attn_dispatch.block_mask import BlockMask, mods_of
+from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request, draw_seed
 from attn_dispatch.core.tracing import is_traced, outside_graphs
@@ -55,6 +57,9 @@ def attention(
     return_lse: bool = False,
     return_max_logit: bool = False,
     backend: str | Sequence[str] | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_mask: BlockMask | None = None,
 ) -> Any:
     """Scaled dot-product attention on the fastest backend that can serve the call.
 
@@ -81,6 +86,10 @@ def attention(
         page_table: [b, pages per sequence]. k and v are then [pages, page size, h_kv, d].
         q_descale, k_descale, v_descale: Factors of FP8 tensors, a scalar or one per KV head.
         backend: A backend, a family, or a list in order of preference. It runs or raises.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns a new score. It comes after the
+            scale and the softcap, and before bias and ALiBi. Tensors that it reads get gradients.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns True where the key is visible.
+        block_mask: A mask whose hidden blocks were found beforehand, for all layers to share.
 
     Returns:
         The output in q's format; or a tuple of it, the log-sum-exp ([b, h, sq] or [h, t]) if
@@ -88,8 +97,10 @@ def attention(
 
     Raises:
         ValueError, TypeError: An argument is malformed.
+        NotImplementedError: A mod uses an operation that no kernel can take.
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
+    mods = mods_of(q, score_mod, mask_mod, block_mask)
     # They go by position, in the order of the fields, as keywords would slow down every call.
     request = Request(
         q, k, v, bias, sinks, alibi_slopes, attention_mask,
@@ -98,8 +109,22 @@ def attention(
         q_descale, k_descale, v_descale, max_seqlen_q, max_seqlen_kv,
         qkv_format, attn_mask_type, window_size, bottom_right_diagonal,
         softcap, softmax_scale, dropout_p, deterministic, return_lse, return_max_logit, backend,
+        mods,
     )  # fmt: skip
     return attend(request)
+
+
+def request_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_mask: BlockMask | None = None,
+    **options: Any,
+) -> Request:
+    """Return the request of `attention()`'s arguments, for a caller that has them by name."""
+    return Request(q, k, v, mods=mods_of(q, score_mod, mask_mod, block_mask), **options)
 
 
 def attend(request: Request, caller: ScopeMemory | None = None) -> Any:

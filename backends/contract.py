@@ -48,6 +48,11 @@ class Gradients(NamedTuple):
     rounded to 16 bits it misses the accuracy rule on some calls with few heads. Without dropout a
     backend may leave it out, and it is summed for it.
     """
+    captured: tuple[Tensor | None, ...] = ()
+    """Under `params.score_mod_requires_grad`, each of `call.captured` has an entry here.
+
+    It is a contiguous gradient if `call.mods.trained` says so, and else None.
+    """
 
 
 # out . dout errs about as much as textbook attention does, for each head by chance more or less.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.mods.recorded import Mods
 from attn_dispatch.core.params import FP8_DTYPES, AttentionParams
 
 
@@ -58,11 +59,14 @@ class Call(NamedTuple):
     v_descale: Tensor | None = None
     seed: Tensor | None = None
     """The dropout seed: four random int64 values, new for each call and shared by both passes."""
+    captured: tuple[Tensor, ...] = ()
+    """The tensors that the mods read. A new tensor field goes before this one."""
+    mods: Mods | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        """All fields from q on."""
-        return self[2:]
+        """The fields from q on, with the captured tensors in place of the last two."""
+        return *self[2:-2], *self.captured
 
     @property
     def queries(self) -> Sequences:

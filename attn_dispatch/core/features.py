@@ -20,6 +20,7 @@ _NOT_FEATURES = {
     *("descale_per_head", "mask_tensor", "pad_between_seqs", "is_paged", "alibi_slopes_shape"),
     *("core_attention_bias_type", "core_attention_bias_shape", "core_attention_bias_requires_grad"),
     *("bias_dtype", "softmax_type", "sinks_require_grad", "cp_comm_type", "cp_size", "cp_size_a2a"),
+    *("mods", "captured", "score_mod_requires_grad"),
 }
 _FIELDS_OF = {
     "lengths": ("has_seqlens", "used_q", "used_kv"),
@@ -30,6 +31,8 @@ _FIELDS_OF = {
     "alibi": ("alibi_slopes",),
     "qk_descale": ("q_descale", "k_descale"),
     "dropout": ("attention_dropout", "seed"),
+    "score_mod": ("has_score_mod",),
+    "mask_mod": ("has_mask_mod",),
     "lse": ("return_lse",),
     "max_logit": ("return_max_logit",),
 }

@@ -85,6 +85,12 @@ class AttentionParams:
     cp_size_a2a: int = 1
     """The number of ranks that exchange heads with each other under "a2a+p2p"."""
 
+    has_score_mod: bool = False
+    score_mod_requires_grad: bool = False
+    """Whether the `score_mod` reads a tensor that is trained."""
+    has_mask_mod: bool = False
+    """Whether a `mask_mod` or a `block_mask` is passed."""
+
     def __post_init__(self) -> None:
         fields = self.__dict__
         for name, source in _QUERY_DEFAULTS.items():

@@ -42,6 +42,9 @@ def plain_request(request: Request) -> Request:
     values: dict[str, Any] = {name: as_plain(name, x) for name, x in request._asdict().items()}
     if isinstance(masks := request.attention_mask, (tuple, list)):
         values["attention_mask"] = [as_plain("attention_mask", mask) for mask in masks]
+    if (mods := request.mods) is not None:
+        captured = [as_plain("a tensor that a mod reads", x) for x in mods.captured]
+        values["mods"] = mods._replace(captured=captured)
     return Request(**values)
 
 

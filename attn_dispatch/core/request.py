@@ -16,6 +16,7 @@ from attn_dispatch.core.errors import (
     is_integer,
 )
 from attn_dispatch.core.mask import as_window
+from attn_dispatch.core.mods.recorded import Recorded
 
 _WIDEST_WINDOW = 2**62
 
@@ -91,6 +92,8 @@ class Request(NamedTuple):
     return_lse: Annotated[bool, _SWITCH] = False
     return_max_logit: Annotated[bool, _SWITCH] = False
     backend: Annotated[str | Sequence[str] | None, _NAMES] = None
+    mods: Annotated[Recorded | None, Argument("Recorded?")] = None
+    """It stands for `score_mod`, `mask_mod` and `block_mask`. Ops of their own take its fields."""
 
 
 ARGUMENTS: dict[str, Argument] = arguments_of(Request)
@@ -116,12 +119,24 @@ class Trained(NamedTuple):
     anything: bool
     bias: bool
     sinks: bool
+    captured: tuple[bool, ...] = ()
+    """There is a flag for each tensor that the request's mods read."""
+
+    @classmethod
+    def of(cls, flags: Sequence[bool]) -> "Trained":
+        return cls(flags[0], flags[1], flags[2], tuple(flags[3:]))
 
 
 def trained_in(request: Request) -> Trained:
-    trains = True in [_is_trained(x) for x in request[:DIFFERENTIABLE_COUNT]]
+    return Trained.of(trained_flags(request))
+
+
+def trained_flags(request: Request) -> list[bool]:
+    """Return what `Trained.of` takes."""
+    captured = [] if request.mods is None else [x.requires_grad for x in request.mods.captured]
+    trains = True in [_is_trained(x) for x in request[:DIFFERENTIABLE_COUNT]] + captured
     bias, sinks = _is_trained(request.bias), _is_trained(request.sinks)
-    return Trained(trains and torch.is_grad_enabled(), bias, sinks)
+    return [trains and torch.is_grad_enabled(), bias, sinks, *captured]
 
 
 def _is_trained(value: Any) -> bool:

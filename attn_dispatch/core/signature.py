@@ -58,7 +58,7 @@ def signature_of(arguments: Iterable[Any]) -> Hashable | None:
                 )  # fmt: skip
             elif kind in _SCALAR_TYPES:
                 parts += position, kind, x
-            elif (kind is tuple or kind is list) and len(values) < _MOST_VALUES:
+            elif isinstance(x, (tuple, list)) and len(values) < _MOST_VALUES:
                 parts += position, kind, len(x)
                 values += x  # The loop reaches its items last.
             elif isinstance(x, Real):  # such as NumPy's scalars, which are slower to recognize

@@ -12,7 +12,7 @@ from attn_dispatch.core.errors import refuse_second_order
 from attn_dispatch.core.request import DIFFERENTIABLE_COUNT
 from attn_dispatch.core.torch_compat.autograd import base_of
 from attn_dispatch.core.tracing import outside_graphs
-from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
+from attn_dispatch.dispatch.form import CAPTURED, Form, InputGradients, Inputs
 
 Results = tuple[Tensor, Tensor, Tensor | None]
 """The output, the LSE and the largest logits. The last two may be None unless they are needed."""
@@ -37,7 +37,7 @@ def run(plan: HasPasses, inputs: Inputs) -> Results:
     if not plan.form.params.is_training:
         out, lse, _, max_logit, _, _ = plan.forward(inputs)
         return out, lse, max_logit
-    results = _apply(*inputs[:DIFFERENTIABLE_COUNT], plan, inputs)
+    results = _apply(*inputs[:DIFFERENTIABLE_COUNT], *inputs[CAPTURED:], plan, inputs)
     return results if type(results) is tuple else (results, NO_LSE, None)
 
 
@@ -99,7 +99,8 @@ def _eager_backward(
     rng_state: Any = tensors[states_from:] if has_many_states else tensors[states_from]
     saved = Forward(tensors[0], tensors[1], rng_state)
     grads = plan.backward(tensors[2:states_from], saved, grad_out, grad_lse)
-    return *grads[:DIFFERENTIABLE_COUNT], None, None
+    of_arguments: Any = grads[:DIFFERENTIABLE_COUNT]
+    return *of_arguments, *grads.captured, None, None
 
 
 class _FirstOrderOnly(torch.autograd.Function):

@@ -8,10 +8,10 @@ from torch import Tensor
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import span
 from attn_dispatch.core.request import ARGUMENTS, Request
-from attn_dispatch.dispatch.form import Inputs, position_of
+from attn_dispatch.dispatch.form import CAPTURED, Inputs, position_of
 
 _AFTER_QKV = position_of("v") + 1
-_NOTHING_ELSE = (None,) * (position_of(Call._fields[-1]) + 1 - _AFTER_QKV)
+_NOTHING_ELSE = (None,) * (CAPTURED - _AFTER_QKV)
 
 
 class _Source(NamedTuple):
@@ -33,6 +33,8 @@ class Binding(NamedTuple):
     def bind(self, request: Request) -> Inputs:
         """Return the inputs of a request that has the signature of the earlier one."""
         inputs = request[:_AFTER_QKV] + _NOTHING_ELSE
+        if request.mods is not None:
+            inputs += tuple(request.mods.captured)
         if not self.sources:
             return inputs
         values: list[Any] = list(inputs)
@@ -57,7 +59,7 @@ def binding_of(call: Call, request: Request) -> Binding | None:
     if _has_read_lengths(call, request) or not all(map(_takes_a_tensor, given)):
         return None
     sources: dict[int, _Source] = {}
-    for field, tensor in enumerate(call.tensors[_AFTER_QKV:], _AFTER_QKV):
+    for field, tensor in enumerate(call.tensors[_AFTER_QKV:CAPTURED], _AFTER_QKV):
         if tensor is None:
             continue
         origins = [place for place, x in given.items() if _is_view(tensor, x)]

@@ -5,9 +5,10 @@ from functools import lru_cache
 from torch import Tensor
 
 from attn_dispatch.core import tensors
-from attn_dispatch.core.call import Call
+from attn_dispatch.core.call import Call, lse_dtype
 from attn_dispatch.core.errors import as_flag, as_probability, as_softcap, check_choice
 from attn_dispatch.core.mask import MASK_TYPES, as_window
+from attn_dispatch.core.mods.checks import checked_mods
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.sequences import Given, resolve_layout
@@ -53,6 +54,10 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         tensors.check_per_head("sinks", sinks, [(heads,)], device, trainable=True)
     q_descale = tensors.as_descale("q_descale", request.q_descale, q, heads_kv)
     k_descale = tensors.as_descale("k_descale", request.k_descale, k, heads_kv)
+    mods = None
+    if request.mods is not None:
+        flags = [trained.anything and x for x in trained.captured]
+        mods = checked_mods(request.mods, flags, scores_shape, packed, device, lse_dtype(q))
 
     params = _params(
         qkv_dtype=q.dtype,
@@ -88,6 +93,9 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         deterministic=settings.is_deterministic(as_flag("deterministic", request.deterministic)),
         return_lse=bool(request.return_lse),
         return_max_logit=bool(request.return_max_logit),
+        has_score_mod=mods is not None and mods.score is not None,
+        score_mod_requires_grad=mods is not None and any(mods.trained),
+        has_mask_mod=mods is not None and mods.mask is not None,
     )
     return Call(
         params,
@@ -107,6 +115,8 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         q_descale,
         k_descale,
         tensors.as_descale("v_descale", request.v_descale, v, heads_kv),
+        captured=() if request.mods is None else tuple(request.mods.captured),
+        mods=mods,
     )
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, ForwardPass
+from attn_dispatch.backends.contract import NO_LSE, BackwardPass, Forward, ForwardPass, Gradients
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import from_rows, in_order_of, kv_format_of, to_rows
+from attn_dispatch.core.mods.recorded import Mods
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.dispatch import sinks
 
@@ -20,7 +21,7 @@ Inputs = Sequence[Any]
 
 
 class InputGradients(NamedTuple):
-    """The gradients of the `DIFFERENTIABLE` arguments, and then `Gradients.deltas`."""
+    """The gradients of the `DIFFERENTIABLE` arguments, and then the rest of `Gradients`."""
 
     q: Tensor
     k: Tensor
@@ -28,6 +29,7 @@ class InputGradients(NamedTuple):
     bias: Tensor | None
     sinks: Tensor | None
     deltas: Tensor | None
+    captured: tuple[Tensor | None, ...]
 
 
 class Form(NamedTuple):
@@ -38,10 +40,13 @@ class Form(NamedTuple):
     qkv_format: str = "bshd"
     has_fixed_strides: bool = False
     """Whether the results must follow the order of q, k and v in memory, as the ops promise."""
+    mods: Mods | None = None
 
     def call_of(self, inputs: Inputs) -> Call:
         q, k, v, *rest = inputs
         k, v = to_rows(k, self._kv_format), to_rows(v, self._kv_format)
+        if self.mods is not None:
+            rest = [*inputs[3:CAPTURED], tuple(inputs[CAPTURED:]), self.mods]
         return Call(self.params, self.scale, to_rows(q, self.qkv_format), k, v, *rest)
 
     def forward(self, run: ForwardPass, inputs: Inputs) -> Forward:
@@ -60,14 +65,15 @@ class Form(NamedTuple):
     ) -> InputGradients:
         call, axes = self.call_of(inputs), self.qkv_format
         saved = saved._replace(out=to_rows(saved.out, axes), lse=saved.lse.contiguous())
-        dq, dk, dv, grad_bias, deltas = run(call, saved, to_rows(grad_out, axes), grad_lse)
+        grads = Gradients(*run(call, saved, to_rows(grad_out, axes), grad_lse))
         return InputGradients(
-            self._as_given(dq, call.q, axes),
-            self._as_given(dk, call.k, self._kv_format),
-            self._as_given(dv, call.v, self._kv_format),
-            grad_bias,
-            sinks.gradient(call, saved.lse, deltas, grad_lse),
-            deltas,
+            self._as_given(grads.q, call.q, axes),
+            self._as_given(grads.k, call.k, self._kv_format),
+            self._as_given(grads.v, call.v, self._kv_format),
+            grads.bias,
+            sinks.gradient(call, saved.lse, grads.deltas, grad_lse),
+            grads.deltas,
+            grads.captured or (None,) * len(call.captured),
         )
 
     @property
@@ -88,3 +94,5 @@ def position_of(field: str) -> int:
 
 
 _SEED = position_of("seed")
+CAPTURED = position_of("captured")
+"""From here on, `Inputs` hold the tensors that the mods read."""

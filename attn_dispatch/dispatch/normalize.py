@@ -37,7 +37,8 @@ def normalize(request: Request) -> Request:
 
 def _refuse_tangents(request: Request) -> None:
     """Refuse forward-mode derivatives, which a kernel would drop silently."""
-    tensors = (value for value in request if isinstance(value, Tensor))
+    captured = () if request.mods is None else request.mods.captured
+    tensors = (value for value in (*request, *captured) if isinstance(value, Tensor))
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError("attn_dispatch.attention has no forward-mode derivatives")
 

@@ -26,6 +26,7 @@ from attn_dispatch.dispatch import row_bias, sinks
 REPLAYED_FEATURES = frozenset(
     {"lengths", "packed", "paged", "padding_mask", "arbitrary_mask", "bias", "alibi", "softcap"}
     | {"sinks", "dropout", "qk_descale", "v_descale", "deterministic", "lse", "max_logit"}
+    | {"score_mod", "mask_mod"}
 )
 """With only these, the host's work in a pass follows from the call's signature."""
 
@@ -84,14 +85,15 @@ def _extended_backward(
         if adapted.v is not call.v:
             saved = saved._replace(out=_resize(saved.out, adapted.v.size(3)))
             grad_out = _resize(grad_out, adapted.v.size(3))
-        dq, dk, dv, grad_bias, deltas = run(adapted, saved, grad_out, grad_lse)
+        grads = Gradients(*run(adapted, saved, grad_out, grad_lse))
+        dq, dk, dv, grad_bias, deltas, captured = grads
         if deltas is None and adapted.params.trains_sinks:
             deltas = sinks.sum_deltas(adapted, saved, grad_out)
         if _trains_row_bias(call):
             grad_bias = row_bias.gradient(call, saved.lse, deltas, grad_lse)
         dim_qk, dim_v = call.q.size(3), call.v.size(3)
         dq, dk, dv = _resize(dq, dim_qk), _resize(dk, dim_qk), _resize(dv, dim_v)
-        return Gradients(dq, dk, dv, grad_bias, deltas)
+        return Gradients(dq, dk, dv, grad_bias, deltas, captured)
 
 
 def _adapted(call: Call, backend: Backend) -> Call:
@@ -156,7 +158,8 @@ def _empty_forward(call: Call) -> Forward:
 def _empty_backward(call: Call, *_: object) -> Gradients:
     grad_bias = None if call.bias is None else torch.zeros_like(call.bias)
     dq, dk, dv = map(torch.zeros_like, (call.q, call.k, call.v))
-    return Gradients(dq, dk, dv, grad_bias, call.empty_lse().zero_())
+    captured = tuple(x.new_zeros(x.shape) if x.is_floating_point() else None for x in call.captured)
+    return Gradients(dq, dk, dv, grad_bias, call.empty_lse().zero_(), captured)
 
 
 _EMPTY = Backend(_empty_forward, _empty_backward)

@@ -93,7 +93,7 @@ def _described(
     request, is_op = plain_request(request), trained is not None
     call = describe(request, trained or trained_in(request), settings)
     params = with_lse(call.params) if is_op else call.params
-    form = Form(params, call.scale, request.qkv_format, has_fixed_strides=is_op)
+    form = Form(params, call.scale, request.qkv_format, has_fixed_strides=is_op, mods=call.mods)
     return call, form, (request.q, request.k, request.v, *call.tensors[3:])
 
 

@@ -45,7 +45,7 @@ class CallSite:
     def __init__(self, arguments: str) -> None:
         rest = json.loads(arguments)
         self.scope: str = rest["scope"]
-        self.trained = Trained(*rest["trained"])
+        self.trained = Trained.of(rest["trained"])
         self.lse_at: Any = rest[_TENSOR].index("lse") if "lse" in rest[_TENSOR] else None
         """The place of the LSE among a backward op's tensors."""
         self._token: int | None = rest.get("caller")

@@ -57,7 +57,7 @@ thread = _Thread()
 
 def forward(request: Request, context: Context) -> Results:
     """Run the forward pass of the request's plan, and leave that plan for the backward op."""
-    trained = Trained(*context.trained)
+    trained = Trained.of(context.trained)
     plan, inputs = choose(
         context.scope, context.caller, lambda caller: plan_for(request, caller, trained)
     )
@@ -107,9 +107,8 @@ def backward(given: Sequence[Any], request: Request, context: Context) -> Result
     plan, inputs = _backward_plan(request, context, note, packed)
     rng_state = None if packed is None else _unpacked_state(plan.backends[1], packed, note)
     grads = plan.backward(inputs, Forward(out, lse, rng_state), grad_out, grad_lse)
-    if grads.bias is None and grads.sinks is None:
-        return grads[:-1]
-    pairs = zip((grads.bias, grads.sinks), schema.trained_extras(request, context), strict=True)
+    extras = grads.bias, grads.sinks, *grads.captured
+    pairs = zip(extras, schema.trained_extras(request, context), strict=True)
     return *grads[:3], *(
         None if x is None or grad is None else grad.reshape(x.shape).contiguous()
         for grad, x in pairs
@@ -119,7 +118,7 @@ def backward(given: Sequence[Any], request: Request, context: Context) -> Result
 def _backward_plan(
     request: Request, context: Context, note: _Note | None, rng_state: Tensor | None
 ) -> tuple[Plan, Inputs]:
-    trained = Trained(*context.trained)
+    trained = Trained.of(context.trained)
     plan = _noted_plan(note, trained)
     # Views would take the layouts of the forward pass for granted, which offloading can change.
     if plan and plan.binding and not plan.binding.makes_views:

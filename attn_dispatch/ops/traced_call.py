@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from attn_dispatch.core import tensors
 from attn_dispatch.core.errors import as_probability
 from attn_dispatch.core.mask import resolve_band
-from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_in
+from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_flags
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import at_trace_time, has_memory_budget, is_exporting
 from attn_dispatch.core.tracing import always_recomputed
@@ -44,10 +44,12 @@ def _run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Te
     context = Context(
         query_mask=query_mask,
         seed=draw_seed(request.q.device) if request.dropout_p else None,
-        trained=list(trained_in(request)),
+        trained=trained_flags(request),
         scope=None if is_exported and not names else ",".join(names),
         caller=None if is_exported or caller is None else caller.token,
     )
+    if request.mods is not None:
+        return library.attention_with_mods(*pack(request, context))[:3]
     if not request.dropout_p:
         return library.attention(*pack(request, context))[:3]
     with always_recomputed():
@@ -56,6 +58,8 @@ def _run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Te
 
 def _run_for_jit(request: Request) -> tuple[Tensor, Tensor, Tensor]:
     """Wrap the op for `torch.jit.trace`, which cannot record all of its types of arguments."""
+    if request.mods is not None:
+        raise NotImplementedError("torch.jit.trace cannot record mods; use torch.export")
     if any(isinstance(side, Tensor) for side in request.window_size or ()):
         raise TypeError("window_size comes from a tensor or a size, which jit.trace would freeze")
     request, query_mask = _with_one_mask(request)

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from attn_dispatch.dispatch.form import Form
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for_inputs
 from attn_dispatch.dispatch.select import select
-from attn_dispatch.functional import attend, requested_results
+from attn_dispatch.functional import attend, attention, request_of, requested_results
 from attn_dispatch.parallel import blockwise, heads
 from attn_dispatch.parallel.agreement import agreement
 from attn_dispatch.parallel.group import ContextGroup, CPGroup, as_context_group
@@ -31,6 +32,8 @@ from attn_dispatch.parallel.schedule import Job, order_of
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.scope import ScopeMemory
 from attn_dispatch.selection.settings import Settings, current_settings
+
+_ARGUMENTS = signature(attention).parameters.keys()
 
 
 @outside_graphs
@@ -56,9 +59,9 @@ def context_parallel_attention(
     Returns:
         As `attention()`, for this rank's tokens. `max_logit` is over all ranks.
     """
-    if unknown := options.keys() - set(Request._fields):
+    if unknown := options.keys() - _ARGUMENTS:
         raise TypeError(f"context_parallel_attention has no argument {min(unknown)!r}")
-    return attend_across(Request(q, k, v, **options), as_context_group(cp_group, cp_comm_type))
+    return attend_across(request_of(q, k, v, **options), as_context_group(cp_group, cp_comm_type))
 
 
 def attend_across(

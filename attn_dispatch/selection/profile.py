@@ -19,6 +19,7 @@ from attn_dispatch.selection.traits import ROUNDED, Traits, facts_of, round_down
 FORMAT_VERSION = 1
 """Storing a new trait needs a new version, or earlier releases would take the file for damaged."""
 _OF_NO_COST = ("qkv_format", "odd_dropout_rate")
+_OF_MODS = ("score_mod", "score_mod_grad", "mask_mod")
 
 
 class Measurement(Record):
@@ -92,9 +93,14 @@ def read_profile(path: Path) -> ProfileFile:
         raise DamagedProfileError(f"it is damaged: {describe_errors(error, most=1)}") from None
 
 
+def is_profiled(traits: Traits) -> bool:
+    """Tell whether a profile covers a call. With mods, its cost depends on what those compute."""
+    return not (traits.score_mod or traits.mask_mod)
+
+
 def condition_for(traits: Traits) -> dict[str, Any]:
     """Return the condition that a measurement covers: sizes within the same power of two."""
-    when = {name: x for name, x in traits._asdict().items() if name not in _OF_NO_COST}
+    when = {name: x for name, x in traits._asdict().items() if name not in _OF_NO_COST + _OF_MODS}
     for name in (*ROUNDED, "batch_size"):
         least = round_down(when[name])
         when[name] = {"min": least, "max": max(2 * least - 1, 0)}
@@ -115,7 +121,7 @@ class Profile:
     def _ranking(self, traits: Traits) -> Ranking | None:
         facts = facts_of(traits, self.platform)
         found = next((x for x in reversed(self._measurements) if holds(x.when, facts)), None)
-        if found is None:
+        if found is None or not is_profiled(traits):
             return None
         # With dropout one backend runs both passes.
         forward = _cheapest_first(found.forward, found.backward if traits.dropout else {})

@@ -62,6 +62,9 @@ class Traits(NamedTuple):
     dropout: bool
     max_logit: bool
     paged: bool
+    score_mod: bool
+    score_mod_grad: bool
+    mask_mod: bool
 
 
 CHOICES = {
@@ -133,6 +136,11 @@ def traits_of(params: AttentionParams) -> Traits:
         dropout=dropout,
         max_logit=params.return_max_logit,
         paged=params.is_paged,
+        score_mod=params.has_score_mod,
+        score_mod_grad=is_training
+        and params.has_score_mod
+        and (params.score_mod_requires_grad or dropout),
+        mask_mod=params.has_mask_mod,
     )
 
 

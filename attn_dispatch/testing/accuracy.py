@@ -1,6 +1,7 @@
 """The accuracy rule: an answer may be about twice as far from fp64 as textbook attention is."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,10 @@ DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _OF_NO_MEANING = ("backend", "deterministic", "return_lse", "return_max_logit")
 
 Arguments = Mapping[str, Any]
-"""The arguments of `attention()`, all by name."""
+"""The arguments of `attention()`, all by name.
+
+If the `score_mod` is a `partial`, the float tensors among its keywords get gradients too.
+"""
 
 
 class Deviation(NamedTuple):
@@ -80,12 +84,13 @@ def evaluate(
     frozen: Collection[str] = (),
 ) -> dict[str, Tensor]:
     """Call a function like `attention()`, and name its results: out, lse, dq and so on."""
+    tensors = {name: arguments.get(name) for name in DIFFERENTIABLE} | _captured(arguments)
     leaves = {
-        name: arguments[name].detach().requires_grad_()
-        for name in DIFFERENTIABLE
-        if grad_out is not None and arguments.get(name) is not None and name not in frozen
+        name: x.detach().requires_grad_()
+        for name, x in tensors.items()
+        if grad_out is not None and x is not None and name not in frozen
     }
-    returned = attend(**{**arguments, **leaves})
+    returned = attend(**_with_tensors(arguments, leaves))
     names = ["out", *(name for name in ("lse", "max_logit") if arguments.get(f"return_{name}"))]
     results = dict(zip(names, returned if len(names) > 1 else [returned], strict=True))
     if grad_out is not None:
@@ -120,6 +125,21 @@ def dk_from_output_error(arguments: Arguments, grad_out: Tensor, error: Tensor) 
     return evaluate(textbook, exact, torch.zeros_like(grad_out), grad_lse)["dk"]
 
 
+def _captured(arguments: Arguments) -> dict[str, Any]:
+    keywords = getattr(arguments.get("score_mod"), "keywords", {})
+    return {
+        name: x for name, x in keywords.items() if isinstance(x, Tensor) and x.is_floating_point()
+    }
+
+
+def _with_tensors(arguments: Arguments, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Replace arguments, or keywords of the `score_mod`."""
+    captured = {name: x for name, x in tensors.items() if name in _captured(arguments)}
+    others = {name: x for name, x in tensors.items() if name not in captured}
+    rebound = {"score_mod": partial(arguments["score_mod"], **captured)} if captured else {}
+    return {**arguments, **others, **rebound}
+
+
 def _in_dtype(arguments: Arguments, dtype: torch.dtype) -> dict[str, Any]:
     converted = dict(arguments)
     for name in "qkv":
@@ -133,9 +153,10 @@ def _in_dtype(arguments: Arguments, dtype: torch.dtype) -> dict[str, Any]:
         converted[name] = tensor.to(dtype)
     if dtype == torch.float64:
         extras = [name for name in ("bias", "sinks", "alibi_slopes") if name in arguments]
-        converted |= {
-            name: arguments[name].double() for name in extras if arguments[name] is not None
-        }
+        given = {name: arguments[name] for name in extras} | _captured(arguments)
+        return _with_tensors(
+            converted, {name: x.double() for name, x in given.items() if x is not None}
+        )
     return converted
 
 

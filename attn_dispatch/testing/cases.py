@@ -13,7 +13,7 @@ REALISTIC = ("offset", "outliers", "dominant_key")
 BATCH_SIZE = 4
 HEADS = {"mha": (2, 2), "gqa": (6, 2), "mqa": (3, 1)}
 """The numbers of query heads and of KV heads, for each value of the `heads` trait."""
-FORMS = ("few_queries", "fp8_cache", "descale_per_head")
+FORMS = ("few_queries", "fp8_cache", "descale_per_head", "block_mask")
 """Variants of a call that a case may have, though no backend declares them as features."""
 
 
@@ -53,7 +53,7 @@ class Case(NamedTuple):
         if "is_training" in features:
             if has_fp8 or "few_queries" in features:
                 return False
-        elif features & {"bias_grad", "sinks_grad", "lse_grad"}:
+        elif features & {"bias_grad", "sinks_grad", "lse_grad", "score_mod_grad"}:
             return False
         if self.mask == "none" and "alibi" not in features:
             return self.diagonal == "either"
@@ -104,6 +104,9 @@ class Case(NamedTuple):
             deterministic=has("deterministic"),
             return_lse=has("lse_grad") or self.returns_plain_lse,
             return_max_logit=has("max_logit"),
+            has_score_mod=has("score_mod"),
+            score_mod_requires_grad=has("score_mod_grad"),
+            has_mask_mod=has("mask_mod"),
         )
 
     @property

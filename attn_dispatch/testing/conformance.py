@@ -45,7 +45,9 @@ _FEATURE_GROUPS = (
     (("alibi",), ("alibi", "alibi_per_sequence")),
     (("sinks",), ("sinks", "sinks_grad")),
     *(((name,),) for name in ("softcap", "dropout", "max_logit", "deterministic", "paged")),
-    *(((name,),) for name in FORMS),
+    *(((name,),) for name in FORMS if name != "block_mask"),
+    (("score_mod",), ("score_mod", "score_mod_grad")),
+    (("mask_mod",), ("mask_mod", "block_mask")),
 )
 _CANDIDATES, _MAX_TRIES = 1000, 20_000
 _LARGE_FINITE = 3e4

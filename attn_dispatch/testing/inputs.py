@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.layout import from_rows, to_rows
+from attn_dispatch.testing import mods
 from attn_dispatch.testing.cases import BATCH_SIZE, HEADS, Case
 
 _WHOLE_SEQUENCES = 0
@@ -126,6 +127,11 @@ class _Maker:
             arguments["attention_mask"] = padding_kv if padding_q is None else pair
         if self.has("arbitrary_mask"):
             arguments["attention_mask"] = self._arbitrary_mask()
+        if self.has("score_mod"):
+            arguments |= mods.score_arguments(self.form, self._normal, self.scores)
+        if self.has("mask_mod"):
+            is_built = self.has("block_mask")
+            arguments |= mods.mask_arguments(self.form, self._normal, self.scores, is_built)
 
         live_q, live_kv = self._live(self.queries, padding_q), self._live(self.keys, padding_kv)
         arguments["q"] = self._rows(live_q, self.heads, dim_qk, self.dtype)
@@ -149,6 +155,7 @@ class _Maker:
             grad_lse = self._normal(live_q.size(0), self.heads, live_q.size(1))
             grad_lse = grad_lse[0] if case.qkv_format == "thd" else grad_lse
         frozen = tuple(name for name in ("bias", "sinks") if not self.has(f"{name}_grad"))
+        frozen += ("table",) * (not self.has("score_mod_grad"))
         grad_out = self._rows(live_q, self.heads, dim_v, self.dtype)
         return Inputs(arguments, grad_out, grad_lse, frozen)
 

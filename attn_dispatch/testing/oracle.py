@@ -1,6 +1,7 @@
 """Textbook attention, one sequence at a time. It shares no code with the backends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,11 +44,15 @@ def textbook_attention(
     page_table: Tensor | None = None,
     dropout_p: float = 0.0,
     kept: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
     **lengths: Any,
 ) -> Answer:
     """Compute `attention()` differentiably in q's dtype, for valid calls without descales.
 
     With dropout, `kept` is [b, h, sq, skv] and True for each weight that is not dropped.
+    The mods are called as they are, on indices that broadcast against each other.
     """
     if dropout_p and kept is None:
         raise ValueError("dropout_p is not 0; the oracle needs to be told which weights are kept")
@@ -73,12 +78,20 @@ def textbook_attention(
     out = q.new_zeros(*q.shape[:3], v.size(3))
     lse = sink[:, None].expand(q.shape[:3]).clone()
     max_logit = q.new_full((heads,), -torch.inf)
+    h = torch.arange(heads, device=q.device)[:, None, None]
+    visible = None if block_mask is None else block_mask.to_dense()
     for index, (span_q, span_kv) in enumerate(zip(spans_q, spans_kv, strict=True)):
         i = torch.arange(span_q.length, device=q.device)[:, None]
         j = torch.arange(span_kv.length, device=q.device)
         hidden, ends = _mask_of(attention_mask, attn_mask_type, index, i, j)
         past = j - i - (ends[1] - ends[0] if bottom_right else 0)
         hidden = hidden | ((past < -left) & (left >= 0)) | ((past > right) & (right >= 0))
+        b = h.new_full((1,), index)
+        if mask_mod is not None:
+            hidden = hidden | ~torch.as_tensor(mask_mod(b, h, i, j), device=q.device)
+        if visible is not None:
+            hidden = hidden | ~_cut(visible, index, i, j)
+        modify = None if score_mod is None else partial(_modified, score_mod, b, i, j)
         added = q.new_zeros(heads, 1, 1)
         if bias is not None:
             added = added + _cut(bias if bias.element_size() > 1 else bias.float(), index, i, j)
@@ -95,12 +108,12 @@ def textbook_attention(
             for x in (k, v)
         )
         factors = q.new_ones(heads, 1, 1) if kept is None else _cut(kept, index, i, j).to(q.dtype)
-        per_head = q_i, k_i, v_i, added.to(q.dtype), hidden, sink, factors / (1 - dropout_p)
+        per_head = q_i, k_i, v_i, added.to(q.dtype), hidden, sink, factors / (1 - dropout_p), h
         if hidden.numel() <= _SCORES_AT_ONCE:
-            answer = _attend(*per_head, scale, softcap)
+            answer = _attend(*per_head, scale, softcap, modify)
         else:
             answers = [
-                checkpoint(_attend, *head, scale, softcap, use_reentrant=False)
+                checkpoint(_attend, *head, scale, softcap, modify, use_reentrant=False)
                 for head in zip(*(x.split(1) for x in per_head), strict=True)
             ]
             answer = Answer(*map(torch.cat, zip(*answers, strict=True)))
@@ -112,6 +125,13 @@ def textbook_attention(
     return Answer(out[0], lse[0], max_logit) if qkv_format == "thd" else Answer(out, lse, max_logit)
 
 
+def _modified(
+    score_mod: Callable[..., Any], b: Tensor, i: Tensor, j: Tensor, scores: Tensor, h: Tensor
+) -> Tensor:
+    result = score_mod(scores, b, h, i, j)
+    return torch.as_tensor(result, device=scores.device).to(scores.dtype).expand_as(scores)
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -120,12 +140,16 @@ def _attend(
     hidden: Tensor,
     sink: Tensor,
     dropout: Tensor,
+    h: Tensor,
     scale: float,
     softcap: float | None,
+    modify: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Answer:
     scores = q @ k.mT * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if modify is not None:
+        scores = modify(scores, h)
     scores = (scores + added).masked_fill(hidden, -torch.inf)
     logits = torch.cat((scores, sink[:, None, None].expand(*scores.shape[:2], 1)), dim=2)
     empty = (logits == -torch.inf).all(2, keepdim=True)

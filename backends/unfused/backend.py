@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends.adapters import captured
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.unfused import dropout, scores
 from attn_dispatch.backends.unfused.blocks import blocks
@@ -41,13 +42,13 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     if call.bias is not None and call.params.core_attention_bias_requires_grad:
         dbias = torch.zeros_like(call.bias, dtype=dtype)
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
-    words = dropout.words_of(call)
+    words, sums = dropout.words_of(call), captured.new_sums(call)
 
     with _without_autocast(call):
         for block in blocks(call):
             queries, keys = block.queries, block.keys
             q, k, v = scores.read_qkv(call, block)
-            logits, tanh = scores.compute(call, block, q, k)
+            logits, tanh, score_mod = scores.compute(call, block, q, k)
             # Not exp(logits - lse): beside a bias of -1e9, log(row_sum) is lost from the LSE.
             weights, row_max, row_sum = _exponentiate(logits)
             lse = _finite(queries.read(_as_rows(saved.lse), dtype))
@@ -69,6 +70,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
             dlogits = dweights.sub_(delta).mul_(weights)
             if dbias is not None:
                 block.add_to(dbias, dlogits)
+            if score_mod is not None:
+                dlogits = score_mod.backward(dlogits, weights != 0, sums)
             if tanh is not None:
                 dlogits *= 1 - tanh.square_()
 
@@ -80,7 +83,7 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
         dbias = dbias.to(call.bias.dtype)
     if not saved.has_more_keys:
         dk, dv = dk.to(call.k.dtype), dv.to(call.v.dtype)
-    return Gradients(dq, dk, dv, dbias, deltas)
+    return Gradients(dq, dk, dv, dbias, deltas, captured.gradients(call, sums))
 
 
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

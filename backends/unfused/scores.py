@@ -9,6 +9,9 @@ from torch import Tensor
 from attn_dispatch.backends.unfused.blocks import Block
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mask import OPEN
+from attn_dispatch.core.mods.evaluation import Evaluation, inputs_at
+from attn_dispatch.core.mods.program import Program
+from attn_dispatch.core.mods.recorded import Mods
 
 
 class Scores(NamedTuple):
@@ -16,6 +19,8 @@ class Scores(NamedTuple):
     """The scores are [b, h, n, m], and -inf where hidden."""
     tanh: Tensor | None
     """The softcap's tanh is kept for its derivative."""
+    score_mod: Evaluation | None
+    """So is all that the `score_mod` computed."""
 
 
 def read_qkv(call: Call, block: Block) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,6 +54,10 @@ def compute(call: Call, block: Block, q: Tensor, k: Tensor) -> Scores:
     if softcap := call.params.softcap:
         tanh = scores.div_(softcap).tanh_()
         scores = tanh * softcap
+    score_mod = None
+    if call.mods is not None and call.mods.score is not None:
+        score_mod = _evaluation(call.mods.score, call.mods, call, block, score=scores)
+        scores = torch.empty_like(scores).copy_(score_mod.result)
     if call.bias is not None:
         scores += block.cut(call.bias).to(scores.dtype)
     if call.alibi_slopes is not None:
@@ -56,7 +65,15 @@ def compute(call: Call, block: Block, q: Tensor, k: Tensor) -> Scores:
         scores -= slopes * _past_diagonal(block).abs()
     if (hidden := _hidden(call, block)) is not None:
         scores.masked_fill_(hidden, -torch.inf)
-    return Scores(scores, tanh)
+    return Scores(scores, tanh, score_mod)
+
+
+def _evaluation(
+    program: Program, mods: Mods, call: Call, block: Block, **more: Tensor
+) -> Evaluation:
+    sequences = torch.arange(block.batch.start, block.batch.stop, device=call.q.device)
+    inputs = inputs_at(sequences, call.q.size(2), block.queries.positions, block.keys.positions)
+    return Evaluation(program, mods, call.captured, inputs | more)
 
 
 def _past_diagonal(block: Block) -> Tensor:
@@ -78,4 +95,6 @@ def _hidden(call: Call, block: Block) -> Tensor | None:
         parts.append(~block.keys.valid[:, None, None, :])
     if call.hidden is not None:
         parts.append(block.cut(call.hidden))
+    if call.mods is not None and call.mods.mask is not None:
+        parts.append(~_evaluation(call.mods.mask, call.mods, call, block).result)
     return reduce(torch.logical_or, parts) if parts else None

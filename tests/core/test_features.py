@@ -54,6 +54,8 @@ USES = {
     "deterministic": lambda: dense() | {"deterministic": True},
     "lse": lambda: dense() | {"return_lse": True},
     "max_logit": lambda: dense() | {"return_max_logit": True},
+    "score_mod": lambda: dense() | {"score_mod": lambda score, b, h, q, kv: score * (h + 1)},
+    "mask_mod": lambda: dense() | {"mask_mod": lambda b, h, q, kv: q != kv},
 }
 """A call for each feature. A new feature needs one, and then meets every shortcut below."""
 NEW = ("a_new_tensor", "a_new_option")

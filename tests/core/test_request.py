@@ -10,6 +10,7 @@ from attn_dispatch import attention, functional
 from attn_dispatch.core.request import ARGUMENTS, Request
 from tests.support import ROOT
 
+MODS = "score_mod", "mask_mod", "block_mask"
 CHECK_THE_COPY = """
 import torch
 from attn_dispatch import attention
@@ -41,13 +42,15 @@ assert torch.equal(seen[0].gate, gate) and seen[0].temperature == 2.0 and q.grad
 def test_attention_has_the_arguments_and_defaults_of_the_table():
     parameters = inspect.signature(attention).parameters
     defaults = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
-    assert set(parameters) == set(ARGUMENTS)
-    assert defaults == Request._field_defaults
+    assert set(parameters) == set(ARGUMENTS) - {"mods"} | set(MODS)
+    assert defaults | {"mods": None} == Request._field_defaults | dict.fromkeys(MODS)
 
 
 def test_attention_passes_each_argument_to_its_own_field(monkeypatch):
     monkeypatch.setattr(functional, "attend", lambda request: request)
-    assert tuple(attention(**{name: name for name in ARGUMENTS})) == Request._fields
+    monkeypatch.setattr(functional, "mods_of", lambda q, *mods: mods == MODS and "mods")
+    names = inspect.signature(attention).parameters
+    assert tuple(attention(**{name: name for name in names})) == Request._fields
 
 
 def test_arguments_added_to_the_table_reach_the_ops_and_keep_exported_programs_working(tmp_path):

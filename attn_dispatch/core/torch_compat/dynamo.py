@@ -1,5 +1,6 @@
 """Instructions to Dynamo that do not import it, which would cost an eager program seconds."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -55,3 +56,36 @@ def has_memory_budget() -> bool:
     config, annotations = private.functorch_config, get_current_meta().get("custom", {})
     has_own_budget = any("memory_budget" in str(name) for name in annotations)
     return has_own_budget or config.activation_memory_budget < 1 or config.aggressive_recomputation
+
+
+def specialized(number: Any) -> Any:
+    """Return a number's value. If a tracer had made it symbolic, that ties the graph to it."""
+    if torch.compiler.is_compiling() or not isinstance(number, (int, float)):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+        return guard_scalar(number)
+    return number
+
+
+def unary_steps_to(tensor: Tensor) -> tuple[str, ...]:
+    """Name the operators that made a tensor of `torch.empty`'s in the graph that Dynamo builds."""
+    private.comptime(_note_steps)
+    return _noted_steps()
+
+
+_steps: list[str] = []
+
+
+def _note_steps(frame: Any) -> None:
+    node = frame.get_local("tensor").as_proxy().node
+    _steps.clear()
+    while node.target is not torch.empty:
+        if node.target not in (operator.abs, operator.pos, operator.neg, operator.invert):
+            raise private.UnsupportedTorchError("compiling this mod", f"{node.target} is hidden")
+        _steps.insert(0, node.target.__name__)
+        node = node.args[0]
+
+
+@at_trace_time
+def _noted_steps() -> tuple[str, ...]:
+    return tuple(_steps)

@@ -43,6 +43,7 @@ _SCOPES = "use_backend() under activation checkpointing"
 _SELECTIVE = "dropout under selective checkpointing, and tuning"
 _TENSOR_PARALLEL = "tensor_parallel_plan()"
 _COMPILED_PACKING = "a packed batch in compiled code"
+_MODS = "score_mod and mask_mod"
 _SPEED = "some speed"
 
 _AUTOGRAD = "torch._C._autograd:"
@@ -104,9 +105,11 @@ NAMES = {
     ),
     "functorch_config": Name("torch._functorch.config", "dropout in compiled code"),
     "new_unbacked_size": Name("torch._library.fake_impl:allocate_size", _COMPILED_PACKING),
+    "comptime": Name("torch._dynamo.comptime:comptime", f"{_MODS} in compiled code"),
     "assume": Name("torch:_check", "thd_arguments()"),
     "assert_on_device": Name("torch:_assert_async", "a check that must not wait for the device"),
     "spin_on_gpu": Name("torch.cuda:_sleep", "timing on a GPU"),
+    "decompositions": Name("torch._decomp:decomposition_table", _MODS),
     # Collectives that can be compiled and differentiated.
     "all_to_all": Name(f"{_COLLECTIVES}all_to_all_single", _TENSOR_PARALLEL),
     "all_to_all_with_grad": Name(f"{_COLLECTIVES}all_to_all_single_autograd", _TENSOR_PARALLEL),

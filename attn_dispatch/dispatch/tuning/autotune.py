@@ -10,7 +10,13 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.dispatch.tuning import samples
 from attn_dispatch.dispatch.tuning.measure import candidates, measure, measurement_of
 from attn_dispatch.selection.platform import Platform
-from attn_dispatch.selection.profile import Profile, ProfileError, condition_for, profile_for
+from attn_dispatch.selection.profile import (
+    Profile,
+    ProfileError,
+    condition_for,
+    is_profiled,
+    profile_for,
+)
 from attn_dispatch.selection.profile_store import store
 from attn_dispatch.selection.reporting import describe_traits
 from attn_dispatch.selection.selector import decide
@@ -22,9 +28,10 @@ _lock = threading.RLock()
 
 def record_or_autotune(call: Call, platform: Platform, settings: Settings) -> None:
     """Record or measure the first call of each kind. It must not be forced, or in a capture."""
-    if call.params.context_parallel or platform.device not in ("cuda", "rocm", "cpu"):
-        return
     profile, traits = profile_for(settings, platform), traits_of(call.params)
+    is_timed = platform.device in ("cuda", "rocm", "cpu")
+    if call.params.context_parallel or not is_timed or not is_profiled(traits):
+        return
     with _lock:
         if (kind := repr(condition_for(traits))) in _seen_by(profile):
             return

@@ -167,7 +167,7 @@ class _Sample:
         saved = passes.forward(call.tensors)
         if not call.params.is_training:
             return (saved.out,)
-        *grads, _deltas = passes.backward(call.tensors, saved, self.grad_out, None)
+        *grads, _deltas, _captured = passes.backward(call.tensors, saved, self.grad_out, None)
         return saved.out, *grads
 
 
