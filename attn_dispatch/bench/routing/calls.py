@@ -2,10 +2,14 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from itertools import cycle
 from typing import Any, NamedTuple
 
+import torch
+
 from attn_dispatch.backends import registry
+from attn_dispatch.bench.routing.models import ANY, MODELS, TURNS, Model
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.dispatch.tuning.measure import candidates
@@ -21,23 +25,21 @@ TRAITS = (
     *("is_training", "deterministic", "softcap", "alibi", "sinks"),
 )
 PASSES = ("forward", "backward")
-BACKENDS = tuple(name for name in registry.BUILT_IN if name != "unfused")
+BACKENDS = tuple(name for name in registry.BUILT_IN if name not in ("sdpa_torch", "unfused"))
+"""The two that are left out are fallbacks, whose long runs would take a sweep's time."""
 
-_SIZES_PER_KIND = 4
 _FIRST_EVERYDAY_KIND = 180
 """From this kind on, two in three have a usual head size and no extra, as most calls do."""
 _FLOPS = 2**33, 2**42
 """The range of FLOPs to draw. Smaller calls are routed by host time; larger ones behave alike."""
 _MOST_ELEMENTS = 100_000_000
-_HEAD_DIMS = {32: 3, 40: 2, 64: 30, 80: 5, 96: 5, 128: 30, 160: 2, 192: 6, 256: 12}
-_MASKS = {"none": 3, "causal": 4, "window": 3}
-_SEQUENCES = {"dense": 10, "other_keys": 3, "padded": 3, "packed": 4}
-_EXTRAS = {"": 14, "softcap": 2, "alibi": 2, "sinks": 1, "deterministic": 2}
 
 
 class Kind(NamedTuple):
     """The options that kernels are compiled for. All sizes of one kind share their kernels."""
 
+    number: int
+    model: str
     head_dim: int
     group: int
     mask: str
@@ -46,36 +48,73 @@ class Kind(NamedTuple):
     train: bool
 
 
-def drawn(number: int) -> tuple[Kind, list[Workload]]:
-    """Draw kind `number` and its workloads, smallest first. Any machine draws the same ones."""
-    rng = random.Random(number)
+class Drawn(NamedTuple):
+    """One call of a sweep."""
 
-    def one_of(weights: dict[Any, int]) -> Any:
+    kind: Kind
+    workload: Workload
+
+    def row(self) -> Row:
+        """Return what is recorded of the call, apart from its costs."""
+        traits = traits_of(params_of(*self))
+        names = {"kind": self.kind.number, "model": self.kind.model, "call": self.workload.name}
+        return names | {trait: getattr(traits, trait) for trait in TRAITS}
+
+    def __str__(self) -> str:
+        number, model, dim, group, *options, train = self.kind
+        words = *options, "training" if train else "inference", self.workload.name
+        return f"kind {number} ({model} d={dim} group={group} {' '.join(filter(None, words))})"
+
+
+class _Local(Workload):
+    """A workload whose window reaches as far after each query as before it."""
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        return super().arguments(device) | {"window_size": (self.window, self.window)}
+
+
+def drawn_kinds(numbers: range, models: Collection[str] = TURNS) -> Iterator[list[Drawn]]:
+    """Yield each kind's calls that are large enough to fit, with these models taking turns."""
+    turns = cycle(model for model in TURNS if model in models)
+    for number, model in zip(numbers, turns, strict=False):
+        kind, workloads = drawn(number, model)
+        calls = (Drawn(kind, workload) for workload in workloads)
+        yield [call for call in calls if call.row()["flops"] >= _FLOPS[0]]
+
+
+def drawn(number: int, name: str = ANY) -> tuple[Kind, list[Workload]]:
+    """Draw a model's kind `number` and its workloads, smallest first, alike on any machine."""
+    rng, model = random.Random(number), MODELS[name]
+
+    def one_of(weights: Mapping[Any, int]) -> Any:
         return rng.choices(list(weights), list(weights.values()))[0]
 
-    dim, group = one_of(_HEAD_DIMS), rng.choice((1, 1, 1, 2, 4, 8))
-    mask, sequences, extra = map(one_of, (_MASKS, _SEQUENCES, _EXTRAS))
-    if number >= _FIRST_EVERYDAY_KIND and number % 3:
+    dim, group = one_of(model.head_dims), rng.choice(model.groups)
+    mask, sequences, extra = map(one_of, (model.masks, model.sequences, model.extras))
+    if name == ANY and number >= _FIRST_EVERYDAY_KIND and number % 3:
         dim, extra = rng.choice((64, 128)), ""
-    kind = Kind(dim, group, mask, sequences, extra, train=rng.random() < 0.8)
+    train = rng.random() < model.training_share
+    kind = Kind(number, name, dim, group, mask, sequences, extra, train)
     workloads: list[Workload] = []
-    while len(workloads) < _SIZES_PER_KIND:
-        workloads += _sized(kind, rng)
+    while len(workloads) < model.sizes:
+        workloads += _sized(kind, model, rng)
     return kind, sorted(workloads, key=Workload.flops)
 
 
-def _sized(kind: Kind, rng: random.Random) -> Iterator[Workload]:
+def _sized(kind: Kind, model: Model, rng: random.Random) -> Iterator[Workload]:
     """Draw sizes and yield one workload, or none if they do not make a call of a useful size."""
 
     def between(low: int, high: int, is_round: bool = False) -> int:
         size = 2 ** rng.uniform(math.log2(low), math.log2(high))
         return max(round(size / 128), 1) * 128 if is_round else round(size)
 
-    heads, is_round = rng.choice((8, 16, 24, 32, 40, 64)), rng.random() < 0.5
-    rows = keys = between(64, 32768, is_round)
+    heads, is_round = rng.choice(model.heads), rng.random() < model.round_share
+    rows = keys = between(*model.queries, is_round)
     if kind.sequences == "other_keys":
-        is_cross = kind.mask == "none" and kind.train
-        keys = between(32, 8192, is_round) if is_cross else rows + between(128, 32768, is_round)
+        if model.cached_keys is None or (kind.mask == "none" and kind.train):
+            keys = between(*model.cross_keys, is_round)
+        else:
+            keys += between(*model.cached_keys, is_round)
     batch = round(between(*_FLOPS) / (4 * heads * rows * keys * kind.head_dim))
     if not 0 < batch * heads * max(rows, keys // kind.group) * kind.head_dim <= _MOST_ELEMENTS:
         return
@@ -85,16 +124,16 @@ def _sized(kind: Kind, rng: random.Random) -> Iterator[Workload]:
         fields["lengths"] = lengths
     elif kind.sequences == "packed":
         fields = {"packed": lengths}
-    if kind.mask == "window":
-        fields["window"] = between(32, keys // 2) - 1
-    yield Workload(
+    if kind.mask in ("window", "local"):
+        fields["window"] = between(model.windows[0], min(model.windows[1], keys // 2)) - 1
+    yield (_Local if kind.mask == "local" else Workload)(
         name=f"b={batch} sq={rows} skv={keys} h={heads} window={fields.get('window', '')}",
         heads=heads,
         kv_heads=heads // kind.group,
         head_dim=kind.head_dim,
         head_dim_v=128 if kind.head_dim == 192 else None,
         train=kind.train,
-        causal=kind.mask != "none",
+        causal=kind.mask in ("causal", "window"),
         softcap=30.0 if kind.extra == "softcap" else None,
         alibi=kind.extra == "alibi",
         sinks=kind.extra == "sinks",
@@ -105,6 +144,7 @@ def _sized(kind: Kind, rng: random.Random) -> Iterator[Workload]:
 def params_of(kind: Kind, workload: Workload) -> AttentionParams:
     """Return a workload's parameters as far as routing sees them, without making the tensors."""
     rows, keys = (max(workload.packed),) * 2 if workload.packed else workload.rows
+    window = workload.window
     return AttentionParams(
         qkv_format="thd" if workload.packed else "bshd",
         batch_size=len(workload.packed) or workload.batch,
@@ -115,7 +155,7 @@ def params_of(kind: Kind, workload: Workload) -> AttentionParams:
         head_dim_qk=kind.head_dim,
         head_dim_v=workload.head_dim_v or kind.head_dim,
         attn_mask_type="causal_bottom_right" if workload.causal else "no_mask",
-        window_size=None if workload.window is None else (workload.window, -1),
+        window_size=None if window is None else (window, -1 if workload.causal else window),
         has_seqlens=bool(workload.packed or workload.lengths),
         alibi_slopes_shape=(workload.heads,) if workload.alibi else None,
         softcap=workload.softcap,
@@ -125,8 +165,7 @@ def params_of(kind: Kind, workload: Workload) -> AttentionParams:
     )
 
 
-def contest(params: AttentionParams, platform: Platform) -> tuple[Row, list[str]]:
-    """Return a call's traits and candidate backends, or no backends if there is nothing to fit."""
-    traits, names = traits_of(params), candidates(params, platform, current_settings())
-    is_open = len(names) > 1 and traits.flops >= _FLOPS[0]
-    return {trait: getattr(traits, trait) for trait in TRAITS}, names if is_open else []
+def entrants(params: AttentionParams, platform: Platform) -> list[str]:
+    """Return the backends to compare on a call, or none if routing has no choice to make."""
+    names = candidates(params, platform, current_settings())
+    return [name for name in names if name in BACKENDS] if len(names) > 1 else []

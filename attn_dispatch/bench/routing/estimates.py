@@ -4,14 +4,22 @@ Routes fitted to a few hundred calls pick up which traits happened to occur toge
 thousands of estimates, they do much better on calls that they have not seen.
 """
 
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Collection, Sequence
+from itertools import chain, product
 from math import log2
 
 import torch
 from torch import Tensor
 
-from attn_dispatch.bench.routing.calls import BACKENDS, PASSES, Row, contest, drawn, params_of
+from attn_dispatch.bench.routing.calls import (
+    BACKENDS,
+    PASSES,
+    Row,
+    drawn_kinds,
+    entrants,
+    params_of,
+)
+from attn_dispatch.bench.routing.models import TURNS
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.traits import CHOICES
 
@@ -20,14 +28,13 @@ _BASELINE = "triton"
 _LENGTH_SCALE, _RIDGE = 3.0, 0.01
 
 
-def untimed_calls(kinds: range, platform: Platform) -> list[Row]:
+def untimed_calls(kinds: range, platform: Platform, models: Collection[str] = TURNS) -> list[Row]:
     """Return rows for these kinds of call, with None as the cost of each pass that could run."""
     rows = []
-    for kind, workloads in map(drawn, kinds):
-        for workload in workloads:
-            row, names = contest(params_of(kind, workload), platform)
-            passes = PASSES if row["is_training"] else PASSES[:1]
-            rows += [row | dict.fromkeys(map(" ".join, product(names, passes)))] if names else []
+    for call in chain.from_iterable(drawn_kinds(kinds, models)):
+        row, names = call.row(), entrants(params_of(*call), platform)
+        passes = PASSES if row["is_training"] else PASSES[:1]
+        rows += [row | dict.fromkeys(map(" ".join, product(names, passes)))] if names else []
     return rows
 
 
@@ -36,7 +43,7 @@ def estimated(untimed: Sequence[Row], timed: Sequence[Row]) -> list[Row]:
     rows = [{key: value for key, value in row.items() if value is not None} for row in untimed]
     for name, which in product(BACKENDS, PASSES):
         column, baseline = f"{name} {which}", f"{_BASELINE} {which}"
-        if known := [row for row in timed if column in row]:
+        if known := [row for row in timed if column in row and baseline in row]:
             ratios = torch.tensor([row[column] / row[baseline] for row in known]).double().log()
             ridge = _likeness(known, known) + _RIDGE * torch.eye(len(known))
             costs = (_likeness(untimed, known) @ torch.linalg.solve(ridge, ratios)).exp()

@@ -1,6 +1,6 @@
 """A local search for one pass's routes, which adds, replaces and removes them to save time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations, permutations
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ MISSING = {
     ("cudnn_frontend",): 0.15,
     ("flash4",): 0.15,
     ("cudnn_frontend", "cudnn_torch"): 0.2,  # as while lengths keep changing
+    ("hopper",): 0.1,  # as with a Triton that is too new for it
 }
 """The sets of backends that a user may lack, and the weight of each such case."""
 _MOST_TESTS, _MOST_NAMES, _BEAM = 4, 3, 30
@@ -57,13 +58,18 @@ class Costs:
         cost = torch.full_like(self._best, torch.nan)
         for when, order in routes:
             matches = self.matches(when)
-            for name in order:
+            for name in filter(self.of_backend.__contains__, order):
                 cost = torch.where(cost.isnan() & matches, self.of_backend[name], cost)
         return cost
 
     def regrets(self, routes: Sequence[Fitted]) -> Tensor:
         """Return the log of the routed cost over the best cost."""
         return (self.under(routes) - self._best).nan_to_num()
+
+
+def is_a_case(missing: Collection[str], timed: Collection[str]) -> bool:
+    """Tell whether a case in `MISSING` counts. To lack only untimed backends is to lack nothing."""
+    return not missing or any(name in timed for name in missing)
 
 
 def _price(route: Fitted) -> float:
@@ -81,16 +87,38 @@ def fit(rows: Sequence[Row], which: str) -> list[Fitted]:
     return routes
 
 
+class _Defaults:
+    """Every order of all the backends, as a candidate for the last route.
+
+    Calls that the same backends can serve all go to the same one. So their costs are summed first,
+    and an order is then priced on a few dozen sums and not on thousands of calls.
+    """
+
+    def __init__(self, costs: Costs) -> None:
+        self._names = [*costs.of_backend]
+        self._costs = torch.stack([*costs.of_backend.values()], -1).flatten(0, 1).double()
+        able, self._group = (~self._costs.isnan()).unique(dim=0, return_inverse=True)
+        self._orders = torch.tensor([*permutations(range(len(self._names)))])
+        first_able = able[:, self._orders].byte().argmax(2)
+        self._chosen = self._orders.T.gather(0, first_able)
+
+    def best(self, weights: Tensor) -> Fitted:
+        weighted = self._costs.nan_to_num() * weights.flatten()[:, None]
+        sums = weighted.new_zeros(len(self._chosen), len(self._names))
+        totals = sums.index_add_(0, self._group, weighted).gather(1, self._chosen).sum(0)
+        return Fitted({}, tuple(self._names[at] for at in self._orders[totals.argmin()]))
+
+
 class _Search:
     def __init__(self, costs: Costs) -> None:
         self.costs, self.tests, names = costs, list(_tests(costs.rows)), [*costs.of_backend]
         self.matches = torch.stack([costs.matches(test) for test in self.tests])
         self.orders = [x for size in range(_MOST_NAMES) for x in permutations(names, size + 1)]
         self.of_order = torch.stack([costs.under([Fitted({}, order)]) for order in self.orders])
-        self.defaults = [Fitted({}, order) for order in permutations(names)]
-        self.of_default = torch.stack([costs.under([route]) for route in self.defaults])
+        self.defaults = _Defaults(costs)
         sizes = torch.tensor([row["flops"] ** _SIZE_EXPONENT for row in costs.rows])
-        self.weights = torch.tensor([*MISSING.values()])[:, None] * sizes / sizes.sum()
+        shares = [share * is_a_case(missing, names) for missing, share in MISSING.items()]
+        self.weights = torch.tensor(shares)[:, None] * sizes / sizes.sum()
 
     def loss(self, routes: Sequence[Fitted]) -> float:
         regret = float((self.costs.regrets(routes) * self.weights).sum())
@@ -104,8 +132,7 @@ class _Search:
             yield self.with_default([*before, self._best_between(before, after), *after[:-1]])
 
     def with_default(self, routes: list[Fitted]) -> list[Fitted]:
-        totals = (self.of_default * self._weights_after(routes)).nansum((1, 2))
-        return [*routes, self.defaults[int(totals.argmin())]]
+        return [*routes, self.defaults.best(self._weights_after(routes))]
 
     def _weights_after(self, routes: list[Fitted]) -> Tensor:
         return self.weights * self.costs.under(routes).isnan()

@@ -1,88 +1,104 @@
-"""Timing each backend on random calls as `tune` does, into a CSV file of microseconds."""
+"""Timing each backend on random calls as `tune` does, within a time limit.
 
-import csv
+A sweep runs in rounds. In each, all workers first rehearse calls at once, which compiles their
+kernels. Then they take turns to time those calls, each alone on the GPU and on the host.
+"""
+
+import math
 import os
-import sys
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import Queue
-from threading import Barrier, Lock
-from typing import Any
 
 import torch
 
-from attn_dispatch.bench.routing.calls import BACKENDS, PASSES, TRAITS, Row, contest, drawn
-from attn_dispatch.bench.tuning import subject_of
-from attn_dispatch.dispatch.tuning.measure import measure
-from attn_dispatch.selection.traits import Traits
+from attn_dispatch.bench.routing import table
+from attn_dispatch.bench.routing.calls import Drawn
+from attn_dispatch.bench.routing.lane import Agenda, Lane, report
+from attn_dispatch.bench.routing.worker import Worker
 
-_COLUMNS = ("kind", "call", *TRAITS, *(f"{name} {which}" for which in PASSES for name in BACKENDS))
-_REPEATS = 3
 _GPU_BYTES_PER_JOB = 5 << 30
+_REHEARSAL_SECONDS = 80.0
+"""A round rehearses for this long. Shorter ones lose less to a kill, and more to their ends."""
+_LAST_STEP_SECONDS = 25.0
+"""This much is allowed for the compilations that are under way when a rehearsal ends."""
+_FIRST_SECONDS_PER_CALL = 0.25
+"""This stands for the time that it takes to time a call, until a round has measured that."""
+_MARGIN = 1.2
 
 
-def rows_of(number: int, device: torch.device, is_rehearsal: bool) -> list[Row]:
-    """Time the calls of kind `number`, and return a row for each.
-
-    A rehearsal compiles the kernels, and checks their answers on the smallest call.
-
-    Raises:
-        RuntimeError: A backend is wrong, or fails.
-    """
-    (kind, workloads), rows = drawn(number), list[Row]()
-    for workload in workloads:
-        _, outline, platform = subject_of(workload, device, kind.extra == "deterministic")
-        row, names = contest(outline.params, platform)
-        if not names:
-            continue
-        repeats, checks = 1 if is_rehearsal else _REPEATS, is_rehearsal and not rows
-        row |= {"kind": number, "call": workload.name}
-        for trial in measure(outline, device, names, repeats, checks):
-            if trial.has_failed:
-                raise RuntimeError(f"{trial.backend} on {kind}, {workload.name}: {trial.fault}")
-            row[f"{trial.backend} forward"] = trial.forward_us
-            row[f"{trial.backend} backward"] = trial.backward_us
-        rows.append(row)
-    return rows
+def sweep(
+    path: Path,
+    kinds: Iterable[list[Drawn]],
+    device: torch.device,
+    seconds: float | None = None,
+    jobs: int | None = None,
+) -> None:
+    """Time the kinds' calls in order until none is left or the time is up, and write their rows."""
+    limit, agenda = math.inf if seconds is None else seconds, Agenda(iter(kinds))
+    clock = _Clock(limit)
+    lanes = [Lane(Worker(device), agenda) for _ in range(jobs or _jobs(device))]
+    table.start(path)
+    try:
+        while clock.can_rehearse(lanes) and not all(lane.is_done for lane in lanes):
+            _rehearse(lanes, clock)
+            _time(lanes, clock, path)
+    finally:
+        with ThreadPoolExecutor(len(lanes)) as pool:
+            pool.map(Worker.stop, [lane.worker for lane in lanes])
 
 
-def _work(numbers: "Queue[int | None]", rehearsed: Barrier, turn: Lock, path: Path) -> None:
-    """Compile in parallel with the other workers, then time these kinds alone on the GPU."""
-    device, ready = torch.device("cuda"), []
-    for number in iter(numbers.get, None):
+def _jobs(device: torch.device) -> int:
+    fitting = torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB if device.type == "cuda" else 1
+    return max(min(os.cpu_count() or 1, fitting), 1)
+
+
+class _Clock:
+    """The time that is left, less what it will take to time the calls that have been rehearsed."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit, self.calls, self.timing_seconds = limit, 0, 0.0
+        self._began = time.monotonic()
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def is_up(self) -> bool:
+        return self.elapsed() >= self.limit
+
+    def spare(self, lanes: Sequence[Lane]) -> float:
+        per_call = self.timing_seconds / self.calls if self.calls else _FIRST_SECONDS_PER_CALL
+        return self.limit - self.elapsed() - _MARGIN * per_call * sum(len(x.ready) for x in lanes)
+
+    def can_rehearse(self, lanes: Sequence[Lane]) -> bool:
+        return self.spare(lanes) > min(_LAST_STEP_SECONDS, self.limit / 4)
+
+
+def _rehearse(lanes: Sequence[Lane], clock: _Clock) -> None:
+    end = clock.elapsed() + _REHEARSAL_SECONDS
+
+    def rehearse(lane: Lane) -> None:
+        lane.rehearse(
+            may_go_on=lambda: clock.elapsed() < end and clock.can_rehearse(lanes),
+            must_stop=lambda: clock.spare(lanes) <= 0,
+        )
+
+    with ThreadPoolExecutor(len(lanes)) as pool:
         try:
-            rows_of(number, device, is_rehearsal=True)
-            ready.append(number)
-        except Exception as error:  # the other processes wait for this one
-            print(f"leaving out kind {number}: {error}", file=sys.stderr, flush=True)
-        torch.cuda.empty_cache()
-    rehearsed.wait()
-    with turn, path.open("a", newline="") as file:
-        writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
-        for number in ready:
-            writer.writerows(rows_of(number, device, is_rehearsal=False))
-        torch.cuda.empty_cache()
+            list(pool.map(rehearse, lanes))
+        except BaseException:  # On Ctrl-C, the pool would wait for the rest of the round.
+            clock.limit = 0
+            raise
 
 
-def sweep(path: Path, kinds: Iterable[int]) -> None:
-    path.write_text(",".join(_COLUMNS) + "\n")
-    jobs = max(min(os.cpu_count() or 1, torch.cuda.mem_get_info()[0] // _GPU_BYTES_PER_JOB), 1)
-    spawn = get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(jobs, spawn) as pool:
-        shared = manager.Queue(), manager.Barrier(jobs), manager.Lock(), path
-        for number in [*kinds, *[None] * jobs]:
-            shared[0].put(number)
-        for worker in [pool.submit(_work, *shared) for _ in range(jobs)]:
-            worker.result()
-
-
-def read(path: Path) -> list[Row]:
-    def parse(column: str, text: str) -> Any:
-        kind = {**Traits.__annotations__, "kind": int, "call": str}.get(column, float)
-        return text == "True" if kind is bool else kind(text)
-
-    with path.open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    return [{column: parse(column, text) for column, text in row.items() if text} for row in rows]
+def _time(lanes: Sequence[Lane], clock: _Clock, path: Path) -> None:
+    for lane in lanes:
+        began = clock.elapsed()
+        for row in lane.timed_rows(clock.is_up):
+            table.append(path, row)
+            clock.calls += 1
+        clock.timing_seconds += clock.elapsed() - began
+    report(
+        f"{clock.calls} calls after {clock.elapsed():.0f} s, {clock.timing_seconds:.0f} s timing"
+    )
