@@ -1,6 +1,7 @@
 """A local search for one pass's routes, which adds, replaces and removes them to save time."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
 from itertools import combinations, permutations
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ MISSING = {
 _MOST_TESTS, _MOST_NAMES, _BEAM = 4, 3, 30
 _PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 5e-4, 1e-4, 2e-5
 """The share of the mean time that a route, a test or a name must save to be worth reading."""
+_BATCH = 256
+"""Conditions are priced this many at a time, so that their matches stay in the CPU's caches."""
 _SIZE_EXPONENT = 1 / 6
 """The exponent that weights calls by size: one with 64 times the FLOPs counts twice."""
 
@@ -139,14 +142,18 @@ class _Search:
 
     def _best_between(self, before: list[Fitted], after: list[Fitted]) -> Fitted:
         """Find the best route to put between two lists, by a beam search over conditions."""
-        savings = (self.costs.under(after) - self.of_order) * self._weights_after(before)
-        savings = savings.nansum(1)
+        weights = self._weights_after(before)
+        is_open = weights.any(0)  # Earlier routes have settled the other calls in every case.
+        savings = self.costs.under(after)[:, is_open] - self.of_order[:, :, is_open]
+        savings = savings.mul_(weights[:, is_open]).nansum(1)
+        passing = self.matches[:, is_open]
         prices = savings.new_tensor([_price(Fitted({}, order)) for order in self.orders])
         beam, found = [frozenset[int]()], []
         for size in range(1, _MOST_TESTS + 1):
             sets = list(dict.fromkeys(x | {at} for x in beam for at in self._tests_beside(x)))
-            matches = self.matches[torch.tensor([sorted(x) for x in sets])].all(1)
-            gains, orders = (matches.float() @ savings.T - prices).max(1)
+            batches = torch.tensor([sorted(x) for x in sets]).split(_BATCH)
+            saved = [reduce(torch.logical_and, passing[x.T]).float() @ savings.T for x in batches]
+            gains, orders = (torch.cat(saved) - prices).max(1)
             ranked = gains.argsort(descending=True, stable=True).tolist()
             beam, top = [sets[at] for at in ranked[:_BEAM]], ranked[0]
             when = {trait: x for at in sorted(sets[top]) for trait, x in self.tests[at].items()}
