@@ -110,7 +110,8 @@ def _bytes_per_query(call: Call) -> int:
 
 
 def _knows_lengths(call: Call) -> bool:
-    return not call.params.is_ragged and call.hidden is None and call.alibi_slopes is None
+    is_masked = call.hidden is not None or call.params.has_mask_mod
+    return not (call.params.is_ragged or is_masked) and call.alibi_slopes is None
 
 
 def _has_even_tiles(call: Call) -> bool:

@@ -1,7 +1,7 @@
 """A call, as the arguments that every attention kernel takes."""
 
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import triton.language as tl
 from torch import Tensor
@@ -11,7 +11,10 @@ from attn_dispatch.backends.triton.device.pairs import Pairs, pairs_of
 from attn_dispatch.backends.triton.device.products import precision_of
 from attn_dispatch.backends.triton.device.schedule import Summary
 from attn_dispatch.backends.triton.device.scoring import scoring_of
+from attn_dispatch.backends.triton.mods.argument import Sums, argument_of
+from attn_dispatch.backends.triton.mods.source import Tiling
 from attn_dispatch.backends.triton.prepass.bias_copy import BiasCopy, is_worth_copying
+from attn_dispatch.backends.triton.prepass.blocks import Blocks, blocks_of, tile_states
 from attn_dispatch.backends.triton.prepass.dropout_words import dropout_of
 from attn_dispatch.backends.triton.prepass.horizon import horizons_of
 from attn_dispatch.backends.triton.prepass.masks import (
@@ -20,10 +23,13 @@ from attn_dispatch.backends.triton.prepass.masks import (
     is_worth_packing,
     pack_bits,
     padding_summary,
+    states_of,
+    summary_of,
 )
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import unexpanded
+from attn_dispatch.core.mods.recorded import Mods
 
 # Triton compiles a kernel anew when an integer becomes 1 or a multiple of 16, unless it is listed
 # in `do_not_specialize`. That option does not reach the members of a tuple, so these stay flat: in
@@ -32,6 +38,7 @@ UNSPECIALIZED = (
     *("rows_q", "rows_kv", "longest_q", "longest_kv", "sequences", "heads"),
     *("left", "right", "bottom_right"),
 )
+_ALL_QUERIES_OF_A_STEP = 128
 
 
 class Arguments:
@@ -55,15 +62,40 @@ class Arguments:
     def summary(self, tile: Tile, owns_keys: bool) -> Summary | None:
         """Return the mask's summary, if it differs along the side that a program loops over."""
         call = self.call
+        group = call.q.size(2) // call.k.size(2) if owns_keys else 1
+        if call.params.has_mask_mod:
+            return self._summary_of_blocks(tile.own, tile.other, owns_keys, group)
         if (padding := self._padding_q if owns_keys else self._padding_kv) is not None:
             # Too cheap to keep, and often refilled in ways that PyTorch does not see.
             return padding_summary(padding, tile.other)
         if call.hidden is None or call.hidden.size(2 if owns_keys else 3) == 1:
             return None
-        if owns_keys:
-            group = call.q.size(2) // call.k.size(2)
-            return cached_per_mask(build_summary, call.hidden.mT, tile.own, tile.other, group)
-        return cached_per_mask(build_summary, call.hidden, tile.own, tile.other, 1)
+        hidden = call.hidden.mT if owns_keys else call.hidden
+        return cached_per_mask(build_summary, hidden, tile.own, tile.other, group)
+
+    def summary_of_step(self, tile: Tile) -> Summary | None:
+        """Return a block mask's summary for the decode kernel, with one row for each KV group."""
+        if not has_block_mask(call := self.call):
+            return None
+        group = call.q.size(2) // call.k.size(2)
+        return self._summary_of_blocks(_ALL_QUERIES_OF_A_STEP, tile.other, False, group)
+
+    def _summary_of_blocks(self, own: int, other: int, owns_keys: bool, group: int) -> Summary:
+        """It takes two small launches, so nothing is kept, and nothing can go stale."""
+        hidden, more = self.call.hidden, None
+        if (padding := self._padding_q if owns_keys else self._padding_kv) is not None:
+            more = states_of(padding[:, None, None], own, other, 1)
+        elif hidden is not None:
+            more = cached_per_mask(states_of, hidden.mT if owns_keys else hidden, own, other, group)
+        blocks = self._blocks.transposed() if owns_keys else self._blocks
+        return summary_of(tile_states(blocks, more, own, other, group))
+
+    @cached_property
+    def _blocks(self) -> Blocks:
+        return blocks_of(self.call, cast(Mods, self.call.mods))
+
+    def mods(self, tiling: Tiling, sums: Sums = ()) -> tuple[Any, ...]:
+        return argument_of(self.call.mods, self.call.captured, tiling, sums)
 
     def mask_in_bits(self, owns_keys: bool) -> Pairs:
         hidden = self.call.hidden
@@ -97,11 +129,13 @@ class Arguments:
         unbounded = rows_q + rows_kv
         left, right = params.band.reach(unbounded)
         # A bias or a mask ends at `max_seqlen`, so no sequence may run past that.
-        has_extent = call.bias is not None or call.hidden is not None or call.padding_kv is not None
+        masks = call.bias, call.hidden, call.padding_kv
+        has_extent = params.has_mask_mod or any(x is not None for x in masks)
         group = params.num_heads // params.num_gqa_groups
         precision = precision_of(call.q, is_decoding)
         return {
             "scoring": self._scoring,
+            "mods": self.mods(Tiling(owns_keys, is_aligned=not is_decoding)),
             "bias": self._bias(owns_keys),
             "hidden": _pairs(call.hidden, owns_keys),
             "dropout": self._dropout,
@@ -127,6 +161,10 @@ class Arguments:
 @cache
 def _config(group: int, dim_qk: int, dim_v: int, precision: str | None, tile: Tile) -> Config:
     return Config._make(map(tl.constexpr, (group, dim_qk, dim_v, precision, tile.own, tile.other)))
+
+
+def has_block_mask(call: Call) -> bool:
+    return call.mods is not None and bool(call.mods.block_size)
 
 
 def is_key_mask(hidden: Tensor | None) -> bool:

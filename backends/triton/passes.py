@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends import captured
 from attn_dispatch.backends.contract import Forward, Gradients
 from attn_dispatch.backends.triton.arguments import Arguments
 from attn_dispatch.backends.triton.device.addressing import NO_VIEW, View, even_rows
 from attn_dispatch.backends.triton.device.fp8 import descales_of
 from attn_dispatch.backends.triton.device.row_terms import RowTerms
 from attn_dispatch.backends.triton.device.schedule import program_count
+from attn_dispatch.backends.triton.device.scoring import is_in_base_e
 from attn_dispatch.backends.triton.kernels.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.kernels.bias_gradient import bias_gradient
 from attn_dispatch.backends.triton.kernels.clear import clear_rows
@@ -19,6 +21,8 @@ from attn_dispatch.backends.triton.kernels.decode import decode, is_decoding
 from attn_dispatch.backends.triton.kernels.forward import forward_kernel
 from attn_dispatch.backends.triton.kernels.shares import add_shares, empty_shares, share_count
 from attn_dispatch.backends.triton.launch import launch
+from attn_dispatch.backends.triton.mods.argument import Sums
+from attn_dispatch.backends.triton.mods.source import Tiling
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
@@ -60,7 +64,7 @@ def backward(
     dk, dv = (_empty_keys(call, like, saved.has_more_keys) for like in (call.k, call.v))
     dlse = None if grad_lse is None else grad_lse.contiguous()
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
-    terms = _empty_row_terms(call)
+    terms, sums = _empty_row_terms(call), captured.new_sums(call)
     out, dout, dq_view = map(arguments.query_view, (saved.out, grad_out, dq))
     tensors = out, dout, dq_view, saved.lse, dlse, deltas, terms
     _launch(dq_kernel, arguments, tiles.dq, *tensors, not saved.has_more_keys)
@@ -68,10 +72,10 @@ def backward(
     if key_gradients is not None:
         key_gradients(arguments, grad_out, terms, dk, dv)
     elif tiles.dv is None:
-        _launch_for_keys(arguments, tiles.dkdv, dout, (dk_view, dv_view), terms, saved.lse)
+        _launch_for_keys(arguments, tiles.dkdv, dout, (dk_view, dv_view), terms, saved.lse, sums)
     else:
         _launch_for_keys(arguments, tiles.dv, dout, (NO_VIEW, dv_view), terms, saved.lse)
-        _launch_for_keys(arguments, tiles.dkdv, dout, (dk_view, NO_VIEW), terms, saved.lse)
+        _launch_for_keys(arguments, tiles.dkdv, dout, (dk_view, NO_VIEW), terms, saved.lse, sums)
     clear_between_sequences(call.queries, call.keys, [dq])
     clear_between_sequences(call.keys, call.queries, [dk, dv])
     if call.page_table is not None:
@@ -79,7 +83,7 @@ def backward(
     dbias = None
     if bias is not None and call.params.core_attention_bias_requires_grad:
         dbias = bias_gradient(arguments, bias, grad_out, terms, tiles.dbias)
-    return Gradients(dq, dk, dv, dbias, deltas)
+    return Gradients(dq, dk, dv, dbias, deltas, captured.gradients(call, sums))
 
 
 def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
@@ -120,9 +124,11 @@ def _launch_for_keys(
     views: tuple[View, View],
     terms: RowTerms,
     unused: Tensor,
+    captured_sums: Sums = (),
 ) -> None:
     """`unused` is an fp32 tensor. Without an address for its sums the kernel would compile anew."""
     call, shared = arguments.call, arguments.for_tiled_kernel(tile, owns_keys=True)
+    shared["mods"] = arguments.mods(Tiling(owns_keys=True), captured_sums)
     rows, heads, is_packed = call.key_rows[1], call.k.size(2), call.starts_kv is not None
     tiles = program_count(rows, call.params.batch_size, heads, tile.own, is_packed)
     grid = tiles, share_count(call, tile, tiles)
@@ -153,7 +159,7 @@ def _empty_row_terms(call: Call) -> RowTerms:
     batch, rows, heads, _ = call.q.shape
     shape = batch, heads, even_rows(rows, call.starts_q)
     words = call.q.new_empty(shape, dtype=torch.int64)
-    norms = None if call.bias is None else call.q.new_empty(shape, dtype=torch.float32)
+    norms = call.q.new_empty(shape, dtype=torch.float32) if is_in_base_e(call) else None
     return RowTerms(words, norms)
 
 

@@ -10,6 +10,7 @@ import torch
 from attn_dispatch import configs
 from attn_dispatch.backends.triton.device.addressing import tile_width
 from attn_dispatch.backends.triton.device.pairs import has_unaligned_rows
+from attn_dispatch.backends.triton.device.scoring import is_in_base_e
 from attn_dispatch.backends.triton.prepass.bias_copy import is_worth_copying
 from attn_dispatch.backends.triton.prepass.masks import is_worth_packing
 from attn_dispatch.core.call import Call
@@ -59,8 +60,9 @@ def tiles_of(call: Call) -> Tiles:
         call.params.attention_dropout > 0,
         _has_many_pages(call),
         call.padding_kv is not None,
-        call.hidden is not None,
-        call.bias is not None,
+        # A mod takes registers as these two do, and no shared memory.
+        call.hidden is not None or call.params.has_mask_mod,
+        is_in_base_e(call),
         call.bias is not None and call.bias.element_size() > 2,
         (has_unaligned_rows(call.bias) and not is_worth_copying(call))
         or (has_unaligned_rows(call.hidden) and not is_worth_packing(call)),
@@ -106,7 +108,7 @@ def decode_tile_of(call: Call) -> tuple[Tile, int]:
         rows=call.queries.max_length * q.size(2) // k.size(2),
         widths=(tile_width(q.size(3)), tile_width(call.v.size(3))),
         element_size=q.element_size() if is_fp32 else k.element_size(),
-        is_plain=not is_fp32 and call.bias is None and call.hidden is None,
+        is_plain=not is_fp32 and call.bias is None and call.hidden is None and call.mods is None,
         is_indirect=_has_many_pages(call),
     )
     return tile, per_core * cores(q.device)

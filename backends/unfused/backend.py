@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.adapters import captured
+from attn_dispatch.backends import captured
 from attn_dispatch.backends.contract import Backend, Forward, Gradients
 from attn_dispatch.backends.unfused import dropout, scores
 from attn_dispatch.backends.unfused.blocks import blocks

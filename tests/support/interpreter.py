@@ -9,6 +9,7 @@ import torch
 
 
 def install():
+    import triton.language as tl
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     from tests.support import hopper_emulator
@@ -16,6 +17,14 @@ def install():
     hopper_emulator.install()
     # The checks do nothing outside debug mode, but take half of the interpreter's time.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    binary_op = interpreter_builder.binary_op
+
+    def typed_binary_op(left, right, op):
+        """A comparison would keep its operands' dtype, and a scalar one be broadcast in that."""
+        result = binary_op(left, right, op)
+        return replace(result, dtype=tl.int1) if result.data.dtype == bool else result
+
+    interpreter_builder.binary_op = typed_binary_op
     with_grid = InterpretedFunction.__getitem__
 
     def launcher(kernel, grid):

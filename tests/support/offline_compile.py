@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from unittest.mock import patch
@@ -16,11 +17,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler
 
-from attn_dispatch import AttentionParams
+from attn_dispatch import AttentionParams, BlockMask
 from attn_dispatch.backends.triton import passes, tiles
 from attn_dispatch.backends.triton.kernels import splits
+from attn_dispatch.block_mask import mods_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.fp8 import E4M3
+from attn_dispatch.core.mods.recorded import compiled as compiled_mods
 
 HEADS, HEADS_KV = 8, 2
 DECODE_FORMS = (
@@ -114,6 +117,23 @@ def make_call(
         k, v = k.view(-1, 16, *sizes[1]), v.view(-1, 16, *sizes[2])
         fields["page_table"] = torch.zeros(1, rows // 16, dtype=torch.int32)
     return Call(params, 0.1, q, k, v, **fields)
+
+
+def with_mods(call, score_mod=None, mask_mod=None, has_blocks=True):
+    """Tensors that require a gradient get one."""
+    lengths, block_mask = (call.queries.max_length, call.keys.max_length), None
+    if mask_mod and has_blocks:
+        block_mask = BlockMask.from_mask_mod(mask_mod, *lengths, batch_size=1, num_heads=HEADS)
+    recorded = mods_of(call.q, score_mod, None if block_mask else mask_mod, block_mask)
+    trained = [x.requires_grad for x in recorded.captured]
+    params = replace(
+        call.params,
+        has_score_mod=bool(score_mod),
+        has_mask_mod=bool(mask_mod),
+        score_mod_requires_grad=any(trained),
+    )
+    mods = compiled_mods(recorded, torch.float32, trained)
+    return call._replace(params=params, mods=mods, captured=tuple(recorded.captured))
 
 
 def both_passes(call, chosen=None):

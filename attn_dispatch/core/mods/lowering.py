@@ -92,7 +92,9 @@ def _traced(lines: list[Line], float_dtype: torch.dtype) -> Program:
         indices = [[_index(values[int(x)]) for x in lines[at].rest[2:]] for at in reads]
         return [result, *slopes, *(x for of_read in indices for x in of_read)]
 
-    graph: Any = make_fx(function, _decompositions(), tracing_mode="fake")(*examples)
+    # Some of autograd's formulas work in place, which a second trace undoes.
+    functional = torch.func.functionalize(make_fx(function, tracing_mode="fake")(*examples))
+    graph: Any = make_fx(functional, _decompositions(), tracing_mode="fake")(*examples)
     result, *rest = graph.graph.output_node().args[0]
     slopes, indices = dict(zip(trained, rest, strict=False)), iter(rest[len(trained) :])
     builder, placeholders = _Builder(graph), {}
@@ -124,11 +126,26 @@ def _index(value: Tensor) -> Tensor:
 @cache
 def _decompositions() -> dict[Any, Any]:
     kept = {*_COPIES, *_FILLS, *_FILL_ARGUMENTS, *_UNDECOMPOSED}
-    return {
+    rules = {
         op: rule
         for op, rule in private.decompositions.items()
         if hasattr(op, "overloadpacket") and _name(op) not in kept and not _is_in_place(op)
     }
+    return rules | {op: _CLAMPS[_name(op)] for op in rules if _name(op) in _CLAMPS}
+
+
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    """PyTorch's rule compares and selects, which hides that the result only rises with x."""
+    for bound, function in ((low, torch.maximum), (high, torch.minimum)):
+        if bound is not None:
+            dtype = torch.result_type(x, bound)
+            x = function(
+                x, bound if isinstance(bound, Tensor) else x.new_full((), bound, dtype=dtype)
+            )
+    return x
+
+
+_CLAMPS = {"clamp": _clamp, "clamp_min": _clamp, "clamp_max": lambda x, high: _clamp(x, None, high)}
 
 
 def _is_in_place(op: Any) -> bool:

@@ -13,7 +13,7 @@ OPERATIONS = frozenset(
     | {"neg", "abs", "sign", "reciprocal", "maximum", "minimum", "fmax", "fmin", "where", "cast"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
     | {"bitwise_left_shift", "bitwise_right_shift", "isfinite", "signbit", *COMPARISONS}
-    | {"floor", "ceil", "round", "trunc", "sqrt", "rsqrt", "hypot", "nextafter"}
+    | {"floor", "ceil", "round", "trunc", "sqrt", "rsqrt", "hypot"}
     | {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2"}
     | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}

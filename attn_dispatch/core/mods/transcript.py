@@ -74,7 +74,8 @@ def run(lines: Sequence[Line], given: Iterator[Tensor]) -> list[Any]:
             pairs = [x.rpartition("=") for x in rest]
             named = {keyword: values[int(at)] for keyword, _, at in pairs if keyword}
             arguments = [values[int(at)] for keyword, _, at in pairs if not keyword]
-            values.append(_function_named(word)(*arguments, **named))
+            result = _function_named(word)(*arguments, **named)
+            values.append(result.detach() if word.endswith(_WITHOUT_DERIVATIVE) else result)
     return values
 
 
@@ -93,13 +94,16 @@ def _function_named(name: str) -> Callable[..., Any]:
     return _functions()[name]
 
 
+_WITHOUT_DERIVATIVE = ("floordiv__", "floor_divide")
+"""Their derivative is 0, but autograd would raise."""
 _METHODS_BEYOND_THE_LIST = ("new_ones", "new_zeros", "new_full", "__pos__")
 
 
 @cache
 def _functions() -> dict[str, Callable[..., Any]]:
     found: dict[str, Callable[..., Any]] = {}
-    for functions in torch.overrides.get_overridable_functions().values():
+    unlisted = [torch.nn.functional.hardswish, torch.nn.functional.hardsigmoid]
+    for functions in (*torch.overrides.get_overridable_functions().values(), unlisted):
         found |= {name_of(function): function for function in functions}
     # An operator may be a method under another name, and each function has just one above.
     listed = set(found.values())

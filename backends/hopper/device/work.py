@@ -57,6 +57,7 @@ class Problem(NamedTuple):
     summary: Summary
     horizons: Any
     scoring: Scoring
+    mods: tl.tuple
     bias: Pairs
     hidden: Pairs
     dropout: Dropout

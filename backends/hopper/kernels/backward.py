@@ -73,6 +73,7 @@ from attn_dispatch.backends.triton.device.dropout import (
     scale_kept,
 )
 from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
+from attn_dispatch.backends.triton.device.mods import where_visible
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord, own_rows
 from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
 from attn_dispatch.backends.triton.device.schedule import (
@@ -105,7 +106,7 @@ def backward_kernel(
     heads_per_tile: int, shares: int,
     count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -125,7 +126,7 @@ def backward_kernel(
         _differentiate,
         (
             Problem(
-                summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
+                summary, horizons, scoring, mods, bias, hidden, dropout, seqlens_q, seqlens_kv,
                 rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
                 True,
             ),
@@ -221,12 +222,12 @@ def _step(
     PER_QUERY: tl.constexpr = gl.SliceLayout(0, product_layout(config.OTHER))
     shift = shared.terms.index(2 * stage).load(PER_QUERY)
     scores = finish(products, part_count(config.DIM_V))
-    scores, dcap = modify_scores(scores, 0, problem.scoring, band, coord, False)
+    scores, slopes = modify_scores(scores, 0, problem.scoring, problem.mods, band, coord, False)
     if EDGE:
-        scores = apply_mask(scores, band, coord, flags, view, work.queries)
+        scores = apply_mask(scores, band, coord, flags, problem.mods, view, work.queries)
     weights = tile_weights(scores, problem.scoring, shift[None, :])
     kept = apply_dropout(weights, dropout, k_words, q_words).to(operands.q.dtype)
-    weights *= dcap
+    weights *= where_visible(slopes, weights, problem.mods)
     delta = shared.terms.index(2 * stage + 1).load(PER_QUERY)
     dweights = scale_kept(apply_dropout(finish(dproducts, 0), dropout, k_words, q_words), dropout)
     dscores = (weights * (dweights - delta[None, :])).to(operands.q.dtype)

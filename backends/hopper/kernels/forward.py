@@ -120,7 +120,7 @@ def forward_kernel(
     out_view: View, lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales,
     count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -138,7 +138,7 @@ def forward_kernel(
         _attend,
         (
             Problem(
-                summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
+                summary, horizons, scoring, mods, bias, hidden, dropout, seqlens_q, seqlens_kv,
                 rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
                 False,
             ),
@@ -339,9 +339,9 @@ def _step(
     scores = finish(products, part_count(config.DIM_V))
     release(shared.k_gate, turn)
     scores = gl.convert_layout(scores, product_layout(config.OTHER), True) * descale
-    scores, _ = modify_scores(scores, biases, problem.scoring, band, coord, False)
+    scores, _ = modify_scores(scores, biases, problem.scoring, problem.mods, band, coord, False)
     if is_masked:
-        scores = apply_mask(scores, band, coord, flags, view, work.keys)
+        scores = apply_mask(scores, band, coord, flags, problem.mods, view, work.keys)
     weights, row_scale, row_max, row_sum = online_softmax(
         scores, rows.max, rows.sum, problem.scoring, EDGE
     )

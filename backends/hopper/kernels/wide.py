@@ -49,6 +49,7 @@ from attn_dispatch.backends.triton.device.dropout import (
     scale_kept,
 )
 from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
+from attn_dispatch.backends.triton.device.mods import where_visible
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
 from attn_dispatch.backends.triton.device.row_terms import RowTerms, load_row_terms
@@ -71,7 +72,7 @@ def wide_kernel(
     heads_per_tile: int, shares: int,
     count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -84,7 +85,7 @@ def wide_kernel(
         _sum_gradient,
         (
             Problem(
-                summary, horizons, scoring, bias, hidden, dropout, seqlens_q, seqlens_kv,
+                summary, horizons, scoring, mods, bias, hidden, dropout, seqlens_q, seqlens_kv,
                 rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
                 True,
             ),
@@ -162,11 +163,11 @@ def _step(
     dout = matrix_in(operands.dout, stage, config.DIM_V)
     if IS_DV:
         scores = finish(start_row_products(matrix_in(operands.k, keys_stage, config.DIM_QK), q), 0)
-        scores, dcap = modify_scores(scores, 0, problem.scoring, band, coord, False)
+        scores, slopes = modify_scores(scores, 0, problem.scoring, problem.mods, band, coord, False)
         if EDGE:
-            scores = apply_mask(scores, band, coord, flags, view, queries)
+            scores = apply_mask(scores, band, coord, flags, problem.mods, view, queries)
         weights = tile_weights(scores, problem.scoring, shift[None, :])
-        buffers.index(stage).store(weights * dcap)
+        buffers.index(stage).store(weights * where_visible(slopes, weights, problem.mods))
         named_barrier(FIRST_BARRIER + stage, BOTH_WARPGROUPS, False)
         kept = apply_dropout(weights, dropout, k_words, q_words)
         products = start_weighted(totals, kept.to(operands.q.dtype), dout)

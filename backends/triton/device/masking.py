@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.device.addressing import Sequence, View, live_rows
+from attn_dispatch.backends.triton.device.mods import MASK, indices_of
 from attn_dispatch.backends.triton.device.pairs import (
     Pairs,
     TileCoord,
@@ -87,6 +88,7 @@ def apply_mask(
     band: SequenceBand,
     coord: TileCoord,
     flags: tl.tensor,
+    mods: tl.tuple,
     other_view: View,
     others: Sequence,
 ) -> tl.tensor:
@@ -103,6 +105,8 @@ def apply_mask(
         words = tl.where(other >= START, outside[:, None], words)
     if other_view.padding is not None:
         words |= tl.where(live_rows(other_view, others, coord.other_first, OTHER), 0, -1)[None, :]
+    if mods[MASK] is not None:
+        scores = tl.where(mods[MASK](mods, indices_of(coord, OWN, OTHER)), scores, float("-inf"))
     return mask_by_bit(scores, words | flags, other)
 
 

@@ -17,6 +17,9 @@ _ZERO_IF_BELOW = tl.constexpr(
 _ARRIVE, _SYNC = (
     tl.constexpr(f"bar.{action} $1, $2; mov.u32 $0, 0;") for action in ("arrive", "sync")
 )
+_LOAD_8, _LOAD_16, _LOAD_32, _LOAD_64 = (
+    tl.constexpr(f"ld.global.nc.u{bits} $0, [$1];") for bits in (8, 16, 32, 64)
+)
 _EVEN_BYTES, _ODD_BYTES = (
     tl.constexpr(
         "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $1, 0, 0x3120; "
@@ -116,3 +119,28 @@ def unhoisted(value: tl.tensor) -> tl.tensor:
             "mov.b32 $0, $1;", "=r,r", [value], tl.int32, is_pure=False, pack=1
         )
     return value
+
+
+@triton.jit
+def gather(data: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
+    """Load elements that no kernel is writing, in whatever layout their offsets have.
+
+    `tl.load` would choose a layout of its own, and move a tile of scores there and back.
+    """
+    DTYPE: tl.constexpr = data.dtype.element_ty
+    BITS: tl.constexpr = DTYPE.primitive_bitwidth
+    if INTERPRETED:
+        values = tl.load(data + byte_offsets // ((BITS + 7) // 8))
+    elif BITS <= 8:
+        at = [data.to(tl.int64) + byte_offsets]
+        values = tl.inline_asm_elementwise(_LOAD_8, "=h,l", at, tl.int16, True, 1).to(DTYPE)
+    else:
+        at = [data.to(tl.int64) + byte_offsets]
+        if BITS == 16:
+            bits = tl.inline_asm_elementwise(_LOAD_16, "=h,l", at, tl.int16, True, 1)
+        elif BITS == 32:
+            bits = tl.inline_asm_elementwise(_LOAD_32, "=r,l", at, tl.int32, True, 1)
+        else:
+            bits = tl.inline_asm_elementwise(_LOAD_64, "=l,l", at, tl.int64, True, 1)
+        values = bits.to(DTYPE, bitcast=True)
+    return values

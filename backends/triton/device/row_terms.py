@@ -4,8 +4,8 @@ The shift is the LSE as an exponent, and delta is out . dout - dlse. Every threa
 kernel reads them on every step, so they are packed into one int64: a 16-byte load then fetches two
 queries.
 
-With a bias there is also a norm, which makes the weights sum to at most 1. They would not in a row
-masked by -1e9, whose LSE has no digits left for the number of its keys.
+With a bias or a `score_mod` there is also a norm, which makes the weights sum to at most 1. They
+would not in a row masked by -1e9, whose LSE has no digits left for the number of its keys.
 """
 
 from typing import Any, NamedTuple

@@ -149,6 +149,18 @@ def find_tile_range(
         begin, end = begin * any_live, end * any_live
         inner_begin, inner_end = inner_begin * any_live, inner_end * any_live
 
+    return listed_tiles(
+        begin, inner_begin, inner_end, end, hidden, summary, own, head, first, config, FEW
+    )
+
+
+@triton.jit
+def listed_tiles(
+    begin: tl.tensor, inner_begin: tl.tensor, inner_end: tl.tensor, end: tl.tensor,
+    hidden: Pairs, summary: Summary, own: Sequence, head: tl.tensor, first: tl.tensor,
+    config: Config, FEW: tl.constexpr = 0,
+) -> TileRange:  # fmt: skip
+    """Return those of the band's tiles that a mask does not hide."""
     mixed_begin, mixed_count, summary_row = 0, 0, 0
     if summary is not None:
         summary_row = own.number * summary.batch_stride + head.to(tl.int64) * summary.head_stride

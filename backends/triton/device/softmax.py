@@ -11,22 +11,22 @@ _LN_2 = tl.constexpr(0.6931471805599453)
 
 @triton.jit
 def exponents(scores: tl.tensor, scoring: Scoring) -> tl.tensor:
-    return scores * (logit_scale(scoring) * _LOG2_E) if scoring.has_bias is None else scores
+    return scores * (logit_scale(scoring) * _LOG2_E) if scoring.in_base_e is None else scores
 
 
 @triton.jit
 def power(exponent: tl.tensor, scoring: Scoring) -> tl.tensor:
-    return tl.exp2(exponent if scoring.has_bias is None else exponent * _LOG2_E)
+    return tl.exp2(exponent if scoring.in_base_e is None else exponent * _LOG2_E)
 
 
 @triton.jit
 def to_exponent(logit: tl.tensor, scoring: Scoring) -> tl.tensor:
-    return logit * _LOG2_E if scoring.has_bias is None else logit
+    return logit * _LOG2_E if scoring.in_base_e is None else logit
 
 
 @triton.jit
 def to_logit(exponent: tl.tensor, scoring: Scoring) -> tl.tensor:
-    return exponent * _LN_2 if scoring.has_bias is None else exponent
+    return exponent * _LN_2 if scoring.in_base_e is None else exponent
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def online_softmax(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Return the tile's weights, the scale for earlier ones, and the new row max and row sum."""
     new_max = tl.maximum(row_max, exponents(tl.max(scores, 1), scoring))
-    shift = finite(new_max) if EDGE or scoring.has_bias is not None else new_max
+    shift = finite(new_max) if EDGE or scoring.in_base_e is not None else new_max
     weights = tile_weights(scores, scoring, shift[:, None])
     row_scale = power(row_max - shift, scoring)
     return weights, row_scale, new_max, row_sum * row_scale + tl.sum(weights, 1)

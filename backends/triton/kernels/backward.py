@@ -29,6 +29,7 @@ from attn_dispatch.backends.triton.device.masking import (
     limit_to_horizon,
     load_pair_tile,
 )
+from attn_dispatch.backends.triton.device.mods import SCATTER, where_visible
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.products import add_weighted, row_products
 from attn_dispatch.backends.triton.device.row_terms import (
@@ -44,7 +45,12 @@ from attn_dispatch.backends.triton.device.schedule import (
     step_count,
     step_row,
 )
-from attn_dispatch.backends.triton.device.scoring import Scoring, tile_scores
+from attn_dispatch.backends.triton.device.scoring import (
+    Scoring,
+    add_captured_gradients,
+    modify_scores,
+    tile_scores,
+)
 from attn_dispatch.backends.triton.device.softmax import finite, tile_weights, to_exponent
 from attn_dispatch.backends.triton.kernels.shares import store_share
 
@@ -56,7 +62,7 @@ def dq_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, dout_view: View, dq_view: View,
     lse: tl.tensor, dlse: tl.tensor, deltas: tl.tensor, terms: RowTerms,
     HAS_ALL_KEYS: tl.constexpr, summary: Summary, horizons: tl.tensor,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -95,13 +101,13 @@ def dq_kernel(
                 load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True) if EDGE else 0
             )
 
-            scores, dcap = tile_scores(q, k, biases, scoring, band, coord, config.PRECISION)
+            scores, slopes = tile_scores(q, k, biases, scoring, mods, band, coord, config.PRECISION)
             if EDGE:
-                scores = apply_mask(scores, band, coord, flags, k_view, keys)
+                scores = apply_mask(scores, band, coord, flags, mods, k_view, keys)
             dweights = row_products(dout, v, config.PRECISION)
             dweights = scale_kept(apply_dropout(dweights, dropout, q_words, k_words), dropout)
             weights = tile_weights(scores, scoring, shift[:, None])
-            if scoring.has_bias is not None:
+            if scoring.in_base_e is not None:
                 row_sum += tl.sum(weights, 1)
             if deltas is not None:
                 exact_delta += tl.sum(weights * dweights, 1)
@@ -109,7 +115,8 @@ def dq_kernel(
                 if EDGE and HAS_ALL_KEYS and few_keys:
                     summed, has_all = _summed_delta(weights, dweights, band, tiles, coord)
                     delta = tl.where(has_all, summed - row_dlse, delta)
-                dscores = weights * (dweights - delta[:, None]) * dcap
+                dscores = weights * (dweights - delta[:, None])
+                dscores *= where_visible(slopes, weights, mods)
                 dq = add_weighted(dq, dscores, k, config.PRECISION)
 
     norm = tl.where(live, 1 / tl.maximum(row_sum, 1.0), 0.0)
@@ -155,7 +162,7 @@ def dkdv_kernel(
     q_view: View, k_view: View, v_view: View, dout_view: View, dk_view: View, dv_view: View,
     dk_shares: tl.tensor, dv_shares: tl.tensor,
     terms: RowTerms, summary: Summary, horizons: tl.tensor,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -179,6 +186,7 @@ def dkdv_kernel(
     k = load_rows(k_view, keys, head_kv, first, config.OWN, config.DIM_QK, True)
     v = load_rows(v_view, keys, head_kv, first, config.OWN, config.DIM_V, True)
     k_words = load_words(dropout, keys, head_kv, heads_kv, first, config.OWN, True)
+    EXACT: tl.constexpr = k.dtype == tl.float32
     dk = tl.zeros([config.OWN, tile_width(config.DIM_QK)], tl.float32)
     dv = tl.zeros([config.OWN, tile_width(config.DIM_V)], tl.float32)
     for EDGE in tl.static_range(2):
@@ -197,15 +205,20 @@ def dkdv_kernel(
                 terms, even_offset(queries, head, heads), query, queries.length, config.OTHER, EDGE
             )
 
-            scores, dcap = tile_scores(k, q, biases, scoring, band, coord, config.PRECISION)
+            products = row_products(k, q, config.PRECISION)
+            scores, slopes = modify_scores(products, biases, scoring, mods, band, coord, EXACT)
             if EDGE:
-                scores = apply_mask(scores, band, coord, flags, q_view, queries)
+                scores = apply_mask(scores, band, coord, flags, mods, q_view, queries)
             dweights = row_products(v, dout, config.PRECISION)
             dweights = scale_kept(apply_dropout(dweights, dropout, k_words, q_words), dropout)
             weights = tile_weights(scores, scoring, shift[None, :]) * norm[None, :]
             kept = apply_dropout(weights, dropout, k_words, q_words)
             dv = add_weighted(dv, kept, dout, config.PRECISION)
-            dscores = weights * (dweights - delta[None, :]) * dcap
+            dscores = weights * (dweights - delta[None, :])
+            if mods[SCATTER] is not None:
+                counts = (weights != 0) & live_rows(k_view, keys, first, config.OWN)[:, None]
+                add_captured_gradients(products, dscores, counts, scoring, mods, coord, EXACT)
+            dscores *= where_visible(slopes, weights, mods)
             dk = add_weighted(dk, dscores, q, config.PRECISION)
     if dk_view.data is not None:
         store_share(dk_view, dk_shares, keys, head_kv, first, dk * scoring.scale, config.DIM_QK)

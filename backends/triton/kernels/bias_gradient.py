@@ -119,7 +119,7 @@ def dbias_kernel(
     q_view: View, k_view: View, v_view: View, dout_view: View, sums: tl.tensor, terms: RowTerms,
     extent_q: int, extent_kv: int, steps: tl.tensor, steps_per_part: int,
     SUM_B: tl.constexpr, SUM_H: tl.constexpr, SUM_Q: tl.constexpr,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -156,8 +156,10 @@ def dbias_kernel(
                 terms, even_offset(queries, head, heads), first, queries.length, config.OWN, True
             )
 
-            scores, _dcap = tile_scores(q, k, biases, scoring, band, coord, config.PRECISION)
-            scores = apply_mask(scores, band, coord, flags, k_view, keys)
+            scores, _slopes = tile_scores(
+                q, k, biases, scoring, mods, band, coord, config.PRECISION
+            )
+            scores = apply_mask(scores, band, coord, flags, mods, k_view, keys)
             dweights = row_products(dout, v, config.PRECISION)
             dweights = scale_kept(apply_dropout(dweights, dropout, q_words, k_words), dropout)
             weights = tile_weights(scores, scoring, shift[:, None]) * norm[:, None]

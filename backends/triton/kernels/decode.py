@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
+from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments, has_block_mask
 from attn_dispatch.backends.triton.device.addressing import (
     Config,
     Seqlens,
@@ -39,6 +39,13 @@ from attn_dispatch.backends.triton.device.masking import (
 )
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.ptx import unpack_e4m3
+from attn_dispatch.backends.triton.device.schedule import (
+    Summary,
+    TileRange,
+    listed_tiles,
+    step_count,
+    step_row,
+)
 from attn_dispatch.backends.triton.device.scoring import Scoring, tile_scores
 from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, finite, online_softmax
 from attn_dispatch.backends.triton.kernels import splits
@@ -66,7 +73,8 @@ _ALL_UNITS = tl.constexpr(2**30)
 def is_decoding(call: Call) -> bool:
     """Tell whether the decode kernel runs a call. Neither grad mode nor more keys change that."""
     params, tokens = call.params, call.queries.max_length
-    most = _MAX_TOKENS if call.hidden is None else _MAX_MASKED_TOKENS
+    has_bare_mask = call.hidden is not None or (params.has_mask_mod and not has_block_mask(call))
+    most = _MAX_MASKED_TOKENS if has_bare_mask else _MAX_TOKENS
     is_step = tokens == 1 or (tokens <= most and tokens < call.keys.max_length)
     return is_step and not (params.attention_dropout or params.return_max_logit)
 
@@ -85,6 +93,7 @@ def decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -
         shares=schedule.shares,
         smallest_share=schedule.smallest_share,
         OVERLAPS=splits.overlaps_launches(call),
+        summary=arguments.summary_of_step(tile),
         **arguments.for_kernel(tile, owns_keys=False, is_decoding=True),
     )
     splits.merge(call, schedule, tile, parts, out, lse)
@@ -105,8 +114,8 @@ def _in_pairs(v: Tensor, query_dtype: torch.dtype) -> Tensor:
 def decode_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, descales: Descales, parts: Parts,
-    tokens: int, shares: int, smallest_share: int, OVERLAPS: tl.constexpr,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    tokens: int, shares: int, smallest_share: int, OVERLAPS: tl.constexpr, summary: Summary,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -145,10 +154,17 @@ def decode_kernel(
             item % tiles * config.OWN + tl.arange(0, config.OWN), head_kv, config.GROUP
         )
         coord = TileCoord(queries.number, head[:, None], token, lowest)
+        first_step, stop_step = tl.maximum(-start - 1, 0), tl.minimum(size - start - 1, steps)
+        listed = None
+        if summary is not None:
+            # Shares are cut as if no key were hidden. Each takes that part of the visible tiles.
+            listed = _visible_tiles(summary, hidden, queries, head_kv, band, lowest, steps, config)
+            count = step_count(listed, True).to(tl.int64)
+            first_step = (first_step * count // tl.maximum(steps, 1)).to(tl.int32)
+            stop_step = (stop_step * count // tl.maximum(steps, 1)).to(tl.int32)
         out, row_lse, remainder, final_scale = _attend(
             q_view, k_view, v_view, queries, keys, band, coord, head, head_kv,
-            tl.maximum(-start - 1, 0), tl.minimum(size - start - 1, steps),
-            descales, scoring, bias, hidden, config,
+            first_step, stop_step, listed, summary, descales, scoring, mods, bias, hidden, config,
         )  # fmt: skip
 
         begins_it = start >= 0
@@ -188,13 +204,28 @@ def _key_range(band: SequenceBand, tile: tl.tensor, config: Config) -> tuple[tl.
 
 
 @triton.jit
+def _visible_tiles(
+    summary: Summary, hidden: Pairs, queries: Sequence, head_kv: tl.tensor, band: SequenceBand,
+    lowest: tl.tensor, steps: tl.tensor, config: Config,
+) -> TileRange:  # fmt: skip
+    """Return the tiles of keys that a block mask leaves of these steps. All of them are edges."""
+    begin = lowest // config.OTHER
+    stop = tl.minimum(lowest + steps * config.OTHER, band.other_length)
+    end = tl.where(steps > 0, tl.cdiv(stop, config.OTHER), begin)
+    return listed_tiles(
+        begin, begin, begin, end, hidden, summary, queries, head_kv, 0 * end, config
+    )
+
+
+@triton.jit
 def _attend(
     q_view: View, k_view: View, v_view: View, queries: Sequence, keys: Sequence, band: SequenceBand,
     origin: TileCoord, head: tl.tensor, head_kv: tl.tensor,
-    first_step: tl.tensor, stop_step: tl.tensor,
-    descales: Descales, scoring: Scoring, bias: Pairs, hidden: Pairs, config: Config,
+    first_step: tl.tensor, stop_step: tl.tensor, listed: TileRange, summary: Summary,
+    descales: Descales, scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs,
+    config: Config,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Attend over some steps from `origin`.
+    """Attend over some steps from `origin`, or over some of the listed tiles.
 
     Returns the output, its LSE, the LSE's rounding error, and the factor that normalizes it.
     """
@@ -210,7 +241,10 @@ def _attend(
     out = tl.zeros([config.OWN, tile_width(COLUMNS)], tl.float32)
     odd = out
     for step in range(first_step, stop_step):
-        key = origin.other_first + step * config.OTHER
+        if summary is None:
+            key = origin.other_first + step * config.OTHER
+        else:
+            key = step_row(listed, summary, step, config, True)
         coord = TileCoord(origin.sequence, origin.head, origin.first, key)
         k, v = load_keys_and_values(
             k_view, v_view, keys, head_kv, key, config.OTHER, config.DIM_QK, COLUMNS, True
@@ -219,9 +253,9 @@ def _attend(
         flags = load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True)
 
         scores, _ = tile_scores(
-            q, k.to(q.dtype), biases, scoring, band, coord, config.PRECISION, descale
+            q, k.to(q.dtype), biases, scoring, mods, band, coord, config.PRECISION, descale
         )
-        scores = apply_mask(scores, band, coord, flags, k_view, keys)
+        scores = apply_mask(scores, band, coord, flags, mods, k_view, keys)
         weights, row_scale, row_max, row_sum = online_softmax(
             scores, row_max, row_sum, scoring, True
         )

@@ -52,7 +52,7 @@ def forward_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales,
     summary: Summary, horizons: tl.tensor,
-    scoring: Scoring, bias: Pairs, hidden: Pairs, dropout: Dropout,
+    scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
@@ -85,9 +85,11 @@ def forward_kernel(
                 load_pair_tile(hidden, band, coord, config.OWN, config.OTHER, True) if EDGE else 0
             )
 
-            scores, _ = tile_scores(q, k, biases, scoring, band, coord, config.PRECISION, descale)
+            scores, _ = tile_scores(
+                q, k, biases, scoring, mods, band, coord, config.PRECISION, descale
+            )
             if EDGE:
-                scores = apply_mask(scores, band, coord, flags, k_view, keys)
+                scores = apply_mask(scores, band, coord, flags, mods, k_view, keys)
             weights, row_scale, row_max, row_sum = online_softmax(
                 scores, row_max, row_sum, scoring, EDGE
             )

@@ -17,6 +17,7 @@ from attn_dispatch.backends.triton.device.ptx import WORD_BITS
 from attn_dispatch.backends.triton.device.schedule import Summary
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.mods.recorded import CLEAR, HIDDEN
 from attn_dispatch.core.recording import as_step, run_or_replay
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import base_of, count_writes
@@ -24,7 +25,7 @@ from attn_dispatch.core.tracing import is_captured
 
 R = TypeVar("R")
 
-_SOME_VISIBLE, _SOME_HIDDEN = tl.constexpr(1), tl.constexpr(2)
+SOME_VISIBLE, SOME_HIDDEN = tl.constexpr(CLEAR), tl.constexpr(HIDDEN)
 _SCAN_WIDTH = 256
 _PADDING_SCAN_ROWS = 2048
 _ENTRIES_PER_MASK = 12
@@ -61,12 +62,20 @@ def _built(build: Callable[..., R], hidden: Tensor, options: tuple[int, ...]) ->
 
 def build_summary(hidden: Tensor, own: int, other: int, group: int) -> Summary:
     """Summarize a [b, h, own rows, other rows] mask. Each `group` heads share a row of it."""
+    return summary_of(states_of(hidden, own, other, group))
+
+
+def states_of(hidden: Tensor, own: int, other: int, group: int) -> Tensor:
     batch, heads, own_rows, other_rows = hidden.shape
     group = min(group, heads)
     own_tiles, tiles = -(-own_rows // own), -(-other_rows // other)
     states = hidden.new_empty((batch, heads // group, own_tiles, tiles), dtype=torch.int8)
     sizes = heads // group, own_rows, other_rows, group, own, other
     launch(_states_kernel, (states.numel(),), states, pairs_of(hidden), *sizes)
+    return states
+
+
+def summary_of(states: Tensor) -> Summary:
     return _listed(states, 1, _SCAN_WIDTH)
 
 
@@ -100,8 +109,8 @@ def _states_kernel(
     for head in range(lane % groups * GROUP, (lane % groups + 1) * GROUP):
         coord = TileCoord((lane // groups).to(tl.int64), 0 * lane + head, first, other_first)
         values = load_pairs(hidden, coord, own_rows, other_rows, OWN, OTHER, True)
-        some_visible |= tl.max(tl.where(inside & (values == 0), _SOME_VISIBLE, 0))
-        some_hidden |= tl.max(tl.where(values != 0, _SOME_HIDDEN, 0))
+        some_visible |= tl.max(tl.where(inside & (values == 0), SOME_VISIBLE, 0))
+        some_hidden |= tl.max(tl.where(values != 0, SOME_HIDDEN, 0))
     tl.store(states + tl.program_id(0), some_visible | some_hidden)
 
 
@@ -120,10 +129,10 @@ def _lists_kernel(
         else:
             at = tile[:, None] * PER_TILE + tl.arange(0, PER_TILE)[None, :]
             flags = tl.load(cells + at, mask=at < length, other=0)
-            state = tl.max(tl.where((at < length) & (flags == 0), _SOME_VISIBLE, 0), 1)
-            state |= tl.max(tl.where(flags != 0, _SOME_HIDDEN, 0), 1)
-        clear = (state == _SOME_VISIBLE).to(tl.int32)
-        mixed = (state == _SOME_VISIBLE + _SOME_HIDDEN).to(tl.int32)
+            state = tl.max(tl.where((at < length) & (flags == 0), SOME_VISIBLE, 0), 1)
+            state |= tl.max(tl.where(flags != 0, SOME_HIDDEN, 0), 1)
+        clear = (state == SOME_VISIBLE).to(tl.int32)
+        mixed = (state == SOME_VISIBLE + SOME_HIDDEN).to(tl.int32)
         clear_before = clear_count + tl.cumsum(clear) - clear
         mixed_before = mixed_count + tl.cumsum(mixed) - mixed
         tl.store(data + tile, clear_before, mask=tile <= tiles)
