@@ -33,7 +33,8 @@ def attend_with_cache(
     if is_traced():
         raise RuntimeError(_NO_GRADIENTS)
     out, *rest = result if isinstance(result, tuple) else (result,)
-    out = _NoGradients.apply(out, *(getattr(request, name) for name in DIFFERENTIABLE))
+    captured = () if request.mods is None else request.mods.captured
+    out = _NoGradients.apply(out, *(getattr(request, name) for name in DIFFERENTIABLE), *captured)
     return (out, *rest) if rest else out
 
 

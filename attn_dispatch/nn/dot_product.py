@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.errors import as_finite, as_integer, as_probability, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.mask import check_set_window_size, resolve_band
+from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.params import BIAS_TYPES, SOFTMAX_TYPES
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_padding_mask
@@ -18,6 +20,7 @@ from attn_dispatch.core.tracing import is_selectively_checkpointed, is_traced, o
 from attn_dispatch.nn.cached_attention import attend_with_cache
 from attn_dispatch.nn.constants import constant
 from attn_dispatch.nn.inference import InferenceParams, cache_of
+from attn_dispatch.nn.mods import record_mods
 from attn_dispatch.nn.own_heads import for_own_heads
 from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
 from attn_dispatch.parallel.agreement import check_agreement, is_checked
@@ -156,6 +159,9 @@ class DotProductAttention(Splittable, TEModule):
         *,
         inference_params: InferenceParams | None = None,
         softcap: float | None = None,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
+        block_mask: BlockMask | None = None,
         **te_arguments: Any,
     ) -> Any:
         """Return [s, b, h * d_v] for sbhd, [t, h * d_v] for thd, and else [b, s, h * d_v]."""
@@ -188,6 +194,10 @@ class DotProductAttention(Splittable, TEModule):
         sinks: Tensor | None = split.own(self.softmax_offset)
         if self.softmax_type == "off-by-one":
             sinks = constant(_zeros, self.num_attention_heads // split.size, q.dtype, q.device)
+        mods = None
+        if score_mod is not None or mask_mod is not None or block_mask is not None:
+            heads = self.num_attention_heads
+            mods = record_mods(q, score_mod, mask_mod, block_mask, cache, split, heads)
 
         request = Request(
             q,
@@ -212,6 +222,7 @@ class DotProductAttention(Splittable, TEModule):
             dropout_p=self.attention_dropout if self.training else 0.0,
             return_max_logit=self.return_max_logit,
             backend=self.backend,
+            mods=mods,
         )
         attend = partial(attend_across, group=group, caller=self._scopes)
         if split.size > 1:

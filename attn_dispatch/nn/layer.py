@@ -8,13 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.errors import as_integer, as_probability, check_choice
 from attn_dispatch.core.mask import MASK_TYPES
+from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.precision import as_autocast
 from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.nn.drop_path import drop_path
 from attn_dispatch.nn.inference import InferenceParams
 from attn_dispatch.nn.mlp import ACTIVATIONS, LayerNormMLP
+from attn_dispatch.nn.mods import as_keywords
 from attn_dispatch.nn.multihead import STATE_FORMATS, Angles, MultiheadAttention
 from attn_dispatch.nn.norms import Norm, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
@@ -216,9 +219,15 @@ class TransformerLayer(Splittable, TEModule):
         alibi_slopes: Tensor | None = None,
         softcap: float | None = None,
         checkpoint_core_attention: bool = False,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
+        block_mask: BlockMask | None = None,
         **te_arguments: Any,
     ) -> Tensor:
-        """Run the layer. `*_q` arguments describe `hidden_states`, `*_kv` `encoder_output`."""
+        """Run the layer. `*_q` arguments describe `hidden_states`, `*_kv` `encoder_output`.
+
+        `score_mod`, `mask_mod` and `block_mask` apply to self-attention alone.
+        """
         if is_checked(group := self.self_attention.context_group):
             check_agreement(group, locals())
         refuse_unsupported(type(self).__name__, te_arguments)
@@ -253,6 +262,8 @@ class TransformerLayer(Splittable, TEModule):
             **shared,
             **(of_keys if inference_params is not None and self.layer_type == "encoder" else {}),
         )
+        if score_mod is not None or mask_mod is not None or block_mask is not None:
+            attend_to_self = partial(attend_to_self, **as_keywords(score_mod, mask_mod, block_mask))
         of_encoder = {
             "encoder_output": encoder_output,
             "attention_mask": enc_dec_attn_mask,

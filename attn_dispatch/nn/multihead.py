@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.chunks import ALONE, Place
 from attn_dispatch.core.errors import as_integer, check_choice
 from attn_dispatch.core.mask import OPEN, check_set_window_size
+from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.nn.dot_product import DotProductAttention
 from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.kv_cache import KVCache
+from attn_dispatch.nn.mods import as_keywords, at_step
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
@@ -209,6 +212,9 @@ class MultiheadAttention(Splittable, TEModule):
         alibi_slopes: Tensor | None = None,
         softcap: float | None = None,
         checkpoint_core_attention: bool = False,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
+        block_mask: BlockMask | None = None,
         **te_arguments: Any,
     ) -> Any:
         """Return the output, or a tuple that adds the bias and normalized input if asked for."""
@@ -241,6 +247,11 @@ class MultiheadAttention(Splittable, TEModule):
         if not self.qk_norm_before_rope:
             q, k = self._normalize(q, k)
 
+        mods = {}
+        if score_mod is not None or mask_mod is not None or block_mask is not None:
+            if self.attention_type == "cross" and cache is not None:
+                score_mod, mask_mod = at_step(cache, q.device, score_mod, mask_mod, block_mask)
+            mods = as_keywords(score_mod, mask_mod, block_mask)
         context = self.core_attention(
             q,
             k,
@@ -261,6 +272,7 @@ class MultiheadAttention(Splittable, TEModule):
             alibi_slopes=alibi_slopes,
             softcap=softcap,
             inference_params=inference_params if self.attention_type == "self" else None,
+            **mods,
         )
         if self.return_bias:
             out, bias = self.proj(context, add_bias=False), self.split.for_tokens(self.proj.bias)

@@ -100,6 +100,10 @@ class StepBuffers:
     def new_offsets(self, sequences: int) -> Tensor:
         return self._line(_OFFSETS, sequences + 1)
 
+    def first_positions(self) -> Tensor:
+        """Return the position of each sequence's first new token, for a batch of any size."""
+        return self._line(POSITIONS, self._width)
+
     def of_packed(self, which: int, tokens: int) -> Tensor:
         """Return the `ROWS` or `POSITIONS` of a packed batch, as [tokens]."""
         known = self._of_tokens(which)

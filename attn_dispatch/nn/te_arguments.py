@@ -31,10 +31,14 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "custom_cache_manager": (None,),
     "fp8_output": (False, None),
     "num_splits": (1, None),
+    "score_mod_bprop": (None,),
+    "score_mod_tensors": (None,),
+    "score_mod_bprop_tensors": (None,),
 }
 _INSTEAD = {
     "cp_": ". Call set_context_parallel_group on the module",
     "tp_": ". Apply attn_dispatch.parallel.tensor_parallel_plan to the module",
+    "score_": ". Here score_mod is FlexAttention's: it reads tensors itself, and is differentiated",
 }
 
 
@@ -69,7 +73,8 @@ def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:
         if name not in _NEUTRAL_VALUES:
             raise TypeError(f"{owner} does not support the argument {name!r}")
         if value not in _NEUTRAL_VALUES[name]:
-            expected = " or ".join(map(repr, _NEUTRAL_VALUES[name])) + _INSTEAD.get(name[:3], "")
+            instead = _INSTEAD.get(name.split("_")[0] + "_", "")
+            expected = " or ".join(map(repr, _NEUTRAL_VALUES[name])) + instead
             raise ValueError(f"{owner} does not support {name}={value!r}; expected {expected}")
 
 

@@ -103,6 +103,11 @@ class MeshSplit(Split):
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()])
         return _whole_for_heads(tensor)
 
+    def whole(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return self.for_heads(tensor)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
     def for_tokens(self, parameter: Any) -> Any:
         return self.for_heads(parameter) if self.shards_tokens else self.own(parameter)
 

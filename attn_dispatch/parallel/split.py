@@ -30,6 +30,10 @@ class Split:
         """Prepare a replicated tensor for use on this rank's heads, summing its gradient."""
         return tensor
 
+    def whole(self, tensor: Tensor) -> Tensor:
+        """Return all of a tensor, sharded or not, that this rank's heads read a part of."""
+        return tensor
+
     def for_tokens(self, parameter: T) -> T:
         """Prepare a replicated parameter for use on this rank's tokens, as in a norm."""
         return parameter

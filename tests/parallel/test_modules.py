@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,14 +15,17 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from attn_dispatch import (
+    BlockMask,
     DotProductAttention,
     InferenceParams,
     MultiheadAttention,
+    NoBackendError,
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
     use_backend,
 )
 from attn_dispatch.parallel import Sharding, tensor_parallel_plan
+from attn_dispatch.parallel.transport import Peers
 from tests.support.helpers import assert_near, int32, qkv, results_of, small_layer
 from tests.support.ranks import MODES, cp_groups, on_ranks
 from tests.support.sharded import own_rows, summed
@@ -177,6 +181,69 @@ def arguments_over_all_heads():
 
 def test_biases_masks_and_caches_under_tensor_parallelism():
     on_ranks(2, arguments_over_all_heads)
+
+
+def mods_over_all_heads():
+    layer, x = small_layer(num_gqa_groups=2), torch.randn(2, 8, 32)
+    (split, mesh), table = split_copy(layer), torch.randn(4, 8, requires_grad=True)
+    sharded = distribute_tensor(table.detach(), mesh, [Shard(0)]).requires_grad_()
+    shared = BlockMask.from_dense(visible=torch.rand(2, 1, 8, 8) > 0.3)
+
+    def mods(table):
+        return {
+            "score_mod": lambda score, b, h, q, kv: score + table[h, q - kv],
+            "mask_mod": lambda b, h, q, kv: q - kv <= h + 1,
+        }
+
+    def results(module, table):
+        out = module(x, block_mask=shared, **mods(table))
+        return [out.detach(), whole(*torch.autograd.grad(out.square().sum(), table))]
+
+    compiled = torch.compile(split, backend="aot_eager", fullgraph=True)
+    for module, read in ((split, table), (split, sharded), (compiled, table)):
+        assert_near(results(module, read), results(layer, table))
+
+    cache = InferenceParams(2, 8, 1, 8, torch.float32)
+    with torch.no_grad():
+        for start, stop in ((0, 7), (7, 8)):
+            cache.pre_step(dict.fromkeys("ab", stop - start))
+            step = split(x[:, start:stop], inference_params=cache, **mods(sharded))
+            assert_near([step], [layer(x, **mods(table))[:, start:stop]])
+
+    one_block = torch.zeros(1, 1, dtype=torch.int32)
+    for per_head in (
+        BlockMask.from_dense(visible=torch.rand(2, 8, 8) > 0.3),
+        BlockMask.from_mask_mod(mods(table)["mask_mod"], 8, 8, num_heads=4),
+        BlockMask.from_blocks(one_block, 8, 8, mask_mod=mods(table)["mask_mod"]),
+        BlockMask.from_blocks(one_block, 8, 8, mask_mod=lambda b, h, q, kv: table[h, kv] > 0),
+    ):
+        with pytest.raises(ValueError, match="block_mask differs between heads"):
+            split(x, block_mask=per_head)
+
+
+def test_mods_count_the_heads_of_all_ranks():
+    on_ranks(2, mods_over_all_heads)
+
+
+def mods_across_ranks():
+    layer, x = small_layer(), torch.randn(2, 8, 32)
+    unusable = dict.fromkeys(("swap", "_collective", "maximum", "gather_objects"))
+    for mode, group in cp_groups().items():
+        layer.set_context_parallel_group(group, cp_comm_type=mode)
+        for given in (
+            {"score_mod": lambda score, b, h, q, kv: score + q},
+            {"mask_mod": lambda b, h, q, kv: q != kv},
+            {"block_mask": BlockMask.from_mask_mod(lambda b, h, q, kv: q != kv, 16, 16)},
+        ):
+            with (
+                patch.multiple(Peers, **unusable),
+                pytest.raises(NoBackendError, match="a rank's own"),
+            ):
+                layer(x, **given)
+
+
+def test_context_parallelism_refuses_mods_before_it_sends():
+    on_ranks(2, mods_across_ranks)
 
 
 def dtensor_arguments():
