@@ -11,6 +11,7 @@ from attn_dispatch.bench.summary import Rows, summaries
 _PEERS = {
     "peer:sdpa": ("SDPA", "o", "tab:red"),
     "peer:flex": ("FlexAttention", "s", "tab:purple"),
+    "peer:flex_flash": ("Flex FLASH", "P", "tab:pink"),
     "peer:fa2": ("FlashAttention-2", "v", "tab:brown"),
     "peer:fa4": ("FlashAttention-4", "^", "tab:orange"),
     "peer:cudnn": ("cuDNN", "D", "tab:green"),

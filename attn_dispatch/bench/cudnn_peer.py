@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.bench.peers import (
+    MODS,
     Attend,
     UnsupportedError,
     heads_first,
@@ -18,7 +19,7 @@ from attn_dispatch.testing.accuracy import DIFFERENTIABLE
 
 def cudnn_graphs(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
-    require_none_of(workload, "softcap", "fp8")
+    require_none_of(workload, "softcap", "fp8", *MODS)
     forward = _Graph(workload, arguments, backward=False)
     backward = _Graph(workload, arguments, backward=True) if workload.train else None
 

@@ -1,6 +1,7 @@
 """The peer libraries, called as their users would, with masks and plans made before timing.
 
-Each takes a workload and its arguments, and returns a function of (q, k, v, bias, sinks).
+Each takes a workload and its arguments, and returns a function of the inputs that can
+get gradients: q, k and v, and any bias, sinks, or `score_mod` with a trained table.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from attn_dispatch.core.torch_compat import private
 Attend = Callable[..., Tensor]
 Peer = Callable[[Workload, dict[str, Any]], Attend]
 _Rule = Callable[[Tensor, Any, Tensor, Tensor], Tensor]
+MODS = "mask", "score_mod"
 _VARLEN_OPTIONS = {"seqused_k", "cu_seqlens_k"}
 
 
@@ -45,7 +47,7 @@ def tokens_first(tensor: Tensor, workload: Workload) -> Tensor:
 def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
     from torch.nn.attention.bias import causal_lower_right
 
-    require_none_of(workload, "softcap", "sinks", "page_size", "fp8")
+    require_none_of(workload, "softcap", "sinks", "page_size", "fp8", *MODS)
     (rows, keys), q = workload.rows, arguments["q"]
     is_dense = workload.window is not None or any(
         getattr(workload, name) for name in ("lengths", "cached", "packed", "prefix_docs", "alibi")
@@ -82,22 +84,52 @@ def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
 
 
 def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
+    require_none_of(workload, "dropout", "page_size", "fp8")
+    if not arguments["q"].is_cuda:
+        raise UnsupportedError("needs a GPU")
+    return compiled_flex(workload, arguments)
+
+
+def flex_flash(workload: Workload, arguments: dict[str, Any]) -> Attend:
+    """Call FlexAttention's FLASH back end, which puts the functions into FlashAttention-4."""
+    require_none_of(workload, "dropout", "page_size", "fp8")
+    require_half_on_gpu(arguments)
+    if workload.trains_table or (workload.train and workload.bias):
+        raise UnsupportedError("no trained tensor in a score_mod")
+    import_flash4()
+    # On Blackwell a program of FlashAttention-4 takes two tiles of queries.
+    is_blackwell = torch.cuda.get_device_capability(arguments["q"].device)[0] in (10, 11)
+    block_size = 256 if is_blackwell else 128, 128
+    return compiled_flex(workload, arguments, {"BACKEND": "FLASH"}, block_size)
+
+
+def compiled_flex(
+    workload: Workload,
+    arguments: dict[str, Any],
+    kernel_options: dict[str, Any] | None = None,
+    block_size: tuple[int, int] = (128, 128),
+) -> Attend:
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-    require_none_of(workload, "dropout", "page_size", "fp8")
     (rows, keys), device = workload.rows, arguments["q"].device
-    if device.type != "cuda":
-        raise UnsupportedError("needs a GPU")
-    torch.compiler.reset()  # each workload recompiles, and past a limit Dynamo would run eagerly
     compiled: Any = torch.compile(flex_attention, dynamic=False)
-    rule, block_mask = _visibility(workload, arguments, pad_queries=True), None
+    rule, heads, block_mask = _visibility(workload, arguments, pad_queries=True), None, None
+    if (mask := workload.mod_mask) is not None:
+        rule = mask.mask_mod(rows, workload.heads, device)
+        heads = workload.heads if mask.varies_by_head else None
     if rule is not None:
         batch = workload.batch if workload.lengths or workload.cached else None
-        block_mask = create_block_mask(rule, batch, None, rows, keys, device=device)
+        block_mask = create_block_mask(rule, batch, heads, rows, keys, device, block_size)
     slopes, softcap = arguments.get("alibi_slopes"), workload.softcap
+    frozen = arguments.get("score_mod")
 
     def attend(
-        q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, sinks: Tensor | None = None
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
+        score_mod: Any = frozen,
     ) -> Tensor:
         def modify(score: Tensor, _batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
             score = score if softcap is None else softcap * torch.tanh(score / softcap)
@@ -108,9 +140,10 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
             heads_first(q),
             heads_first(k),
             heads_first(v),
-            score_mod=modify if softcap or workload.bias or workload.alibi else None,
+            score_mod=modify if softcap or workload.bias or workload.alibi else score_mod,
             block_mask=block_mask,
             enable_gqa=workload.group > 1,
+            kernel_options=kernel_options,
             return_aux=None if sinks is None else AuxRequest(lse=True),
         )
         if sinks is not None:
@@ -123,7 +156,7 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
 
 def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
-    require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs", "fp8")
+    require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs", "fp8", *MODS)
     import_flash4()
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
@@ -152,7 +185,7 @@ def fa2(workload: Workload, arguments: dict[str, Any]) -> Attend:
     """Call PyTorch's copy of FlashAttention-2, through the op that takes a window."""
     require_half_on_gpu(arguments)
     require_none_of(workload, "bias", "alibi", "prefix_docs", "softcap", "sinks", "fp8")
-    require_none_of(workload, "lengths", "cached", "page_size")
+    require_none_of(workload, "lengths", "cached", "page_size", *MODS)
     if workload.head_dim_v not in (None, workload.head_dim):
         raise UnsupportedError("no head_dim_v")
     offsets = arguments.get("cu_seqlens_q")

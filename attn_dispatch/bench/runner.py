@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.bench import peers
-from attn_dispatch.bench.checking import Checker
+from attn_dispatch.bench.checking import Checker, leaves_of
 from attn_dispatch.bench.cudnn_peer import cudnn_graphs
 from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
 from attn_dispatch.bench.workloads import Workload
@@ -26,9 +26,10 @@ _ORACLE_BYTES_PER_PAIR = 4 * 8
 """The oracle holds at least this many fp64 copies of one head's scores at a time."""
 
 DISPATCHER, SDPA = "dispatcher", "peer:sdpa"
+FLEX: dict[str, Peer] = {"peer:flex": peers.flex, "peer:flex_flash": peers.flex_flash}
 PEERS: dict[str, Peer] = {
     SDPA: peers.sdpa,
-    "peer:flex": peers.flex,
+    **FLEX,
     "peer:fa2": peers.fa2,
     "peer:fa4": peers.fa4,
     "peer:cudnn": cudnn_graphs,
@@ -73,6 +74,8 @@ def run_workload(
     report_stage("oracle")
     forget_shapes()  # each workload stands for a program of its own
     forget_plans()
+    if device.type == "cuda" and not FLEX.keys().isdisjoint(contenders):
+        torch.compiler.reset()  # Each workload recompiles, and past a limit Dynamo runs eagerly.
     require_memory(workload.input_bytes() + _ORACLE_BYTES_PER_PAIR * workload.most_pairs(), device)
     arguments = workload.arguments(device)
     checker = Checker(workload, arguments)
@@ -81,12 +84,10 @@ def run_workload(
     for name, result in results.items():
         report_stage(f"checking {name}")
         if attend := _admit(result, workload, arguments, checker):
-            inputs = {
-                key: x.detach().requires_grad_(workload.train) for key, x in checker.inputs.items()
-            }
-            steps[name, "total"] = partial(_step, attend, inputs, checker.grad_out)
+            step = partial(_step, attend, *leaves_of(checker.inputs, workload.train))
+            steps[name, "total"] = partial(step, checker.grad_out)
             if workload.train:
-                steps[name, "forward"] = partial(_step, attend, inputs, None)
+                steps[name, "forward"] = partial(step, None)
 
     report_stage("timing")
     timings = device_ms(steps, device, repeats)
@@ -143,7 +144,9 @@ def _ours(backend: str | None, workload: Workload, arguments: dict[str, Any]) ->
     return partial(attention, **fixed, dropout_p=workload.dropout, backend=backend)
 
 
-def _step(attend: Attend, inputs: dict[str, Tensor], grad_out: Tensor | None) -> None:
+def _step(
+    attend: Attend, inputs: dict[str, Any], leaves: list[Tensor], grad_out: Tensor | None
+) -> None:
     out = attend(**inputs)
     if grad_out is not None:
-        torch.autograd.grad(out, list(inputs.values()), grad_out)
+        torch.autograd.grad(out, leaves, grad_out)

@@ -1,15 +1,15 @@
-"""The summary of a benchmark run: the dispatcher's speed over the best peer, and over SDPA."""
+"""The summary of a benchmark run: the dispatcher's speed over the best peer, SDPA and Flex."""
 
 from collections.abc import Collection, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from attn_dispatch.bench.runner import DISPATCHER, PEERS, SDPA, Result
+from attn_dispatch.bench.runner import DISPATCHER, FLEX, PEERS, SDPA, Result
 
 Rows = Sequence[tuple[str, Sequence[Result]]]
 """Each workload's name and results."""
 
-_RIVALS = {"the best peer": PEERS.keys(), "SDPA": (SDPA,)}
+_RIVALS = {"the best peer": PEERS.keys(), "SDPA": (SDPA,), "the better Flex back end": FLEX.keys()}
 _TIMES = {"device": "total_ms", "wall": "wall_ms"}
 
 

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import torch
 
+from attn_dispatch.bench.score_mods import table_of
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.request import Request, trained_in
+from attn_dispatch.core.request import trained_in
 from attn_dispatch.dispatch.describe import describe
 from attn_dispatch.dispatch.tuning import samples
+from attn_dispatch.functional import request_of
 from attn_dispatch.selection.history import forget_shapes
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.profile import condition_for
@@ -37,7 +39,9 @@ def subject_of(
     arguments = workload.arguments(device)
     for name in arguments.keys() & DIFFERENTIABLE:
         arguments[name].requires_grad_(workload.train)
-    request = Request(**arguments, dropout_p=workload.dropout, deterministic=deterministic)
+    if (table := table_of(arguments.get("score_mod"))) is not None:
+        table.requires_grad_(workload.trains_table)
+    request = request_of(**arguments, dropout_p=workload.dropout, deterministic=deterministic)
     call = describe(request, trained_in(request), current_settings())
     return Subject(workload.name, samples.outline(call), Platform.current(device))
 

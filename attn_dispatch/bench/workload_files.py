@@ -14,13 +14,14 @@ from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.selection.conditions import describe_errors
 
 
-def shipped_workloads() -> dict[str, Workload]:
-    return _parse((configs.ROOT / "workloads.toml").read_text("utf-8"))
+def shipped_workloads(file: str = "workloads.toml") -> dict[str, Workload]:
+    return _parse((configs.ROOT / file).read_text("utf-8"))
 
 
 def find_workloads(words: Sequence[str], device: torch.device) -> list[Workload]:
     """Load the workloads with these names or paths. Named ones are scaled down for a CPU."""
-    shipped, found = shipped_workloads(), list[Workload]()
+    shipped = shipped_workloads() | shipped_workloads("mod_workloads.toml")
+    found: list[Workload] = []
     for word in words:
         if word.lower().endswith(".toml"):
             found += _read(word)

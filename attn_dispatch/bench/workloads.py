@@ -9,6 +9,8 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attn_dispatch.bench.masks import Causal, Mask, NamedMask, Size
+from attn_dispatch.bench.score_mods import ScoreModName, score_mod_named
 from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.core.memory import require_memory
 from attn_dispatch.nn.dot_product import default_alibi_slopes
@@ -16,15 +18,16 @@ from attn_dispatch.selection.conditions import IS_NUMBER, Count, Record
 
 _CPU_BATCH, _CPU_KV_HEADS, _CPU_GROUP, _CPU_SEQLEN = 2, 2, 2, 1024
 _FEW_QUERIES = 16
+_NOT_WITH_MODS = (
+    *("window", "lengths", "packed", "prefix_docs", "bias", "alibi", "sinks", "softcap"),
+    *("dropout", "cached", "page_size", "fp8"),
+)
 _EXCLUDED = {
     "page_size": ("lengths", "prefix_docs", "bias"),
     "fp8": ("lengths", "prefix_docs", "bias"),
     "packed": ("lengths", "cached", "page_size", "prefix_docs", "bias"),
     "cached": ("lengths",),
 }
-
-Size = Annotated[int, Field(gt=0, lt=2**31), IS_NUMBER]
-"""A positive size that fits the 32 bits in which the kernels count tokens."""
 
 
 class Workload(Record):
@@ -60,6 +63,22 @@ class Workload(Record):
     """The page size, if keys and values lie in shuffled pages."""
     fp8: Literal["kv", "qkv"] | None = None
     """The tensors that are in e4m3."""
+    mask: NamedMask | None = None
+    """A `mask_mod`, whose block mask is built beforehand."""
+    score_mod: ScoreModName | None = None
+
+    @property
+    def has_mods(self) -> bool:
+        return bool(self.mask or self.score_mod)
+
+    @property
+    def mod_mask(self) -> Mask | None:
+        """The mask that is given as a function. Beside a `score_mod`, a causal one is too."""
+        return Causal() if self.score_mod and self.causal else self.mask
+
+    @property
+    def trains_table(self) -> bool:
+        return self.train and self.score_mod == "trained_relative_bias"
 
     @property
     def rows(self) -> tuple[int, int]:
@@ -95,7 +114,7 @@ class Workload(Record):
             for other in others:
                 if getattr(self, field) and getattr(self, other):
                     raise ValueError(f"{spell(field)} does not go with {spell(other)}")
-        for field in ("lengths", "packed", "prefix_docs"):
+        for field in ("lengths", "packed", "prefix_docs", "mask", "score_mod"):
             if getattr(self, field) and rows != keys:
                 raise ValueError(f"{spell(field)} needs as many keys as queries")
         if (self.page_size or self.fp8) and self.train:
@@ -103,7 +122,18 @@ class Workload(Record):
             raise ValueError(f"{spell('page_size')} and {spell('fp8')} need {needed}")
         if self.packed and "seqlen" in self.model_fields_set and self.seqlen != rows:
             raise ValueError(f"seqlen is {self.seqlen}, but packed has {rows} tokens: leave it out")
+        if self.has_mods:
+            self._check_mods()
         return self
+
+    def _check_mods(self) -> None:
+        for other in _NOT_WITH_MODS:
+            if getattr(self, other) != Workload.model_fields[other].default:
+                raise ValueError(f"{'mask' if self.mask else 'score_mod'} does not go with {other}")
+        if self.mask and self.causal:
+            raise ValueError("mask needs causal = false, as it is the whole mask")
+        if self.mask and (fitted := self.mask.fitted(self.seqlen)) != self.seqlen:
+            raise ValueError(f"seqlen is {self.seqlen}, which does not fit the mask: try {fitted}")
 
     def flops(self) -> float:
         """Count the matmul FLOPs over visible pairs. The backward pass adds 2.5 times as many."""
@@ -143,6 +173,8 @@ class Workload(Record):
         return [(n, n) for n in self.packed or self.lengths] or [self.rows] * self.batch
 
     def _visible_pairs(self, rows: int, keys: int) -> int:
+        if self.mask:
+            return self.mask.visible_pairs(rows)
         if self.prefix_docs:
             return int(self._prefix_docs_mask("cpu").sum())
         diagonal = torch.arange(rows) + keys - rows
@@ -169,6 +201,10 @@ class Workload(Record):
         for name in ("seqlen", "seqlen_kv", "window"):
             if (size := getattr(self, name)) and (name != "seqlen" or size > _FEW_QUERIES):
                 changes[name] = max(size // divisor, 1)
+        if self.mask:
+            changes["mask"] = mask = self.mask.scaled_down(divisor)
+            changes["seqlen"] = mask.fitted(changes.get("seqlen", self.seqlen))
+            changes["seqlen_kv"] = None
         return self.model_copy(update=changes)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
@@ -206,6 +242,11 @@ class Workload(Record):
             arguments["alibi_slopes"] = default_alibi_slopes(self.heads, torch.float32, device)
         if self.sinks:
             arguments["sinks"] = normal(self.heads)
+        if self.score_mod:
+            arguments["score_mod"] = score_mod_named(self.score_mod, self.heads, generator)
+        if self.mod_mask:
+            arguments["block_mask"] = self.mod_mask.block_mask(rows, self.heads, device)
+            arguments["attn_mask_type"] = "no_mask"
         if self.cached or self.page_size:
             lengths = torch.tensor(self.cached or [keys] * self.batch, dtype=torch.int32)
             arguments["seqlens_kv"] = lengths.to(device)

@@ -43,7 +43,7 @@ def bench(
     context: typer.Context,
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(help="Names of workloads, or TOML files. By default all names."),
+        typer.Argument(help="Names of workloads, or TOML files. By default workloads.toml."),
     ] = None,
     only: Annotated[
         str | None,
