@@ -38,6 +38,8 @@ class _Mode(TorchFunctionMode):
     def meaning(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple([self.meaning(x) for x in value])
+        if isinstance(value, list):
+            return [self.meaning(x) for x in value]
         if not _is_stand_in(value):
             return value
         meaning = self._meanings[value.size(1) - _FIRST_SIZE]
@@ -71,7 +73,7 @@ def _is_stand_in(value: Any) -> bool:
 
 
 def _has_stand_ins(value: Any) -> bool:
-    if isinstance(value, tuple):
+    if isinstance(value, (tuple, list)):
         return True in [_has_stand_ins(x) for x in value]
     return _is_stand_in(value)
 
