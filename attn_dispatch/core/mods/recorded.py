@@ -1,6 +1,7 @@
 """A call's functions: as they were recorded for a request, and as a backend gets them."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +103,12 @@ def _run(function: Any, transcriber: Transcriber) -> str:
 
 @at_trace_time
 def _fault_in(text: str, float_dtype: torch.dtype) -> tuple[Any, ...] | None:
+    return _fault_found_by_tracing(text, float_dtype)
+
+
+@lru_cache(maxsize=1024)
+def _fault_found_by_tracing(text: str, float_dtype: torch.dtype) -> tuple[Any, ...] | None:
+    """The search is slow, and a caller that has a fallback meets the same fault on every call."""
     try:
         program_of(text, float_dtype)
     except UnsupportedLineError as error:
