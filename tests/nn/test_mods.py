@@ -80,12 +80,13 @@ def test_a_replaced_child_need_not_know_them():
         assert {"score_mod", "mask_mod", "block_mask"}.isdisjoint(forward.call_args.kwargs)
 
 
-@targets(None)
+@targets(None, "triton")
 @cache_kinds
 @pytest.mark.parametrize("qkv_format", ["bshd", "sbhd", "thd"])
 @torch.no_grad()
 def test_cached_decoding_equals_the_whole_sequence(backend, device, is_paged, qkv_format):
     layer, table = small_layer(attn_input_format=qkv_format, device=device), new_table(device)
+    layer.backend = backend
     run = partial(layer, score_mod=biased_by(table), mask_mod=in_chunks)
     cache = tight_cache(SCHEDULE, 4, 8, torch.float32, page_size=4 if is_paged else None)
     inputs = {x: [torch.randn(n, 32, device=device)] for x, n in lengths_of(SCHEDULE).items()}

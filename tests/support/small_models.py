@@ -12,6 +12,16 @@ _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_
 _SIZES = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
 _DECODER = {**_TOKENS, **_SIZES, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _WINDOWED = {**_DECODER, "sliding_window": WINDOW}
+IMAGE, IMAGE_TOKENS = VOCABULARY - 1, 4
+_TOWER = {
+    **_SIZES,
+    "model_type": "siglip_vision_model",
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "image_size": 8,
+    "patch_size": 4,
+    "vision_use_head": False,
+}
 _CONFIGS = {
     "llama": _DECODER,
     "mistral": _WINDOWED,
@@ -27,6 +37,20 @@ _CONFIGS = {
         "attention_chunk_size": WINDOW,
         "intermediate_size_mlp": 48,
         "moe_layers": [],
+    },
+    "gemma3": {
+        "text_config": {**_WINDOWED, "layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": _TOWER,
+        "mm_tokens_per_image": IMAGE_TOKENS,
+        "image_token_index": IMAGE,
+    },
+    "paligemma": {
+        "text_config": {**_DECODER, "model_type": "gemma"},
+        "vision_config": _TOWER,
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "projection_dim": 64,
+        "image_token_index": IMAGE,
     },
     "gpt2": {**_TOKENS, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64},
     "codegen": {**_TOKENS, "n_embd": 64, "n_layer": 1, "n_head": 4, "rotary_dim": 8},
@@ -83,6 +107,8 @@ _CONFIGS = {
     },
 }
 _KINDS = {
+    "gemma3": hf.AutoModelForImageTextToText,
+    "paligemma": hf.AutoModelForImageTextToText,
     "bert": hf.AutoModelForMaskedLM,
     "modernbert": hf.AutoModelForMaskedLM,
     "distilbert": hf.AutoModelForMaskedLM,
@@ -96,7 +122,7 @@ _KINDS = {
 
 def twins(name, device="cpu", **changes):
     """(ours, eager), with weights large enough for attention to matter."""
-    config = hf.AutoConfig.for_model(name, **_CONFIGS[name] | changes)
+    config = hf.AutoConfig.for_model(name, **copy.deepcopy(_CONFIGS[name]) | changes)
     kind = _KINDS.get(name, hf.AutoModelForCausalLM)
     eager = kind.from_config(copy.deepcopy(config), attn_implementation="eager")
     for key, parameter in eager.named_parameters():

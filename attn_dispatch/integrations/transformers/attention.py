@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from attn_dispatch.block_mask import mods_of
 from attn_dispatch.core.errors import warn
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.request import Request
@@ -56,6 +57,11 @@ def attention_forward(
         bias = None if bias is None else bias[..., :keys]
     structure = with_documents(structure, module, query, key, bias, kwargs)
     arguments = structure.arguments_for_call()
+    if (function := structure.function) is not None:
+        if function.fits(query, key):
+            arguments = {"mods": mods_of(query, None, None, function.block_mask)}
+        else:
+            arguments = {"attention_mask": structure.hidden()}
     q, k, v = query, key, value
     if is_packed := "cu_seqlens_q" in arguments:
         warn_of_other_layers(module, kwargs)

@@ -12,14 +12,15 @@ from attn_dispatch.integrations.transformers.structure import Resizable, Structu
 def split_at(structure: Structure, starts: Tensor) -> Structure:
     """Split a mask into documents that begin where `starts` is True, as it is at each row start.
 
-    This syncs. If it may not, or if the mask is dense already, it makes a dense mask.
+    This syncs. If it may not, or if the mask is no band, it adds the documents to the mask.
     """
     is_compiling = torch.compiler.is_compiling()
     if not is_compiling and is_captured(starts.device):
         return mask_between(structure, starts)
     if not is_compiling and not starts.is_meta and not starts[:, 1:].any():
         return structure.with_arguments()
-    if starts.is_meta or (structure.mask is not None and structure.mask.dim() == 4):
+    is_dense = structure.mask is not None and structure.mask.dim() == 4
+    if starts.is_meta or is_dense or structure.function is not None:
         return mask_between(structure, starts)
     is_token = tokens_in(structure, starts)
     if is_token is not None and (is_compiling or _has_holes(starts, is_token)):
@@ -74,6 +75,9 @@ def make_resizable(packed: Structure, tokens: int) -> None:
 
 
 def mask_between(structure: Structure, starts: Tensor) -> Structure:
+    if structure.function is not None:
+        function = structure.function.within(starts.cumsum(1))
+        return Structure({}, form=structure.form, function=function)
     documents = starts.cumsum(1)[:, None]
     hidden = documents[..., None] != documents[:, :, None]
     if (mask := structure.mask) is not None:
@@ -83,6 +87,8 @@ def mask_between(structure: Structure, starts: Tensor) -> Structure:
 
 def tokens_in(structure: Structure, like: Tensor) -> Tensor | None:
     """Return [b, s], False for padding. In a dense mask, padding does not see itself."""
+    if structure.function is not None:
+        return structure.function.tokens
     mask, lengths = structure.mask, structure.lengths
     if lengths is not None:
         return torch.arange(like.size(1), device=like.device) < lengths[:, None]

@@ -13,6 +13,7 @@ from attn_dispatch.core.mask import OPEN
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.integrations.transformers.dense import Form
 from attn_dispatch.integrations.transformers.documents import split_at
+from attn_dispatch.integrations.transformers.functions import as_function, takes_functions
 from attn_dispatch.integrations.transformers.inputs import inputs_for, thread
 from attn_dispatch.integrations.transformers.packing import read_ahead
 from attn_dispatch.integrations.transformers.rules import Band, Rule, read_band
@@ -73,12 +74,7 @@ def mask_structure(
         if not (is_one_row and attention_mask is None and _are_runs(band, batch_size, q_length)):
             band = None
     if band is None or not _fits((band.left, band.right), used, kv_length):
-        hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        visible: Any = masking_utils.sdpa_mask(
-            *sizes, mask_function, attention_mask, device=device, **hints
-        )
-        structure = Structure({"attention_mask": ~unexpanded(visible)}, form=form)
+        structure = _without_band(mask_function, form, (q_offset, kv_offset), attention_mask, hints)
         if is_square and kv_length == q_length:
             structure.may_pack = may_pack
             read_ahead(structure, inputs, positions)
@@ -94,13 +90,9 @@ def mask_structure(
     elif is_causal:
         kv_length = used
     if attention_mask is not None:
-        tokens = attention_mask
-        if (missing := kv_offset + kv_length - tokens.size(1)) > 0:
-            tokens = torch.nn.functional.pad(tokens, (0, missing))
-        if tokens.size(1) != kv_length:
-            tokens = tokens[:, kv_offset : kv_offset + kv_length]
+        tokens = _over_keys(attention_mask, kv_offset, kv_length)
         may_wait = "seqlens_kv" not in arguments and not import_utils.is_tracing(tokens)
-        arguments |= _padding(tokens.bool(), may_wait, takes_lengths=is_square or is_free)
+        arguments |= _padding(tokens, may_wait, takes_lengths=is_square or is_free)
     keys = None if is_free else Keys(stored, kv_length)
     structure = Structure(arguments, keys, may_pack and kv_length == q_length, form)
     # Offsets overrule the rule's documents, so a graph need not wait to learn where those start.
@@ -111,6 +103,42 @@ def mask_structure(
     if is_square and kv_length == q_length:
         read_ahead(structure, inputs, positions)
     return structure
+
+
+def _without_band(
+    rule: Rule,
+    form: Form,
+    offsets: tuple[int | Tensor, int],
+    attention_mask: Tensor | None,
+    hints: dict[str, Any],
+) -> Structure:
+    """Keep the rule as a function where that can be done and pays, and else make its tensor."""
+    batch_size, _, q_length, kv_length = form.shape
+    if _are_known(hints) and takes_functions(form.device):
+        tokens = attention_mask
+        tokens = None if tokens is None else _over_keys(tokens, offsets[1], kv_length)
+        function = as_function(rule, form, offsets, tokens, bool(hints.get("use_vmap")))
+        if function is not None:
+            return Structure({}, form=form, function=function)
+    hints = hints | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    sizes: Any = batch_size, q_length, kv_length, *offsets
+    visible: Any = masking_utils.sdpa_mask(
+        *sizes, rule, attention_mask, device=form.device, **hints
+    )
+    return Structure({"attention_mask": ~unexpanded(visible)}, form=form)
+
+
+def _over_keys(tokens: Tensor, kv_offset: int, kv_length: int) -> Tensor:
+    """Return the part of a padding mask that describes the keys. Those beyond it are padding."""
+    if (missing := kv_offset + kv_length - tokens.size(1)) > 0:
+        tokens = torch.nn.functional.pad(tokens, (0, missing))
+    if tokens.size(1) != kv_length:
+        tokens = tokens[:, kv_offset : kv_offset + kv_length]
+    return tokens.bool()
+
+
+def _are_known(hints: dict[str, Any]) -> bool:
+    return all(x is None or name in _KNOWN_HINTS for name, x in hints.items())
 
 
 def _band_arguments(window: tuple[int, int], is_square: bool) -> dict[str, Any]:
@@ -125,7 +153,7 @@ def _band_arguments(window: tuple[int, int], is_square: bool) -> dict[str, Any]:
 
 def _band_of(rule: Rule, hints: dict[str, Any]) -> Band | None:
     """Return the rule's band, or None unless the rule and its hints are fully understood."""
-    if any(x is not None and name not in _KNOWN_HINTS for name, x in hints.items()):
+    if not _are_known(hints):
         return None
     if rule is masking_utils.causal_mask_function:
         return Band(OPEN, 0)

@@ -125,7 +125,8 @@ def _split(
     has_bias: bool = False,
 ) -> Structure:
     """Split a mask at the offsets in `given`, or else by the positions. `like` is [b, s]."""
-    is_masked = has_bias or structure.mask is not None or structure.lengths is not None
+    parts = structure.mask, structure.lengths, structure.function
+    is_masked = has_bias or any(part is not None for part in parts)
     if (offsets := given.get("cu_seq_lens_q")) is None:
         starts = _starts_at_positions(structure, positions, like)
     else:

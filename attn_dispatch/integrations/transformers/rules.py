@@ -2,7 +2,7 @@
 
 The rule is run on symbols in place of indices, which works under Dynamo too, where a closure cannot
 be opened. Each operation below is one whose meaning is known. Any other gives no band, so a rule
-that transformers adds later gets a dense mask.
+that transformers adds later stays a function, or gets a dense mask.
 """
 
 from collections.abc import Callable

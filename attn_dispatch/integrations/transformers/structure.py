@@ -12,6 +12,7 @@ from attn_dispatch.integrations.transformers.dense import (
     has_attention_interface,
     hidden_keys,
 )
+from attn_dispatch.integrations.transformers.functions import MaskFunction
 
 NAME = "attn_dispatch"
 NO_WEIGHTS = f"{NAME!r} gives no attention weights; use attn_implementation='eager' for them"
@@ -83,8 +84,11 @@ class Structure:
         keys: Keys | None = None,
         may_pack: bool = False,
         form: Form | None = None,
+        function: MaskFunction | None = None,
     ) -> None:
         self.arguments = arguments
+        self.function = function
+        """A rule that is no band. It is the whole mask, so there are no `arguments` beside it."""
         self.form = form
         """None for one that no model gets to see."""
         self.cut_from: tuple[Structure, slice] | None = None
@@ -124,7 +128,7 @@ class Structure:
 
     def with_arguments(self, **changes: Any) -> "Structure":
         """Return a copy with these arguments changed, in which no documents are looked for."""
-        return Structure({**self.arguments, **changes}, self.keys, form=self.form)
+        return Structure({**self.arguments, **changes}, self.keys, False, self.form, self.function)
 
     def arguments_for_call(self) -> dict[str, Any]:
         """Return the arguments, which for a graph take the form that serves every packing."""
@@ -137,6 +141,8 @@ class Structure:
         """Return these rows of the mask as [b, 1, rows, skv], where True means hidden."""
         if self.cut_from is not None:
             return self.cut_from[0].hidden(self.cut_from[1])[:, :, rows]
+        if self.function is not None:
+            return self.function.hidden(rows)
         form = self._form()
         return hidden_keys(self.arguments, form, self.used_keys(form.shape[3]), rows)
 
@@ -187,7 +193,8 @@ class Structure:
             return self._copies[device]
         moved = {name: x.to(device) for name, x in self.arguments.items() if isinstance(x, Tensor)}
         form = self._form()._replace(device=device)
-        copy = Structure({**self.arguments, **moved}, self.keys, self.may_pack, form)
+        function = None if self.function is None else self.function.to(device)
+        copy = Structure({**self.arguments, **moved}, self.keys, self.may_pack, form, function)
         copy.unsplit = self.unsplit and (self.unsplit[0]._moved(device), self.unsplit[1].to(device))
         if self.read_ahead is not None:
             source, packed = self.packed[False]
