@@ -1,8 +1,10 @@
 """Each recipe against a dense mask that is written as loops, and through `attention()`."""
 
 import random
+import runpy
 import subprocess
 import sys
+from functools import partial
 from itertools import product
 from math import prod
 
@@ -11,7 +13,9 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 
 from attn_dispatch import BlockMask, attention, recipes
+from attn_dispatch.core.timing import peak_mib
 from attn_dispatch.testing.accuracy import Reference, evaluate
+from tests.support import ROOT
 from tests.support.helpers import (
     assert_acceptable,
     attend_with,
@@ -256,21 +260,40 @@ def test_bad_input_is_named(recipe, arguments, error, words):
 
 
 BUILD = """
-import re
+import re, sys, torch
 from attn_dispatch import BlockMask, recipes
 
 def mib(field):
     return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 
+torch.set_num_threads(1)
 mask_mod = recipes.sliding_tiles((32, 64, 64), (4, 8, 8), 3)
 BlockMask.from_mask_mod(mask_mod, 128, 128)  # This imports the tracer.
 before = mib("VmRSS")
-mask = BlockMask.from_mask_mod(mask_mod, 131072, 131072)
+mask = BlockMask.from_mask_mod(mask_mod, int(sys.argv[1]), 131072)
 print(mib("VmHWM") - before, mask.density())
 """
 
 
-def test_a_video_of_131072_tokens_builds_in_100_mib():
-    grown, density = map(float, subprocess.check_output([sys.executable, "-c", BUILD]).split())
+def test_a_video_builds_in_100_mib_on_a_cpu():
+    """All 131,072 queries would take minutes. These alone would fill 512 MiB of a dense mask."""
+    answer = subprocess.check_output([sys.executable, "-c", BUILD, "4096"])
+    grown, density = map(float, answer.split())
     assert density == 27 / 512
     assert grown < 100
+
+
+@pytest.mark.gpu
+def test_a_video_builds_in_100_mib_on_a_gpu():
+    mask_mod, gpu = recipes.sliding_tiles((32, 64, 64), (4, 8, 8), 3), torch.device("cuda")
+    build = partial(BlockMask.from_mask_mod, mask_mod, 131072, 131072, device=gpu)
+    assert build().density() == 27 / 512
+    assert peak_mib(build, gpu) < 100
+
+
+def test_the_example_checks_and_draws_every_recipe(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/masks.py"))
+    example["main"](tmp_path / "masks.png")
+    assert (tmp_path / "masks.png").read_bytes().startswith(b"\x89PNG")
+    drawn = {title.split()[0] for title in example["block_masks"]()}
+    assert drawn == set(recipes.__all__) - {"tile_order"}

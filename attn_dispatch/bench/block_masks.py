@@ -14,14 +14,14 @@ from attn_dispatch.bench.masks import SlidingTiles
 from attn_dispatch.core.timing import peak_mib, synced_ms, wall_ms
 
 _TILE_TOKENS, _WINDOW = 256, 3
-_GPU_TILES, _CPU_TILES = (8, 8, 8), (4, 4, 4)
+_GPU_TILES, _CPU_TILES = (8, 8, 8), (4, 2, 2)
 _REPEATS = 5
 
 
 def main(
     tiles: Annotated[
         list[int] | None,
-        typer.Argument(min=1, help="Along 1 to 3 axes. Default: 8 8 8, or 4 4 4 on a CPU."),
+        typer.Argument(min=1, help="Along 1 to 3 axes. Default: 8 8 8, or 4 2 2 on a CPU."),
     ] = None,
 ) -> None:
     """Build a sliding-tile mask with tiles of 256 tokens, each of which sees 3 along each axis."""

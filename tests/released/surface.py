@@ -13,9 +13,11 @@ MODULES = (
     "attn_dispatch",
     "attn_dispatch.backends",
     "attn_dispatch.integrations.flash_attn",
+    "attn_dispatch.integrations.flex_attention",
     "attn_dispatch.integrations.transformers",
     "attn_dispatch.nn",
     "attn_dispatch.parallel",
+    "attn_dispatch.recipes",
 )
 BENCHMARKS = ("growing", "host", "models", "ring", "routing", "tile_sweep")
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
