@@ -207,7 +207,7 @@ def assert_as_dense(attend, visible, device):
     assert_acceptable(oracle.compare(evaluate(attend, tensors, grad_out)))
 
 
-@targets(None)
+@targets(None, "triton")
 @pytest.mark.parametrize("name", CALLS)
 def test_attention_gives_the_oracles_answer(name, backend, device):
     mask_mod, visible = CALLS[name][0](device), CALLS[name][1]()

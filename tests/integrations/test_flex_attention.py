@@ -3,6 +3,7 @@
 import gc
 import inspect
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -161,7 +162,7 @@ def test_the_lse_is_differentiable():
     assert_near(*(with_gradients(partial(lse, f), q, k, v) for f in (flex_attention, pytorchs)))
 
 
-@targets(None)
+@targets(None, "triton")
 @pytest.mark.parametrize(
     "score_mod",
     [None, lambda s, b, h, m, n: s * 0, lambda s, b, h, m, n: s * 50 - 3000 * h],
@@ -169,9 +170,9 @@ def test_the_lse_is_differentiable():
 )
 def test_the_largest_score_of_each_row(score_mod, backend, device):
     tensors, mask = inputs(device=device), pytorchs_mask(MASK_MODS["empty_rows"], device=device)
-    (out, ours), (expected, theirs) = (
-        f(*tensors, score_mod, mask, return_aux=BOTH) for f in (flex_attention, pytorchs)
-    )
+    with use_backend(backend) if backend else nullcontext():
+        out, ours = flex_attention(*tensors, score_mod, mask, return_aux=BOTH)
+    expected, theirs = pytorchs(*tensors, score_mod, mask, return_aux=BOTH)
     assert type(ours) is flex.AuxOutput
     assert (ours.lse.requires_grad, ours.max_scores.requires_grad) == (True, False)
     assert ours.max_scores[..., 0].isneginf().all()
