@@ -35,6 +35,7 @@ BlockSize = int | Sequence[int]
 """It is the number of queries and of keys in a block, or a pair of the two."""
 
 _WORD_BITS, _WORDS = 64, 2
+_GROUP = _WORDS * _WORD_BITS
 _GATHER_BITS = 0x0102040810204080
 """Multiplying eight bytes of 0 or 1 by this gathers their bits in the highest byte."""
 
@@ -83,6 +84,8 @@ class BlockMask:
         sides = _as_pair(block_size)
         if sides[0] not in BLOCK_SIZES or sides[1] not in BLOCK_SIZES:
             raise ValueError(f"block_size is {block_size}; expected sides among {BLOCK_SIZES}")
+        if not callable(mask_mod):
+            raise TypeError(f"mask_mod is a {type(mask_mod).__name__}; expected a function")
         place = torch.empty(0, device=device).device
         recorded = record(None, mask_mod, place)
         if device is None and len(recorded.captured) > 0:
@@ -196,6 +199,7 @@ class BlockMask:
 
 
 torch.export.register_dataclass(BlockMask, serialized_type_name="attn_dispatch.BlockMask")
+torch.serialization.add_safe_globals([BlockMask])
 
 
 def mods_of(
@@ -294,13 +298,14 @@ def _listed(
 
 def _packed(dense: Tensor) -> Tensor:
     """Return int64 [b, h, sq, groups, 2]. A tile of keys lies in one group, which is read once."""
-    padded = F.pad(dense.to(torch.uint8), (0, -dense.size(3) % (_WORDS * _WORD_BITS))).contiguous()
+    spare = _GROUP - dense.size(3) % _GROUP
+    padded = F.pad(dense.to(torch.uint8), (0, spare)).contiguous()
     as_bytes = (padded.view(torch.int64) * _GATHER_BITS >> 56).to(torch.uint8)
-    return as_bytes.view(torch.int64).unflatten(3, (-1, _WORDS))
+    return as_bytes.view(torch.int64).unflatten(3, (padded.size(3) // _GROUP, _WORDS))
 
 
 def _bit_at(words: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-    group = kv_idx // (_WORDS * _WORD_BITS)
+    group = kv_idx // _GROUP
     low, high = words[b, h, q_idx, group, 0], words[b, h, q_idx, group, 1]
     word = torch.where(kv_idx & _WORD_BITS == 0, low, high)
     return (word >> (kv_idx % _WORD_BITS) & 1).bool()

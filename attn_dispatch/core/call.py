@@ -107,6 +107,11 @@ class Call(NamedTuple):
         return end_kv - end_q
 
     @property
+    def has_block_mask(self) -> bool:
+        """Whether the last captured tensor holds the states of the mask's blocks."""
+        return self.mods is not None and bool(self.mods.block_size)
+
+    @property
     def out_dtype(self) -> torch.dtype:
         return out_dtype(self.q)
 

@@ -78,11 +78,10 @@ def _may_swamp_a_row(program: Program, reals: tuple[float, ...]) -> bool:
     def may_be_huge(node: Node, inputs: frozenset[str]) -> bool:
         if node.operation == "read":
             return node.dtype.is_floating_point and not inputs <= {"h"}
-        number = {
-            "real": reals[node.detail] if node.operation == "real" else 0,
-            "constant": node.detail,
-        }
-        return _LARGEST_LOGIT < abs(number.get(node.operation, 0)) < math.inf
+        if node.operation not in ("real", "constant"):
+            return False
+        number = reals[node.detail] if node.operation == "real" else node.detail
+        return _LARGEST_LOGIT < abs(number) < math.inf
 
     return any(map(may_be_huge, program.nodes, program.inputs_of))
 

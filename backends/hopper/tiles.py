@@ -67,6 +67,8 @@ def forward_shape(call: Call) -> Shape:
     dim_qk, dim_v = call.q.size(3), call.v.size(3)
     # Each of these takes registers for every column of a tile.
     has_extras = any(x is not None for x in (call.bias, call.hidden, call.alibi_slopes, call.seed))
+    score = call.mods and call.mods.score
+    has_extras |= bool(score and score.depends_on("kv_idx"))
     if max(dim_qk, dim_v) <= 64:
         return _shape(1, 64, own_stages=2, stages=3, programs=2 if has_extras else 3)
     if is_wide(call):

@@ -75,7 +75,7 @@ class Arguments:
 
     def summary_of_step(self, tile: Tile) -> Summary | None:
         """Return a block mask's summary for the decode kernel, with one row for each KV group."""
-        if not has_block_mask(call := self.call):
+        if not (call := self.call).has_block_mask:
             return None
         group = call.q.size(2) // call.k.size(2)
         return self._summary_of_blocks(_ALL_QUERIES_OF_A_STEP, tile.other, False, group)
@@ -161,10 +161,6 @@ class Arguments:
 @cache
 def _config(group: int, dim_qk: int, dim_v: int, precision: str | None, tile: Tile) -> Config:
     return Config._make(map(tl.constexpr, (group, dim_qk, dim_v, precision, tile.own, tile.other)))
-
-
-def has_block_mask(call: Call) -> bool:
-    return call.mods is not None and bool(call.mods.block_size)
 
 
 def is_key_mask(hidden: Tensor | None) -> bool:

@@ -60,10 +60,11 @@ def tiles_of(call: Call) -> Tiles:
         call.params.attention_dropout > 0,
         _has_many_pages(call),
         call.padding_kv is not None,
-        # A mod takes registers as these two do, and no shared memory.
+        # A mod takes registers as the next three do, and no shared memory.
         call.hidden is not None or call.params.has_mask_mod,
         is_in_base_e(call),
-        call.bias is not None and call.bias.element_size() > 2,
+        call.params.score_mod_requires_grad
+        or (call.bias is not None and call.bias.element_size() > 2),
         (has_unaligned_rows(call.bias) and not is_worth_copying(call))
         or (has_unaligned_rows(call.hidden) and not is_worth_packing(call)),
     )
@@ -109,7 +110,7 @@ def decode_tile_of(call: Call) -> tuple[Tile, int]:
         widths=(tile_width(q.size(3)), tile_width(call.v.size(3))),
         element_size=q.element_size() if is_fp32 else k.element_size(),
         is_plain=not is_fp32 and call.bias is None and call.hidden is None and call.mods is None,
-        is_indirect=_has_many_pages(call),
+        is_indirect=_has_many_pages(call) or call.has_block_mask,
     )
     return tile, per_core * cores(q.device)
 
@@ -138,7 +139,7 @@ def _look_up_decode(
     keys = row["kib_in_flight"] * 1024 // (sum(widths) * element_size)
     buffers = row.get("buffers", _BUFFERS)
     step = max(min(1 << (keys // buffers).bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
-    # Looking pages up takes half of a pipeline's stages.
+    # Looking pages or listed tiles up takes half of a pipeline's stages.
     stages = 1 + min(keys // step, buffers) * (1 + is_indirect)
     return Tile(row["rows"], step, row["warps"], stages), row["programs"]
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 NAMES = {"torch": torch, "F": F, "inf": torch.inf}
 """Beside these, an expression has a mod's arguments as s, b, h, i and j, and `tensors()`."""
 
-_ANYWHERE = """abs neg sign exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid relu
-    floor ceil round trunc frac square reciprocal sinc deg2rad nan_to_num positive"""
+_ANYWHERE = """abs neg sign exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid
+    relu floor ceil round trunc frac square reciprocal sinc deg2rad nan_to_num positive"""
 _OF_POSITIVE = "log log2 log10 log1p sqrt rsqrt"
 _WITHIN_ONE = "asin acos atanh erfinv"
 _ACTIVATIONS = """silu gelu softplus elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid

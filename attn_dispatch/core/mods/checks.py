@@ -25,7 +25,7 @@ def checked_mods(
 ) -> Mods:
     check_captured(recorded.captured, device, is_read=all(scores_shape))
     if recorded.blocks:
-        _check_block_mask(recorded.captured[-1], recorded.blocks[2:], scores_shape, is_packed)
+        _check_block_mask(recorded.captured[-1], recorded.blocks, scores_shape, is_packed)
     return compiled(recorded, float_dtype, trained)
 
 
@@ -39,9 +39,13 @@ def check_captured(tensors: Sequence[Tensor], device: torch.device, is_read: boo
 
 
 def _check_block_mask(
-    states: Tensor, lengths: Sequence[int], scores_shape: Sequence[int], is_packed: bool
+    states: Tensor, blocks: Sequence[int], scores_shape: Sequence[int], is_packed: bool
 ) -> None:
     """A mask of other lengths is most likely a mistake. Packed lengths are only upper bounds."""
+    sides, lengths = blocks[:2], blocks[2:]
+    counts = tuple(-(-length // max(side, 1)) for length, side in zip(lengths, sides, strict=True))
+    if states.dtype != torch.int8 or states.shape[2:] != counts or min(sides) < 1:
+        raise ValueError("block_mask has states that do not fit it; build it with a from_ method")
     shape = *states.shape[:2], *lengths
     pairs = list(zip(shape, scores_shape, strict=True))
     broadcasts = all(size in (1, wanted) for size, wanted in pairs[:2])

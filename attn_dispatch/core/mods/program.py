@@ -22,6 +22,7 @@ OPERATIONS = frozenset(
 
 `cast` converts to the node's dtype, and `trunc_divide` divides integers toward zero.
 """
+_JUMPS = ("floor", "ceil", "round", "trunc", "sign", "floor_divide", "remainder", "fmod")
 
 
 class Node(NamedTuple):
@@ -61,6 +62,13 @@ class Program:
             own = frozenset([node.detail] if node.operation == "input" else [])
             found.append(own.union(*(found[x] for x in node.operands)))
         return tuple(found)
+
+    @cached_property
+    def decisive(self) -> frozenset[int]:
+        """The nodes in which a rounding error could change a choice, an index or a whole number."""
+        jumps = (x for x in self.nodes if x.operation in _JUMPS or not x.dtype.is_floating_point)
+        needed = self.needed_for(operand for node in jumps for operand in node.operands)
+        return frozenset(x for x in needed if "score" not in self.inputs_of[x])
 
     def depends_on(self, name: str) -> bool:
         return name in self.inputs_of[self.result]

@@ -212,13 +212,13 @@ def dkdv_kernel(
             dweights = row_products(v, dout, config.PRECISION)
             dweights = scale_kept(apply_dropout(dweights, dropout, k_words, q_words), dropout)
             weights = tile_weights(scores, scoring, shift[None, :]) * norm[None, :]
+            if mods[SCATTER] is not None:  # Between the next products it would make them wait.
+                counts = (weights != 0) & live_rows(k_view, keys, first, config.OWN)[:, None]
+                dlogits = weights * (dweights - delta[None, :])
+                add_captured_gradients(products, dlogits, counts, scoring, mods, coord, EXACT)
             kept = apply_dropout(weights, dropout, k_words, q_words)
             dv = add_weighted(dv, kept, dout, config.PRECISION)
-            dscores = weights * (dweights - delta[None, :])
-            if mods[SCATTER] is not None:
-                counts = (weights != 0) & live_rows(k_view, keys, first, config.OWN)[:, None]
-                add_captured_gradients(products, dscores, counts, scoring, mods, coord, EXACT)
-            dscores *= where_visible(slopes, weights, mods)
+            dscores = weights * (dweights - delta[None, :]) * where_visible(slopes, weights, mods)
             dk = add_weighted(dk, dscores, q, config.PRECISION)
     if dk_view.data is not None:
         store_share(dk_view, dk_shares, keys, head_kv, first, dk * scoring.scale, config.DIM_QK)

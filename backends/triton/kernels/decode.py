@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments, has_block_mask
+from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
 from attn_dispatch.backends.triton.device.addressing import (
     Config,
     Seqlens,
@@ -73,7 +73,7 @@ _ALL_UNITS = tl.constexpr(2**30)
 def is_decoding(call: Call) -> bool:
     """Tell whether the decode kernel runs a call. Neither grad mode nor more keys change that."""
     params, tokens = call.params, call.queries.max_length
-    has_bare_mask = call.hidden is not None or (params.has_mask_mod and not has_block_mask(call))
+    has_bare_mask = call.hidden is not None or (params.has_mask_mod and not call.has_block_mask)
     most = _MAX_MASKED_TOKENS if has_bare_mask else _MAX_TOKENS
     is_step = tokens == 1 or (tokens <= most and tokens < call.keys.max_length)
     return is_step and not (params.attention_dropout or params.return_max_logit)

@@ -38,8 +38,14 @@ _OF_FLOATS = {
     "sqrt": "libdevice.sqrt_rn({})",
     "round": "libdevice.rint({})",
 }
-_OF_SCORES = {"true_divide": "{} * (1 / {})", "reciprocal": "1 / {}", "tanh": "tanh({}, EXACT)"}
-"""A score has rounding errors anyway. Any other value may go on to a `floor` or a comparison."""
+_FAST = {
+    "true_divide": "{} * (1 / {})",
+    "reciprocal": "1 / {}",
+    "tanh": "tanh({}, EXACT)",
+    "exp": "tl.exp({})",
+    "exp2": "tl.exp2({})",
+}
+"""These may be off in their last bits, or for tanh, by as much as a 16-bit score is."""
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -56,8 +62,8 @@ def constant(value: float, dtype: torch.dtype) -> str:
     return f"full([], {literal}, {type_name(dtype)})"
 
 
-def expression(node: Node, operands: Sequence[Node], names: Sequence[str], is_score: bool) -> str:
-    """Return the code for an operation. `is_score` says that it depends on the score."""
+def expression(node: Node, operands: Sequence[Node], names: Sequence[str], may_err: bool) -> str:
+    """Return the code for an operation. `may_err` allows a faster, less exact form."""
     operation, dtype = node.operation, operands[-1].dtype
     if operation == "cast":
         return (
@@ -65,7 +71,7 @@ def expression(node: Node, operands: Sequence[Node], names: Sequence[str], is_sc
         )
     if dtype in _HALVES and operation != "where":
         wide = [x._replace(dtype=torch.float32) for x in operands]
-        text = expression(node, wide, [f"{name}.to(tl.float32)" for name in names], is_score)
+        text = expression(node, wide, [f"{name}.to(tl.float32)" for name in names], may_err)
         return f"({text}).to({type_name(node.dtype)})"
     if not dtype.is_floating_point:
         if (shift := _power_of_two(operands[-1])) and operation in ("floor_divide", "remainder"):
@@ -76,7 +82,7 @@ def expression(node: Node, operands: Sequence[Node], names: Sequence[str], is_sc
             )
         templates = _ANY | (_OF_BOOLS if dtype == torch.bool else _OF_INTEGERS)
     else:
-        templates = _ANY | _OF_FLOATS | (_OF_SCORES if is_score and dtype == torch.float32 else {})
+        templates = _ANY | _OF_FLOATS | (_FAST if may_err and dtype == torch.float32 else {})
     in_library = f"libdevice.{operation}({', '.join('{}' for _ in names)})"
     return templates.get(operation, in_library).format(*names, dtype=type_name(dtype))
 

@@ -120,10 +120,8 @@ class _Writer:
         return self._applied(number, *map(self.value, operands))
 
     def _applied(self, number: int, *names: str) -> str:
-        nodes, is_score = self._program.nodes, "score" in self._program.inputs_of[number]
-        return expression(
-            nodes[number], [nodes[x] for x in nodes[number].operands], names, is_score
-        )
+        nodes, may_err = self._program.nodes, number not in self._program.decisive
+        return expression(nodes[number], [nodes[x] for x in nodes[number].operands], names, may_err)
 
     def _quotient(self, dividend: int, divisor: int) -> str | None:
         """Return the code for the number of a position's block, if a whole tile may share it."""

@@ -38,7 +38,7 @@ class Blocks(NamedTuple):
 def blocks_of(call: Call, mods: Mods) -> Blocks:
     """Return the call's block mask, or evaluate its `mask_mod` within the band."""
     params, lengths = call.params, (call.queries.max_length, call.keys.max_length)
-    if mods.block_size:
+    if call.has_block_mask:
         return Blocks(call.captured[-1], mods.block_size, lengths)
     mask: Any = mods.mask
     seqlens = Seqlens(call.starts_q, call.used_q), Seqlens(call.starts_kv, call.used_kv)
