@@ -29,8 +29,6 @@ from attn_dispatch.ops.block_states import BLOCK_SIZES, block_states
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask as FlexBlockMask
 
-__all__ = ["BlockMask"]
-
 BlockSize = int | Sequence[int]
 """It is the number of queries and of keys in a block, or a pair of the two."""
 

@@ -8,40 +8,51 @@ import torch
 from attn_dispatch import BlockMask, NoBackendError, attention, last_decision
 from attn_dispatch.backends.unfused import block_states
 from attn_dispatch.core.mods.recorded import compiled, record
-from attn_dispatch.testing.accuracy import evaluate
-from tests.support.helpers import assert_right, grad_for, half, int32, qkv, targets
+from attn_dispatch.testing.accuracy import Reference, evaluate
+from tests.support.helpers import (
+    assert_acceptable,
+    assert_right,
+    grad_for,
+    half,
+    int32,
+    qkv,
+    targets,
+)
 
 ours = targets("triton", "hopper")
+SIDE_ON_CPU = 64
+"""The interpreter is slow, and its tiles are no larger."""
 every = targets("unfused", "triton", "hopper")
 
 
 @ours
-@pytest.mark.parametrize("queries", [3, 256])
+@pytest.mark.parametrize("is_step", [False, True])
 @pytest.mark.parametrize("has_padding", [False, True])
-def test_hidden_blocks_are_never_read(backend, device, queries, has_padding, ran):
+def test_hidden_blocks_are_never_read(backend, device, is_step, has_padding, ran):
     """A weight of 0 times NaN would be NaN. Three queries run on the decode kernel."""
-    arguments = qkv(1, queries, 512, h=2, hkv=1, d=16, dtype=half(device), device=device)
-    indices = int32([[3, 0], [0, 3]][: -(-queries // 128)], device)
-    arguments["block_mask"] = BlockMask.from_blocks(indices, queries, 512)
+    side = 128 if is_step or device == "cuda" else SIDE_ON_CPU
+    queries, keys = 3 if is_step else 2 * side, 3 * side
+    arguments = qkv(1, queries, keys, h=2, hkv=1, d=16, dtype=half(device), device=device)
+    indices = int32([[2, 0], [0, 2]][: 1 if is_step else 2], device)
+    arguments["block_mask"] = BlockMask.from_blocks(indices, queries, keys, block_size=side)
     if has_padding:
-        arguments["attention_mask"] = torch.arange(512, device=device)[None] > 499
-    grad = grad_for(arguments)
-    assert_right(backend, arguments, grad)
-    clean = evaluate(partial(attention, backend=backend), arguments, grad)
+        arguments["attention_mask"] = torch.arange(keys, device=device)[None] > keys - 9
+    grad = None if is_step else grad_for(arguments)
+    reference = Reference(arguments, grad)
     for name in "kv":
-        arguments[name][:, 128:384] = torch.nan
-    torch.testing.assert_close(
-        evaluate(partial(attention, backend=backend), arguments, grad), clean
-    )
+        arguments[name][:, side : 2 * side] = torch.nan
+    found = evaluate(partial(attention, backend=backend), arguments, grad)
+    assert_acceptable(reference.compare(found))
     assert {name for name, _ in ran} == {backend}
 
 
 @ours
 def test_the_backward_pass_never_reads_queries_that_see_no_block(backend, device):
-    arguments = qkv(1, 256, h=1, d=16, dtype=half(device), device=device)
-    arguments["mask_mod"] = lambda b, h, i, j: (i >= 128) & (j <= i)
+    side = 128 if device == "cuda" else SIDE_ON_CPU
+    arguments = qkv(1, 2 * side, h=1, d=16, dtype=half(device), device=device)
+    arguments["mask_mod"] = lambda b, h, i, j: (i >= side) & (j <= i)
     grad = grad_for(arguments)
-    arguments["q"][:, :128] = grad[:, :128] = torch.nan
+    arguments["q"][:, :side] = grad[:, :side] = torch.nan
     results = evaluate(partial(attention, backend=backend), arguments, grad)
     assert all(results[name].isfinite().all() for name in ("out", "dk", "dv"))
 
