@@ -61,7 +61,7 @@ def attention_forward(
         if function.fits(query, key):
             arguments = {"mods": mods_of(query, None, None, function.block_mask)}
         else:
-            arguments = {"attention_mask": structure.hidden()}
+            arguments = {"attention_mask": structure.hidden(slice(None))}
     q, k, v = query, key, value
     if is_packed := "cu_seqlens_q" in arguments:
         warn_of_other_layers(module, kwargs)

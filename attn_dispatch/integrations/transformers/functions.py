@@ -10,6 +10,7 @@ from transformers import masking_utils
 
 from attn_dispatch.backends import registry
 from attn_dispatch.block_mask import BlockMask
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import at_trace_time
 from attn_dispatch.integrations.transformers.dense import Form
 from attn_dispatch.integrations.transformers.rules import Rule
@@ -101,7 +102,9 @@ def _block_mask(rule: Rule, form: Form) -> BlockMask:
 
 def takes_functions(device: torch.device | str) -> bool:
     """Tell whether a fused kernel would run a block mask. If not, a dense mask may get one."""
-    return not torch.jit.is_tracing() and _is_fused(str(device), scoped_names())
+    if not torch.compiler.is_compiling() and private.is_jit_tracing():  # It cannot record mods.
+        return False
+    return _is_fused(str(device), scoped_names())
 
 
 @at_trace_time

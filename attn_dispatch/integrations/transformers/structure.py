@@ -137,8 +137,11 @@ class Structure:
         arguments, offsets, used = self.resizable
         return {**arguments, "cu_seqlens_q": offsets[:used]}
 
-    def hidden(self, rows: slice = _ALL) -> Tensor:
-        """Return these rows of the mask as [b, 1, rows, skv], where True means hidden."""
+    def hidden(self, rows: slice) -> Tensor:
+        """Return these rows of the mask as [b, 1, rows, skv], where True means hidden.
+
+        `rows` has no default, as Dynamo in torch 2.11 cannot take a slice for one.
+        """
         if self.cut_from is not None:
             return self.cut_from[0].hidden(self.cut_from[1])[:, :, rows]
         if self.function is not None:
@@ -152,7 +155,7 @@ class Structure:
         """Refuse a model that never calls us, as it would gain nothing and pay for the mask."""
         if not has_attention_interface(self._form().config_module):
             _refuse()
-        return as_bias(self.hidden(), self.dtype)
+        return as_bias(self.hidden(_ALL), self.dtype)
 
     def _form(self) -> Form:
         return _refuse() if self.form is None else self.form

@@ -23,7 +23,7 @@ from tests.integrations.transformers.test_masks import (
     mask_for,
     visible_to_attention,
 )
-from tests.support.helpers import targets
+from tests.support.helpers import HAS_GPU, targets
 from tests.support.packed_batches import ROWS, each_alone, packed_batch
 from tests.support.small_models import (
     IMAGE,
@@ -251,6 +251,27 @@ def test_compiled_training_takes_new_lengths(part, calls, graphs):
         if length == 17:
             made = graphs()
     assert graphs() == made
+
+
+@as_on_a_gpu
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_compiled_packing(use_cache, calls, graphs):
+    (ours, eager), inputs = twins("llama4_text", attention_chunk_size=64), packed_batch()
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    with only_functions(calls):
+        logits = run(**inputs, use_cache=use_cache).logits.detach()
+    assert_same([logits], each_alone(eager, inputs["input_ids"], sum(ROWS, ()))[:1])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="Triton runs on a CPU only in its interpreter")
+@torch.no_grad()
+def test_compiled_code_asks_what_serves_the_device(calls, graphs):
+    ours, inputs = twins("llama4_text", num_hidden_layers=1)[0], inputs_for("llama4_text")
+    run = torch.compile(ours, fullgraph=True, backend="eager")
+    expected = run(**inputs).logits
+    assert calls[0].mods is None
+    with only_functions(calls), use_backend("triton"):
+        assert_same([run(**inputs).logits], [expected])
 
 
 @as_on_a_gpu
