@@ -32,7 +32,7 @@ test-newest: $(READY)
 # The interpreter of Triton 3.6 fails with NumPy 2.4.
 test-oldest:
 	$(MAKE) test-versions NAME=oldest EXPECT=torch==2.11.0 \
-	    PINS="torch==2.11.0 transformers==5.17.0 'numpy<2.4'"
+	    PINS="torch==2.11.0 transformers==5.17.0 diffusers==0.37.0 'numpy<2.4'"
 
 # A wheel in a new environment, as a user has it. For another torch, pass PINS="torch==2.14.1".
 NAME ?= other
