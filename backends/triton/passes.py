@@ -67,7 +67,8 @@ def backward(
     terms, sums = _empty_row_terms(call), captured.new_sums(call)
     out, dout, dq_view = map(arguments.query_view, (saved.out, grad_out, dq))
     tensors = out, dout, dq_view, saved.lse, dlse, deltas, terms
-    _launch(dq_kernel, arguments, tiles.dq, *tensors, not saved.has_more_keys)
+    flags = not saved.has_more_keys, call.params.score_mod_requires_grad
+    _launch(dq_kernel, arguments, tiles.dq, *tensors, *flags)
     dk_view, dv_view = map(arguments.key_view, (dk, dv))
     if key_gradients is not None:
         key_gradients(arguments, grad_out, terms, dk, dv)
@@ -91,7 +92,8 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     arguments, deltas = Arguments(call), call.empty_lse().zero_()
     out, dout = map(arguments.query_view, (saved.out, grad_out))
     tile = tiles_of(arguments.call).dq
-    _launch(dq_kernel, arguments, tile, out, dout, NO_VIEW, saved.lse, None, deltas, None, False)
+    tensors = out, dout, NO_VIEW, saved.lse, None, deltas, None
+    _launch(dq_kernel, arguments, tile, *tensors, False, False)
     return deltas
 
 

@@ -3,14 +3,17 @@
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
 from attn_dispatch import (
+    BlockMask,
     DotProductAttention,
     Platform,
     attention,
@@ -91,13 +94,17 @@ def op_calls(monkeypatch):
         return run
 
     monkeypatch.setattr(functional, "is_traced", lambda: True)
-    for name in ("attention", "attention_dropout", "attention_backward"):
+    for name in ("attention", "attention_dropout", "attention_with_mods"):
         monkeypatch.setattr(library, name, spy(getattr(library, name)))
+    backward = library._call_backward_op
+    monkeypatch.setattr(
+        library, "_call_backward_op", lambda pair, op, *rest: backward(pair, spy(op), *rest)
+    )
     return calls
 
 
 def detached(arguments):
-    return [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, list(arguments))
 
 
 @some_cases
@@ -109,7 +116,7 @@ def test_fake_results_have_the_real_shapes_and_strides(backend, device, case, op
     for op, given in list(op_calls):
         mode, given = FakeTensorMode(), detached(given)
         with mode:
-            fakes = op(*(mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in given))
+            fakes = op(*tree_map_only(torch.Tensor, mode.from_tensor, given))
         for real, fake in zip(op(*given), fakes, strict=True):
             assert (real.shape, real.dtype, real.storage_offset()) == (fake.shape, fake.dtype, 0)
             axes = [axis for axis, size in enumerate(real.shape) if size > 1]
@@ -126,6 +133,10 @@ def opcheck_calls(backend, device):
         extras = {"bias": torch.randn(9, 9, device=device), "sinks": torch.randn(2, device=device)}
         extras |= {"dropout_p": 0.3, "return_lse": True, "return_max_logit": True}
         yield qkv(b=1, sq=9, **sizes) | extras
+        yield qkv(b=1, sq=9, **sizes) | {
+            "score_mod": partial(lambda s, b, h, i, j, x: s * x[h, j], x=extras["bias"].T),
+            "block_mask": BlockMask.from_dense(visible=extras["bias"] > 0),
+        }
 
 
 @targets(*EVERY)

@@ -61,7 +61,8 @@ FEW_KEYS = tl.constexpr(15)
 def dq_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View, dout_view: View, dq_view: View,
     lse: tl.tensor, dlse: tl.tensor, deltas: tl.tensor, terms: RowTerms,
-    HAS_ALL_KEYS: tl.constexpr, summary: Summary, horizons: tl.tensor,
+    HAS_ALL_KEYS: tl.constexpr, TRAINS_CAPTURED: tl.constexpr,
+    summary: Summary, horizons: tl.tensor,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -109,7 +110,7 @@ def dq_kernel(
             weights = tile_weights(scores, scoring, shift[:, None])
             if scoring.in_base_e is not None:
                 row_sum += tl.sum(weights, 1)
-            if deltas is not None:
+            if deltas is not None or TRAINS_CAPTURED:
                 exact_delta += tl.sum(weights * dweights, 1)
             if dq_view.data is not None:
                 if EDGE and HAS_ALL_KEYS and few_keys:
@@ -122,6 +123,8 @@ def dq_kernel(
     norm = tl.where(live, 1 / tl.maximum(row_sum, 1.0), 0.0)
     if deltas is not None:
         tl.store(deltas + at, exact_delta * norm, mask=live)
+    if TRAINS_CAPTURED:  # One element's gradient can collect the error of every row's delta.
+        delta = exact_delta * norm - row_dlse
     if dq_view.data is not None:
         store_rows(
             dq_view, queries, head, first, dq * (norm * scoring.scale)[:, None], config.DIM_QK
