@@ -9,6 +9,7 @@ from attn_dispatch.backends.contract import Forward, Gradients
 from attn_dispatch.backends.hopper import descriptors, schedule
 from attn_dispatch.backends.hopper.device.columns import dq_block_width, padded_width
 from attn_dispatch.backends.hopper.kernels.backward import backward_kernel
+from attn_dispatch.backends.hopper.kernels.rescale import rescaled
 from attn_dispatch.backends.hopper.kernels.sums import prepare_kernel, read_out_kernel
 from attn_dispatch.backends.hopper.kernels.wide import wide_kernel
 from attn_dispatch.backends.hopper.launch import launch_persistent
@@ -27,7 +28,10 @@ def in_five_products(
     call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
 ) -> Gradients:
     tile, dim_qk, dim_v = backward_shape(call).tile, call.q.size(3), call.v.size(3)
-    shared = Arguments(call).for_tiled_kernel(tile, owns_keys=True)
+    arguments = Arguments(call)
+    shared = arguments.for_tiled_kernel(tile, owns_keys=True)
+    if call.params.has_score_mod:
+        grad_out, grad_lse = rescaled(arguments, saved.lse, grad_out, grad_lse)
     queries = _Tiles(shared, "q", call.q.size(2), tile.other)
     terms, dq_sums = (saved.lse.new_empty(queries.rows * n) for n in (2, padded_width(dim_qk)))
     counter = terms.new_empty(1, dtype=torch.int32)

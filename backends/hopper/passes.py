@@ -1,7 +1,5 @@
 """The host's side of each pass: which kernel serves a call, and the launch of the forward one."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -18,12 +16,10 @@ from attn_dispatch.backends.triton.device.fp8 import descales_of
 from attn_dispatch.backends.triton.kernels.backward import FEW_KEYS
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import empty_rows
-from attn_dispatch.core.mods.program import Node, Program
 from attn_dispatch.core.params import AttentionParams
 
 _FP8_DEPTH = 32
 """A product in FP8 takes this many columns at a time."""
-_LARGEST_LOGIT = 1000
 
 
 def forward(call: Call) -> Forward:
@@ -55,35 +51,14 @@ def _widened(call: Call) -> Call:
 
 
 def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None) -> Gradients:
-    if not _needs_portable_backward(call) and _can_load(call, grad_out):
-        if is_wide(call):
+    params = call.params
+    if call.bias is None and not params.score_mod_requires_grad and _can_load(call, grad_out):
+        if is_wide(call) and not params.has_score_mod:
             of_keys = gradients.of_wide_keys
             return portable.backward(call, saved, grad_out, grad_lse, key_gradients=of_keys)
-        if suits_five_products(call.params, saved.has_more_keys):
+        if not is_wide(call) and suits_five_products(params, saved.has_more_keys):
             return gradients.in_five_products(call, saved, grad_out, grad_lse)
     return portable.backward(call, saved, grad_out, grad_lse)
-
-
-def _needs_portable_backward(call: Call) -> bool:
-    """Only it has gradients for more tensors, and the sums of weights that a finite mask needs."""
-    if call.mods is None or call.mods.score is None:
-        return call.bias is not None
-    is_trained = call.params.score_mod_requires_grad
-    return call.bias is not None or is_trained or _may_swamp_a_row(call.mods.score, call.mods.reals)
-
-
-def _may_swamp_a_row(program: Program, reals: tuple[float, ...]) -> bool:
-    """Tell whether a `score_mod` may add something like -1e9, beside which an LSE loses digits."""
-
-    def may_be_huge(node: Node, inputs: frozenset[str]) -> bool:
-        if node.operation == "read":
-            return node.dtype.is_floating_point and not inputs <= {"h"}
-        if node.operation not in ("real", "constant"):
-            return False
-        number = reals[node.detail] if node.operation == "real" else node.detail
-        return _LARGEST_LOGIT < abs(number) < math.inf
-
-    return any(map(may_be_huge, program.nodes, program.inputs_of))
 
 
 def _can_load(call: Call, *more: Tensor) -> bool:

@@ -61,6 +61,16 @@ def test_a_zero_keeps_its_sign():
         assert attention(**arguments).any() == (math.copysign(1, zero) > 0)
 
 
+def test_integers_divide_in_fp32_whatever_the_default_dtype():
+    arguments = qkv() | {"score_mod": lambda s, b, h, i, j: s + (i + j + 2001).div(7).sqrt()}
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        attention(**arguments)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_right(None, arguments)
+
+
 def test_indices_count_within_each_packed_sequence():
     arguments = packed([3, 5])
     out = attention(**arguments, mask_mod=lambda b, h, i, j: j == b + 1)

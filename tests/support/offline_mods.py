@@ -62,8 +62,9 @@ def needs(compiled):
     table, lengths = torch.empty(HEADS, 257), torch.ones(1, dtype=torch.int64)
     calls = (
         (128, {"mask_mod": prefix_lm(lengths), "has_blocks": False}),
-        (256, {"mask_mod": prefix_lm(lengths), "score_mod": lambda s, b, h, i, j: s / (h + 1)}),
-        (64, {"score_mod": relative_bias(table.requires_grad_())}),
+        (256, {"mask_mod": prefix_lm(lengths)}),
+        (64, {"score_mod": relative_bias(table)}),
+        (64, {"score_mod": relative_bias(table.clone().requires_grad_())}),
     )
     for dim, mods in calls:
         compiled.clear()

@@ -75,8 +75,18 @@ def run(lines: Sequence[Line], given: Iterator[Tensor]) -> list[Any]:
             named = {keyword: values[int(at)] for keyword, _, at in pairs if keyword}
             arguments = [values[int(at)] for keyword, _, at in pairs if not keyword]
             result = _function_named(word)(*arguments, **named)
+            if _has_the_narrow_default_dtype(result, arguments):
+                widened = [x.float() if isinstance(x, Tensor) else x for x in arguments]
+                result = _function_named(word)(*widened, **named)
             values.append(result.detach() if word.endswith(_WITHOUT_DERIVATIVE) else result)
     return values
+
+
+def _has_the_narrow_default_dtype(result: Any, arguments: list[Any]) -> bool:
+    """Integers would give PyTorch's default dtype, but a program must not depend on a setting."""
+    default = torch.get_default_dtype()
+    from_floats = any(isinstance(x, Tensor) and x.is_floating_point() for x in arguments)
+    return default.itemsize == 2 and getattr(result, "dtype", None) == default and not from_floats
 
 
 @cache

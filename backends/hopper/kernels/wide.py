@@ -49,7 +49,6 @@ from attn_dispatch.backends.triton.device.dropout import (
     scale_kept,
 )
 from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
-from attn_dispatch.backends.triton.device.mods import where_visible
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
 from attn_dispatch.backends.triton.device.row_terms import RowTerms, load_row_terms
@@ -167,7 +166,7 @@ def _step(
         if EDGE:
             scores = apply_mask(scores, band, coord, flags, problem.mods, view, queries)
         weights = tile_weights(scores, problem.scoring, shift[None, :])
-        buffers.index(stage).store(weights * where_visible(slopes, weights, problem.mods))
+        buffers.index(stage).store(weights * slopes)
         named_barrier(FIRST_BARRIER + stage, BOTH_WARPGROUPS, False)
         kept = apply_dropout(weights, dropout, k_words, q_words)
         products = start_weighted(totals, kept.to(operands.q.dtype), dout)

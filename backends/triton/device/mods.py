@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.triton.device.pairs import TileCoord, own_rows
-from attn_dispatch.backends.triton.device.ptx import gather
+from attn_dispatch.backends.triton.device.ptx import gather, tied_to
 from attn_dispatch.backends.triton.device.tensors import arange, full
 
 FUNCTIONS = ("score", "mask", "scatter")
@@ -57,6 +57,12 @@ def quotient(
 ) -> tl.tensor:
     """Divide the positions of an aligned tile. If they all give one result, that is a scalar."""
     return (first if _divides(ROWS, DIVISOR) else positions).to(tl.uint32) // DIVISOR
+
+
+@triton.jit
+def per_step(own_values: tl.tensor, at: Indices) -> tl.tensor:
+    """Without this, LLVM keeps own - column for each pair across steps, and those sums spill."""
+    return tied_to(own_values, at.other_first)
 
 
 @triton.jit

@@ -122,6 +122,18 @@ def unhoisted(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tied_to(values: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Return int32 values as they are, but have LLVM believe that they change with the step.
+
+    Unlike `unhoisted` it is pure, so Triton may compute it in any layout.
+    """
+    if not INTERPRETED:
+        operands = [values, step]
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", operands, tl.int32, True, 1)
+    return values
+
+
+@triton.jit
 def gather(data: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
     """Load elements that no kernel is writing, in whatever layout their offsets have.
 

@@ -73,7 +73,7 @@ class _Writer:
     def __init__(self, program: Program, tiling: Tiling, slots: list[Slot]) -> None:
         self._program, self._tiling, self._slots = program, tiling, slots
         own, other = ("kv_idx", "q_idx") if tiling.owns_keys else ("q_idx", "kv_idx")
-        self._sides = {own: "own", other: "other"}
+        self._own, self._sides = own, {own: "own", other: "other"}
         self._lines: list[str] = []
         self._indent = ""
         self._values: dict[int, str] = {}
@@ -117,7 +117,15 @@ class _Writer:
             )
         if operation == "floor_divide" and (uniform := self._quotient(*operands)) is not None:
             return f"{uniform}.to({type_name(dtype)})"
-        return self._applied(number, *map(self.value, operands))
+        names = [*map(self.value, operands)]
+        inputs = self._program.inputs_of
+        is_sum = operation in ("add", "sub") and dtype == torch.int32
+        if is_sum and inputs[number] >= POSITIONS and self._indent:  # It is for a rare branch.
+            is_own = [inputs[x] & POSITIONS == {self._own} for x in operands]
+            names = [
+                f"per_step({x}, at)" if own else x for x, own in zip(names, is_own, strict=True)
+            ]
+        return self._applied(number, *names)
 
     def _applied(self, number: int, *names: str) -> str:
         nodes, may_err = self._program.nodes, number not in self._program.decisive

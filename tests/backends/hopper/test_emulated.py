@@ -1,5 +1,6 @@
 """The Hopper kernels' logic on a CPU: their schedules, barriers, addresses and arithmetic."""
 
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 from attn_dispatch import Platform, attention
 from attn_dispatch.testing import conformance
-from tests.support.helpers import HAS_GPU, assert_right, int32, packed, qkv
+from attn_dispatch.testing.accuracy import evaluate
+from tests.support.helpers import HAS_GPU, assert_right, grad_for, int32, packed, qkv
 from tests.support.spies import replace_passes
 
 pytest.importorskip("triton")
@@ -88,6 +90,19 @@ def test_keys_beyond_the_length_stay_out_of_dq(launched):
     arguments["q"][..., 0], arguments["k"][..., 0] = 30, -30
     arguments |= {"seqlens_q": int32([64]), "seqlens_kv": int32([70]), "attn_mask_type": "padding"}
     assert_right("triton", arguments)
+    assert "backward_kernel" in launched
+
+
+def test_rows_that_a_score_mod_masks_by_a_finite_number_keep_their_gradients(launched):
+    def results(backend):
+        attend = partial(attention, backend=backend, return_lse=True, attn_mask_type="causal")
+        return evaluate(attend, arguments | {"return_lse": True}, grad_out, grad_lse)
+
+    arguments = qkv(b=1, sq=100, h=1, d=16, dtype=HALF)
+    arguments["score_mod"] = lambda s, b, h, i, j: torch.where(i < 80, s, s - 2.0**40)
+    grad_out, grad_lse = grad_for(arguments), torch.randn(1, 1, 100)
+    found, expected = results("triton"), results("unfused")
+    torch.testing.assert_close(found["dv"], expected["dv"], atol=0.01, rtol=0.01)
     assert "backward_kernel" in launched
 
 

@@ -17,7 +17,7 @@ def test_every_operation_assembles_in_triton_and_in_gluon():
 
 def test_kernels_with_mods_fit_and_keep_their_products_asynchronous():
     found = compile_offline("offline_mods", "needs")
-    attention = {"forward", "backward", "wide", "dq", "dkdv", "decode"}
+    attention = {"forward", "backward", "wide", "dq", "dkdv", "decode", "rescale"}
     wanted = {f"{name}_kernel" for name in (*attention, "_evaluate", "_tile_states")}
     assert wanted <= {need["kernel"] for need in found}
     for need in found:
