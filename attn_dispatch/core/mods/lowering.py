@@ -209,7 +209,7 @@ class _Builder:
         dtypes = [dtype] * len(arguments)
         if name == "where":
             dtypes[0] = torch.bool
-        elif name in (*COMPARISONS, "isfinite", "signbit"):
+        elif name in (*COMPARISONS, "signbit"):
             tensor = next(x for x in arguments if isinstance(x, fx.Node))
             dtypes = [tensor.meta["val"].dtype] * len(arguments)
         return self._add(Node(name, dtype, tuple(map(self.operand, arguments, dtypes))))

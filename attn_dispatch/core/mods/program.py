@@ -12,7 +12,7 @@ OPERATIONS = frozenset(
     {"add", "sub", "mul", "true_divide", "floor_divide", "trunc_divide", "remainder", "fmod", "pow"}
     | {"neg", "abs", "sign", "reciprocal", "maximum", "minimum", "fmax", "fmin", "where", "cast"}
     | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
-    | {"bitwise_left_shift", "bitwise_right_shift", "isfinite", "signbit", *COMPARISONS}
+    | {"bitwise_left_shift", "bitwise_right_shift", "signbit", *COMPARISONS}
     | {"floor", "ceil", "round", "trunc", "sqrt", "rsqrt", "hypot"}
     | {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "atan2"}

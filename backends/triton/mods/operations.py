@@ -17,7 +17,7 @@ _ANY = {
     **dict.fromkeys(("minimum", "fmin"), "tl.minimum({}, {})"),
     **{"bitwise_left_shift": "shift_left({}, {})", "bitwise_right_shift": "shift_right({}, {})"},
     **{name: name + "({}, {})" for name in ("floor_divide", "trunc_divide", "remainder", "fmod")},
-    **{"sign": "sign({})", "signbit": "signbit({})", "isfinite": "{0} - {0} == 0"},
+    **{"sign": "sign({})", "signbit": "signbit({})"},
 }
 _OF_INTEGERS = {
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), "{}"),
