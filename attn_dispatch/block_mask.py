@@ -22,6 +22,7 @@ from attn_dispatch.core.mods.recorded import (
     compiled,
     is_used,
     record,
+    varies_with,
 )
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.ops.block_states import BLOCK_SIZES, block_states
@@ -54,6 +55,8 @@ class BlockMask:
     captured: tuple[Tensor, ...]
     integers: tuple[int, ...]
     reals: tuple[float, ...]
+    fixed_axes: tuple[int, ...] = ()
+    """Along these, even a size of 1 does not broadcast, as the function would leave its states."""
 
     @classmethod
     def from_mask_mod(
@@ -69,7 +72,7 @@ class BlockMask:
     ) -> "BlockMask":
         """Build the mask of a function, without ever storing a value for each pair.
 
-        The mask keeps the tensors that the function reads, so build it again if they change.
+        The mask copies the tensors that the function reads, so later writes do not change it.
 
         Args:
             mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns True where the key is visible.
@@ -85,16 +88,19 @@ class BlockMask:
         if not callable(mask_mod):
             raise TypeError(f"mask_mod is a {type(mask_mod).__name__}; expected a function")
         place = torch.empty(0, device=device).device
-        recorded = record(None, mask_mod, place)
+        recorded: Any = record(None, mask_mod, place)
         if device is None and len(recorded.captured) > 0:
             place = recorded.captured[0].device
         lanes = (
             _lanes("b", "batch_size", batch_size, recorded),
             _lanes("h", "num_heads", num_heads, recorded),
         )
-        lists = list(recorded.captured), list(recorded.integers), list(recorded.reals)
-        states = block_states(recorded.mask_mod, *lists, [*lanes, *lengths], list(sides), place)
-        return _block_mask(recorded, states, lengths, sides)
+        text, captured, integers, reals = recorded[1:5]
+        lists = list(captured), list(integers), list(reals)
+        states = block_states(text, *lists, [*lanes, *lengths], list(sides), place)
+        copies = tuple([_copied(x) for x in captured])
+        fixed = tuple([axis for axis in (0, 1) if varies_with("bh"[axis], text, captured)])
+        return cls(*lengths, sides, states, text, copies, integers, reals, fixed)
 
     @classmethod
     def from_dense(
@@ -217,7 +223,8 @@ def mods_of(
     both = record(score_mod, mask_mod, q.device, lse_dtype(q), _recorded(block_mask))
     # The other function may hide pairs in any block.
     states = block_mask.states if mask_mod is None else block_mask.states | HIDDEN
-    blocks = *block_mask.block_size, block_mask.seqlen_q, block_mask.seqlen_kv
+    lengths = block_mask.seqlen_q, block_mask.seqlen_kv
+    blocks = *block_mask.block_size, *lengths, *block_mask.fixed_axes
     return Recorded(*both[:2], (*both.captured, states), both.integers, both.reals, blocks)
 
 
@@ -225,10 +232,10 @@ def _recorded(mask: BlockMask) -> Recorded:
     return Recorded(None, mask.transcript, mask.captured, mask.integers, mask.reals)
 
 
-def _block_mask(
-    recorded: Any, states: Tensor, lengths: Sequence[int], sides: tuple[int, int]
-) -> BlockMask:
-    return BlockMask(lengths[0], lengths[1], sides, states, *recorded[1:5])
+def _copied(tensor: Tensor) -> Tensor:
+    """An expanded axis stays so, as it may stand for all the queries."""
+    stored = tensor[tuple([slice(1 if step == 0 else None) for step in tensor.stride()])]
+    return stored.clone().expand(tensor.shape)
 
 
 def _of_states(
@@ -242,7 +249,8 @@ def _of_states(
             return state == CLEAR
         return (state == CLEAR) | ((state == MIXED) & mask_mod(b, h, q_idx, kv_idx))
 
-    return _block_mask(record(None, rule, states.device), states, lengths, sides)
+    recorded: Any = record(None, rule, states.device)
+    return BlockMask(lengths[0], lengths[1], sides, states, *recorded[1:5])
 
 
 def _lanes(index: str, name: str, given: int | None, recorded: Any) -> int:
@@ -297,9 +305,9 @@ def _listed(
 def _packed(dense: Tensor) -> Tensor:
     """Return int64 [b, h, sq, groups, 2]. A tile of keys lies in one group, which is read once."""
     spare = _GROUP - dense.size(3) % _GROUP
-    padded = F.pad(dense.to(torch.uint8), (0, spare)).contiguous()
-    as_bytes = (padded.view(torch.int64) * _GATHER_BITS >> 56).to(torch.uint8)
-    return as_bytes.view(torch.int64).unflatten(3, (padded.size(3) // _GROUP, _WORDS))
+    padded = F.pad(dense.to(torch.uint8), (0, spare))
+    as_bytes = (padded.flatten().view(torch.int64) * _GATHER_BITS >> 56).to(torch.uint8)
+    return as_bytes.view(torch.int64).view(*padded.shape[:3], padded.size(3) // _GROUP, _WORDS)
 
 
 def _bit_at(words: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:

@@ -47,6 +47,21 @@ def test_a_dense_mask_keeps_every_bit_in_both_conventions(shape):
     assert torch.equal(masks[1].to_dense(), ~expected)
 
 
+def test_a_dense_mask_may_have_any_stride_along_an_axis_of_1():
+    dense = (torch.rand(2, 9, 9, 1) < 0.5).permute(0, 3, 1, 2)
+    assert torch.equal(BlockMask.from_dense(visible=dense).to_dense(), dense)
+
+
+def test_a_later_write_changes_neither_the_states_nor_the_function():
+    keys = torch.arange(200) < 9
+    spread = keys.expand(200, 200)
+    mask = BlockMask.from_mask_mod(lambda b, h, i, j: spread[i, j], 200, 200)
+    expected = spread.clone()
+    keys.fill_(True)
+    assert torch.equal(mask.to_dense()[0, 0], expected)
+    assert [x.untyped_storage().nbytes() for x in mask.captured] == [200]
+
+
 def test_lists_of_blocks():
     indices, counts = torch.tensor([[2, -1, 2, 0], [1, 7, 0, 2]]), torch.tensor([3, 3])
     mask = BlockMask.from_blocks(indices, 3, 5, counts=counts, block_size=2)
@@ -94,6 +109,19 @@ def test_a_mask_of_another_shape_is_refused(shape):
     mask = BlockMask.from_dense(visible=torch.ones(shape, dtype=torch.bool))
     with pytest.raises(ValueError, match="block_mask was built for"):
         attention(**qkv(), block_mask=mask)
+
+
+@pytest.mark.parametrize("rule", [lambda b, h, i, j: j < ONES[b, 0], lambda b, h, i, j: j <= h])
+def test_a_mask_built_for_one_sequence_or_head_of_several_does_not_serve_the_others(rule):
+    mask = BlockMask.from_mask_mod(rule, 8, 8, batch_size=1, num_heads=1)
+    with pytest.raises(ValueError, match="block_mask was built for"):
+        attention(**qkv(), block_mask=mask)
+
+
+def test_a_dense_mask_of_one_sequence_and_head_serves_all():
+    arguments, mask = qkv(), BlockMask.from_dense(visible=torch.ones(8, 8).tril().bool())
+    out = attention(**arguments, block_mask=mask)
+    torch.testing.assert_close(out, attention(**arguments, attn_mask_type="causal"))
 
 
 def test_states_that_do_not_fit_are_refused():

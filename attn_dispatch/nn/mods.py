@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.block_mask import BlockMask, mods_of
-from attn_dispatch.core.mods.lowering import program_of
-from attn_dispatch.core.mods.recorded import MaskMod, Recorded, ScoreMod
-from attn_dispatch.core.torch_compat.dynamo import at_trace_time
+from attn_dispatch.core.mods.recorded import MaskMod, Recorded, ScoreMod, varies_with
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.parallel.split import Split
 
@@ -95,25 +93,8 @@ def _refuse_mask_per_head(block_mask: Any) -> None:
     """A block mask's function was recorded when it was built, so its `h` can no longer be moved."""
     if not isinstance(block_mask, BlockMask):
         return
-    axes = _axes_indexed_by_head(block_mask.transcript)
-    is_shared = axes is not None and all(block_mask.captured[n].size(at) == 1 for n, at in axes)
-    if block_mask.shape[1] != 1 or not is_shared:
+    if block_mask.shape[1] != 1 or varies_with("h", block_mask.transcript, block_mask.captured):
         raise ValueError(
             "block_mask differs between heads; under tensor parallelism expected one that all "
             "heads share, with any rule for single heads as mask_mod"
         )
-
-
-@at_trace_time
-def _axes_indexed_by_head(transcript: str) -> tuple[tuple[int, int], ...] | None:
-    """Return each (tensor, axis) that a mask indexes by `h`, or None if it computes with `h`."""
-    program = program_of(transcript, torch.float32)
-    uses = [
-        (node, axis)
-        for node in (program.nodes[at] for at in program.needed_for([program.result]))
-        for axis, operand in enumerate(program.nodes[at] for at in node.operands)
-        if (operand.operation, operand.detail) == ("input", "h")
-    ]
-    if any(node.operation != "read" for node, _ in uses):
-        return None
-    return tuple((node.detail, axis) for node, axis in uses)

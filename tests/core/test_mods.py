@@ -19,7 +19,7 @@ from attn_dispatch.core.mods.recorded import record
 from attn_dispatch.dispatch.plan import plan_for
 from attn_dispatch.functional import request_of
 from attn_dispatch.testing.calls import call_of
-from tests.support.helpers import assert_right, packed, qkv
+from tests.support.helpers import assert_right, packed, qkv, traced
 
 TABLE = torch.randn(4, 8)
 SHIFT = 0
@@ -87,6 +87,71 @@ def test_an_update_in_place_is_an_ordinary_operation():
     torch.testing.assert_close(attention(**arguments, score_mod=score_mod), expected)
 
 
+def wraps_in_place(s, b, h, i, j):
+    small = j.to(torch.int8)
+    small += j * 40
+    return s + small / 50
+
+
+def partly_without_gradients(s, b, h, i, j):
+    with torch.no_grad():
+        frozen = s.sigmoid() * GAINS[j]
+    return s + frozen * GAINS.exp()[i]
+
+
+GAINS, WHOLE = torch.linspace(-1, 1, 8).requires_grad_(), torch.arange(8)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j: s + (i / 3).to(WHOLE) * j / 4,
+        lambda s, b, h, i, j: s + (i / 3).type_as(WHOLE) * j / 4,
+        lambda s, b, h, i, j: s + (i * 30000).to(TABLE[h]) * (j * 30000) / 1e10,
+        wraps_in_place,
+        partly_without_gradients,
+    ],
+)
+def test_a_function_means_what_it_does_on_tensors(score_mod, is_compiled):
+    x, positions = torch.randn(1, 8, 1, 4, requires_grad=True), torch.arange(8, dtype=torch.int32)
+    rows = x[0, :, 0]
+    scores = score_mod(rows @ rows.T / 2, 0, 0, positions[:, None], positions)
+
+    def run(x):
+        return attention(x, x, x, score_mod=score_mod)[0, :, 0]
+
+    torch.compiler.reset()
+    found, expected = (
+        (out, *torch.autograd.grad(out.square().sum(), (x, GAINS), allow_unused=True))
+        for out in ((traced(run) if is_compiled else run)(x), scores.softmax(1) @ rows)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_backward_of_the_users_is_refused_and_not_lost(is_compiled):
+    def run(x):
+        return attention(Reversal.apply(x), x, x, score_mod=lambda s, *_: Reversal.apply(s))
+
+    torch.compiler.reset()
+    x, run = qkv()["q"], traced(run) if is_compiled else run
+    with torch.no_grad():
+        torch.testing.assert_close(run(x), attention(x, x, x))
+    with pytest.raises(Exception, match="its backward would be lost"):
+        run(x)
+
+
 @pytest.mark.parametrize(
     ("score_mod", "words"),
     [
@@ -101,6 +166,12 @@ def test_an_update_in_place_is_an_ordinary_operation():
         (lambda s, b, h, i, j: s + TABLE[h, j / 2], "must be an integer"),
         (lambda s, b, h, i, j: s + TABLE, "several elements"),
         (lambda s, b, h, i, j: TABLE.add_(s), "did not compute"),
+        (lambda s, b, h, i, j: s + j.mul_(0.5), "update a torch.int32 in place"),
+        (lambda s, b, h, i, j: -s if j.requires_grad else s, "the attribute requires_grad"),
+        (lambda s, b, h, i, j: s * [1.0, 2.0][h], "index each axis of a tensor"),
+        (lambda s, b, h, i, j: s + TABLE[h] * 2, "index each axis of a tensor"),
+        (lambda s, b, h, i, j: round(s), "PyTorch's operations"),
+        (lambda s, b, h, i, j: s + torch.as_tensor(j), "PyTorch's operations"),
     ],
 )
 def test_what_no_kernel_can_take_is_refused_by_name_with_its_line(score_mod, words):
@@ -113,7 +184,7 @@ def test_what_no_kernel_can_take_is_refused_by_name_with_its_line(score_mod, wor
     ("mods", "error", "words"),
     [
         ({"mask_mod": lambda b, h, i, j: i - j}, NotImplementedError, "must be a bool"),
-        ({"score_mod": lambda s, b, h, i, j: None}, NotImplementedError, "its result"),
+        ({"score_mod": lambda s, b, h, i, j: None}, TypeError, "returned None"),
         ({"mask_mod": TABLE}, TypeError, "expected a function"),
         ({"mask_mod": scaled(1)}, TypeError, "argument"),
         ({"block_mask": TABLE}, TypeError, "expected an attn_dispatch.BlockMask"),

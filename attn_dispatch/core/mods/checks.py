@@ -42,16 +42,19 @@ def _check_block_mask(
     states: Tensor, blocks: Sequence[int], scores_shape: Sequence[int], is_packed: bool
 ) -> None:
     """A mask of other lengths is most likely a mistake. Packed lengths are only upper bounds."""
-    sides, lengths = blocks[:2], blocks[2:]
+    sides, lengths, fixed_axes = blocks[:2], blocks[2:4], blocks[4:]
     counts = tuple(-(-length // max(side, 1)) for length, side in zip(lengths, sides, strict=True))
     if states.dtype != torch.int8 or states.shape[2:] != counts or min(sides) < 1:
         raise ValueError("block_mask has states that do not fit it; build it with a from_ method")
     shape = *states.shape[:2], *lengths
     pairs = list(zip(shape, scores_shape, strict=True))
-    broadcasts = all(size in (1, wanted) for size, wanted in pairs[:2])
+    broadcasts = all(
+        size == wanted or (size == 1 and axis not in fixed_axes)
+        for axis, (size, wanted) in enumerate(pairs[:2])
+    )
     covers = all(size >= wanted if is_packed else size == wanted for size, wanted in pairs[2:])
     if not (broadcasts and covers):
         raise ValueError(
             f"block_mask was built for [b, h, sq, skv] = {list(shape)}; "
-            f"expected {list(scores_shape)}, or 1 for b or h"
+            f"expected {list(scores_shape)}, or 1 for b or h if its function does not use that"
         )

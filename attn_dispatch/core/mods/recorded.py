@@ -1,5 +1,6 @@
 """A call's functions: as they were recorded for a request, and as a backend gets them."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from torch import Tensor
 from attn_dispatch.core.mods.lowering import UnsupportedLineError, program_of
 from attn_dispatch.core.mods.program import Program
 from attn_dispatch.core.mods.stand_ins import call_with_stand_ins
-from attn_dispatch.core.mods.symbols import Captured, Transcriber
-from attn_dispatch.core.torch_compat.dynamo import at_trace_time
+from attn_dispatch.core.mods.symbols import Captured, Symbol, Transcriber, users_line
+from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time, functions_applied
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -30,7 +32,7 @@ class Recorded(NamedTuple):
     integers: Sequence[int]
     reals: Sequence[float]
     blocks: Sequence[int] = ()
-    """A block mask has the queries and the keys of one block, and then those of the whole mask."""
+    """A block mask has the queries and keys of one block and of the whole, then its fixed axes."""
 
 
 NO_MODS = Recorded(None, None, (), (), ())
@@ -75,6 +77,27 @@ def is_used(name: str, transcript: str) -> bool:
     return program_of(transcript, torch.float32).depends_on(name)
 
 
+def varies_with(name: str, transcript: str, captured: Sequence[Tensor]) -> bool:
+    """Tell whether a mask may change with an argument. It cannot by indexing an axis of size 1."""
+    axes = _axes_indexed_by(name, transcript)
+    return axes is None or any(captured[number].size(axis) != 1 for number, axis in axes)
+
+
+@at_trace_time
+def _axes_indexed_by(name: str, transcript: str) -> tuple[tuple[int, int], ...] | None:
+    """Return each (tensor, axis) that an argument indexes, or None if the mask computes with it."""
+    program = program_of(transcript, torch.float32)
+    uses = [
+        (node, axis)
+        for node in (program.nodes[at] for at in program.needed_for([program.result]))
+        for axis, operand in enumerate(program.nodes[at] for at in node.operands)
+        if (operand.operation, operand.detail) == ("input", name)
+    ]
+    if any(node.operation != "read" for node, _ in uses):
+        return None
+    return tuple((node.detail, axis) for node, axis in uses)
+
+
 def compiled(recorded: Recorded, float_dtype: torch.dtype, trained: Sequence[bool] = ()) -> Mods:
     """A mask computes in fp32 whatever the call's dtype, as it did when its states were found."""
     score = recorded.score_mod and program_of(recorded.score_mod, float_dtype)
@@ -97,8 +120,40 @@ def _transcript(kind: str, function: Any, captured: Captured, earlier: str | Non
 def _run(function: Any, transcriber: Transcriber) -> str:
     symbols = transcriber.inputs()
     if torch.compiler.is_dynamo_compiling():
-        return transcriber.finish(call_with_stand_ins(function, symbols))
-    return transcriber.finish(function(*symbols))
+        before = functions_applied()
+        result = call_with_stand_ins(function, symbols)
+        has_own_backward = transcriber.is_differentiated and functions_applied() != before
+    else:
+        before = private.next_node_number()
+        result = _call_on_symbols(function, symbols)
+        has_nodes = transcriber.is_differentiated and private.next_node_number() != before
+        has_own_backward = has_nodes and _applies_a_function(function, transcriber.captured)
+    if has_own_backward:
+        raise NotImplementedError(
+            "score_mod cannot use a torch.autograd.Function, as its backward would be lost: "
+            "write the gradient with detach(), as in x + (x.round() - x).detach()"
+        )
+    return transcriber.finish(result)
+
+
+def _call_on_symbols(function: Any, symbols: list[Symbol]) -> Any:
+    try:
+        return function(*symbols)
+    except (TypeError, RuntimeError) as error:
+        if re.search(r"\b(Symbol|Slice)\b", str(error)) is None:
+            raise
+        raise NotImplementedError(
+            f"{symbols[0].transcriber.kind} cannot use a value in the way shown above: pass single "
+            f"values to PyTorch's operations, or index each axis of a tensor{users_line(error)}"
+        ) from error
+
+
+def _applies_a_function(function: Any, captured: Captured) -> bool:
+    """Without gradients, only an `autograd.Function` still makes a node."""
+    spare, before = Captured(captured.device, captured.score_dtype), private.next_node_number()
+    with torch.no_grad():
+        function(*Transcriber("score_mod", spare, None).inputs())
+    return private.next_node_number() != before
 
 
 @at_trace_time

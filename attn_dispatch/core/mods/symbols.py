@@ -63,9 +63,9 @@ class Captured:
         self,
         device: torch.device,
         score_dtype: torch.dtype,
-        tensors: Sequence[Tensor],
-        integers: Sequence[int],
-        reals: Sequence[float],
+        tensors: Sequence[Tensor] = (),
+        integers: Sequence[int] = (),
+        reals: Sequence[float] = (),
     ) -> None:
         self.device, self.score_dtype = device, score_dtype
         self.tensors, self.integers, self.reals = list(tensors), list(integers), list(reals)
@@ -86,6 +86,7 @@ class Transcriber:
         self._earlier = Symbol(self, len(self._lines) - 1) if self._lines else None
         self._has_fp64 = False
         self._seen: list[tuple[Tensor, int]] = []
+        self.is_differentiated = kind == "score_mod" and torch.is_grad_enabled()
 
     def inputs(self) -> list["Symbol"]:
         """Begin the transcript, and return the function's arguments."""
@@ -94,6 +95,8 @@ class Transcriber:
         return [Symbol(self, self._write(f"input {x} {dtypes.get(x, 'int32')}")) for x in names]
 
     def finish(self, result: Any) -> str:
+        if result is None:
+            raise TypeError(f"{self.kind} returned None; expected a value")
         line = self._write(f"return {self.operand(result, False)}")
         if self._earlier is not None:
             both = self.call("torch.logical_and", [self._earlier, Symbol(self, line)], {})
@@ -109,20 +112,19 @@ class Transcriber:
         if (plain := _out_of_place(name)) != name:
             if not isinstance(arguments[0], Symbol):
                 self.refuse(name, "it would change a tensor that the function did not compute")
-            arguments[0].line = self.call(plain, arguments, named).line
-            return arguments[0]
+            return self._update(arguments[0], self.call(plain, arguments, named))
         method = name.split(".")[-1].strip("_")
-        if method == "to":  # Every value is on the call's device already.
-            kept = [x for x in (*arguments[1:], *named.values()) if _tells_dtype(x)]
+        if method in ("to", "type_as"):  # Every value is on the call's device already.
+            kept = _dtypes_among([*arguments[1:], *named.values()])
             arguments, named = [arguments[0], *kept], {}
-            name = name if kept else "torch.clone"
+            name = "torch.Tensor.to" if kept else "torch.clone"
         is_variable = method in _TAKE_VARIABLES and "rounding_mode" not in named
         words = [str(self.operand(x, is_variable)) for x in arguments]
         for keyword, x in named.items():
             if keyword != "device":
                 number = self.operand(x, is_variable and keyword in _VARIABLE_KEYWORDS)
                 words.append(f"{keyword}={number}")
-        return Symbol(self, self._write(" ".join([name, *words])))
+        return self._computed([name, *words])
 
     def index(self, tensor: Tensor, indices: list[Any]) -> "Symbol | Slice":
         for index in indices:
@@ -135,8 +137,8 @@ class Transcriber:
         if len(indices) < tensor.dim():
             return Slice(self, tensor, indices)
         words = [str(self.operand(x, True)) for x in indices]
-        line = ["read", str(self._number_of(tensor)), _dtype_name(tensor.dtype), *words]
-        return Symbol(self, self._write(" ".join(line)))
+        number = str(self._number_of(tensor))
+        return self._computed(["read", number, _dtype_name(tensor.dtype), *words])
 
     def operand(self, value: Any, is_variable: bool) -> int:
         """Return the line that stands for a value, after writing one if it has none."""
@@ -165,7 +167,23 @@ class Transcriber:
         self.refuse(f"a {type(value).__name__}", "each value must be a single number")
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
-        raise NotImplementedError(f"{self.kind} cannot use {what}: {remedy}{_users_line()}")
+        raise NotImplementedError(f"{self.kind} cannot use {what}: {remedy}{users_line()}")
+
+    def _computed(self, words: list[str]) -> "Symbol":
+        line = self._write(" ".join(words))
+        if self.is_differentiated and not torch.is_grad_enabled():
+            line = self._write(f"torch.Tensor.detach {line}")
+        return Symbol(self, line)
+
+    def _update(self, target: "Symbol", result: "Symbol") -> "Symbol":
+        """An operation in place keeps the dtype of its target."""
+        old, new = target.dtype, result.dtype
+        if old is not None and new is not None and old != new:
+            if not _can_cast(new, old):
+                self.refuse(f"a {new} to update a {old} in place", "assign it to a new name")
+            result = self.call("torch.Tensor.to", [result, old], {})
+        target.line = result.line
+        return target
 
     def _whole_tensor(self, tensor: Tensor, is_variable: bool) -> int:
         if tensor.numel() != 1:
@@ -238,8 +256,10 @@ class Symbol:
         return _transcriber_in([*arguments, *named.values()]).call(name, arguments, named)
 
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
-        if name.startswith("_"):
-            raise AttributeError(name)
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"a tensor has no attribute {name!r}")
+        if not callable(getattr(Tensor, name)):
+            self.transcriber.refuse(f"the attribute {name}", "a value has a dtype and a device")
         return lambda *rest, **named: self.transcriber.call(
             f"torch.Tensor.{name}", (self, *rest), named
         )
@@ -280,8 +300,15 @@ def _transcriber_in(values: Sequence[Any]) -> Transcriber:
     return [x for x in flat if isinstance(x, (Symbol, Slice))][0].transcriber  # noqa: RUF015  # for Dynamo
 
 
-def _tells_dtype(value: Any) -> bool:
-    return isinstance(value, (torch.dtype, Symbol))
+def _dtypes_among(values: list[Any]) -> list[Any]:
+    """A symbol stands for its own dtype, which is found when the function is traced."""
+    kept = [x for x in values if isinstance(x, (torch.dtype, Symbol, Tensor, Slice))]
+    return [x.dtype if isinstance(x, (Tensor, Slice)) else x for x in kept]
+
+
+@at_trace_time
+def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    return torch.can_cast(source, target)
 
 
 @at_trace_time
@@ -331,10 +358,12 @@ def _as_json(value: Any) -> str:
 
 
 @at_trace_time
-def _users_line() -> str:
+def users_line(error: Exception | None = None) -> str:
     """Name the innermost line that is neither in PyTorch nor here. Dynamo gives its own."""
     if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
         return ""
     skipped = str(Path(torch.__file__).parent), str(Path(__file__).parent)
-    frame = next(x for x in traceback.extract_stack()[::-1] if not x.filename.startswith(skipped))
+    deeper = [] if error is None else traceback.extract_tb(error.__traceback__)
+    frames = [*traceback.extract_stack(), *deeper]
+    frame = next(x for x in frames[::-1] if not x.filename.startswith(skipped))
     return f"\n  at {frame.filename}, line {frame.lineno}: {frame.line}"

@@ -89,3 +89,23 @@ def _note_steps(frame: Any) -> None:
 @at_trace_time
 def _noted_steps() -> tuple[str, ...]:
     return tuple(_steps)
+
+
+def functions_applied() -> int:
+    """Count the calls of an `autograd.Function` whose `forward` Dynamo has inlined so far."""
+    private.comptime(_note_contexts)
+    return _noted_contexts()
+
+
+_contexts = [0]
+
+
+def _note_contexts(frame: Any) -> None:
+    effects = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    kinds = [type(x).__name__ for x in effects.id_to_variable.values()]
+    _contexts[0] = kinds.count("AutogradFunctionContextVariable")
+
+
+@at_trace_time
+def _noted_contexts() -> int:
+    return _contexts[0]

@@ -1,6 +1,5 @@
 """A mask rule that is no band, kept as a function: all layers share its one `BlockMask`."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -95,9 +94,7 @@ def as_function(
 
 def _block_mask(rule: Rule, form: Form) -> BlockMask:
     batch_size, _, queries, keys = form.shape
-    mask = BlockMask.from_mask_mod(rule, queries, keys, batch_size=batch_size, device=form.device)
-    # Like a dense mask, it must not change if its inputs do before the last backward pass.
-    return replace(mask, captured=tuple([x.clone() for x in mask.captured]))
+    return BlockMask.from_mask_mod(rule, queries, keys, batch_size=batch_size, device=form.device)
 
 
 def takes_functions(device: torch.device | str) -> bool:

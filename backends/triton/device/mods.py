@@ -69,6 +69,8 @@ def per_step(own_values: tl.tensor, at: Indices) -> tl.tensor:
 def in_bounds(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """A negative index counts from the end, and one that is out of range means the last."""
     UNSIGNED: tl.constexpr = tl.uint32 if size.dtype == tl.int32 else tl.uint64
+    if index.dtype == tl.int64 and size.dtype == tl.int32:  # A cut could bring it into range.
+        index = tl.minimum(tl.maximum(index, -(2**31)), 2**31 - 1)
     index, size = index.to(size.dtype).to(UNSIGNED), size.to(UNSIGNED)
     return tl.minimum(tl.minimum(index, index + size), size - 1)
 

@@ -75,6 +75,15 @@ def test_a_decode_step_over_blocks_chosen_for_each_head(backend, device, window,
     assert_right(backend, arguments, None)
 
 
+@every
+@pytest.mark.parametrize("shift", [2**32, -(2**32), 99])
+def test_an_index_out_of_range_reads_the_last_element(backend, device, shift):
+    arguments = qkv(1, 16, h=1, d=16, dtype=half(device), device=device) | {"backend": backend}
+    last = torch.arange(16, device=device) == 15
+    out = attention(**arguments, mask_mod=lambda b, h, i, j: last[j.long() + shift] & (j == i))
+    assert torch.equal(out, arguments["v"])
+
+
 def finite_mask(s, b, h, i, j):
     return torch.where((i > 9) & (j < i), s, -1e9)
 
