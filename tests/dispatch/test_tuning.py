@@ -253,10 +253,16 @@ def test_a_command_with_other_libraries_is_refused(profile):
 def test_ctrl_c_ends_the_recording_and_not_the_tuning(profile):
     command = shlex.join([sys.executable, "-c", f"{SCRIPT}\nimport time; time.sleep(300)"])
     words = [sys.executable, "-u", "-m", "attn_dispatch", "tune", "--run", command]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, start_new_session=True) as tuning:
+    with subprocess.Popen(
+        words,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as tuning:
         assert any(b"a line of its own" in line for line in tuning.stderr)
         os.killpg(tuning.pid, signal.SIGINT)
-        tuning.communicate()
+        tuning.communicate(timeout=200)
     assert (tuning.returncode, len(measurements_in(profile))) == (0, 1)
 
 
