@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_dispatch.core.call import lse_dtype
 from attn_dispatch.core.errors import as_integer
+from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.mods.evaluation import Evaluation, inputs_at
 from attn_dispatch.core.mods.recorded import (
     CLEAR,
@@ -98,7 +99,8 @@ class BlockMask:
         text, captured, integers, reals = recorded[1:5]
         lists = list(captured), list(integers), list(reals)
         states = block_states(text, *lists, [*lanes, *lengths], list(sides), place)
-        copies = tuple([_copied(x) for x in captured])
+        # An expanded axis stays so, as it may stand for all the queries.
+        copies = tuple([unexpanded(x).clone().expand(x.shape) for x in captured])
         fixed = tuple([axis for axis in (0, 1) if varies_with("bh"[axis], text, captured)])
         return cls(*lengths, sides, states, text, copies, integers, reals, fixed)
 
@@ -230,12 +232,6 @@ def mods_of(
 
 def _recorded(mask: BlockMask) -> Recorded:
     return Recorded(None, mask.transcript, mask.captured, mask.integers, mask.reals)
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    """An expanded axis stays so, as it may stand for all the queries."""
-    stored = tensor[tuple([slice(1 if step == 0 else None) for step in tensor.stride()])]
-    return stored.clone().expand(tensor.shape)
 
 
 def _of_states(

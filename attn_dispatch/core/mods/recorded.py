@@ -86,6 +86,11 @@ def varies_with(name: str, transcript: str, captured: Sequence[Tensor]) -> bool:
 @at_trace_time
 def _axes_indexed_by(name: str, transcript: str) -> tuple[tuple[int, int], ...] | None:
     """Return each (tensor, axis) that an argument indexes, or None if the mask computes with it."""
+    return _axes_found_in_program(name, transcript)
+
+
+@lru_cache(maxsize=1024)
+def _axes_found_in_program(name: str, transcript: str) -> tuple[tuple[int, int], ...] | None:
     program = program_of(transcript, torch.float32)
     uses = [
         (node, axis)
@@ -118,17 +123,15 @@ def _transcript(kind: str, function: Any, captured: Captured, earlier: str | Non
 
 
 def _run(function: Any, transcriber: Transcriber) -> str:
-    symbols = transcriber.inputs()
-    if torch.compiler.is_dynamo_compiling():
-        before = functions_applied()
-        result = call_with_stand_ins(function, symbols)
-        has_own_backward = transcriber.is_differentiated and functions_applied() != before
-    else:
-        before = private.next_node_number()
-        result = _call_on_symbols(function, symbols)
-        has_nodes = transcriber.is_differentiated and private.next_node_number() != before
-        has_own_backward = has_nodes and _applies_a_function(function, transcriber.captured)
-    if has_own_backward:
+    symbols, is_dynamo = transcriber.inputs(), torch.compiler.is_dynamo_compiling()
+    call = call_with_stand_ins if is_dynamo else _call_on_symbols
+    if not transcriber.is_differentiated:
+        return transcriber.finish(call(function, symbols))
+    count = functions_applied if is_dynamo else private.next_node_number
+    before = count()
+    result = call(function, symbols)
+    # In eager mode, an operation on a trained tensor makes a node too.
+    if count() != before and (is_dynamo or _applies_a_function(function, transcriber.captured)):
         raise NotImplementedError(
             "score_mod cannot use a torch.autograd.Function, as its backward would be lost: "
             "write the gradient with detach(), as in x + (x.round() - x).detach()"
