@@ -13,14 +13,17 @@ ScoreModName = Literal["alibi", "softcap", "relative_bias", "trained_relative_bi
 _CAP, _REACH = 50.0, 128
 
 
-def score_mod_named(name: ScoreModName, heads: int, generator: torch.Generator) -> partial[Tensor]:
+def score_mod_named(
+    name: ScoreModName, heads: int, dtype: torch.dtype, generator: torch.Generator
+) -> partial[Tensor]:
     """Return the function. Any tensor that it reads is its keyword `table`, with a row per head."""
     if name == "softcap":
         return partial(_softcap)
     if name == "alibi":
         return partial(_alibi, table=default_alibi_slopes(heads, torch.float32, generator.device))
     table = torch.randn(heads, 2 * _REACH + 1, generator=generator, device=generator.device)
-    return partial(_relative_bias, table=table)
+    # With an fp32 table in a 16-bit call, FlexAttention's default tiles overflow shared memory.
+    return partial(_relative_bias, table=table.to(dtype))
 
 
 def table_of(score_mod: Callable[..., Tensor] | None) -> Tensor | None:

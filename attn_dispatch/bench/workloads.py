@@ -243,7 +243,8 @@ class Workload(Record):
         if self.sinks:
             arguments["sinks"] = normal(self.heads)
         if self.score_mod:
-            arguments["score_mod"] = score_mod_named(self.score_mod, self.heads, generator)
+            dtype = arguments["q"].dtype
+            arguments["score_mod"] = score_mod_named(self.score_mod, self.heads, dtype, generator)
         if self.mod_mask:
             arguments["block_mask"] = self.mod_mask.block_mask(rows, self.heads, device)
             arguments["attn_mask_type"] = "no_mask"

@@ -26,6 +26,7 @@ from attn_dispatch.backends.triton.prepass.masks import (
     states_of,
     summary_of,
 )
+from attn_dispatch.backends.triton.prepass.mod_bits import pack_mod, suits_bits
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import unexpanded
@@ -94,9 +95,6 @@ class Arguments:
     def _blocks(self) -> Blocks:
         return blocks_of(self.call, cast(Mods, self.call.mods))
 
-    def mods(self, tiling: Tiling, sums: Sums = ()) -> tuple[Any, ...]:
-        return argument_of(self.call.mods, self.call.captured, tiling, sums)
-
     def mask_in_bits(self, owns_keys: bool) -> Pairs:
         hidden = self.call.hidden
         if hidden is None or not is_worth_packing(self.call):
@@ -114,13 +112,29 @@ class Arguments:
         self._bias_copy = self._bias_copy or BiasCopy(bias)
         return pairs_of(self._bias_copy.aligned(owns_keys))
 
-    def for_tiled_kernel(self, tile: Tile, owns_keys: bool) -> dict[str, Any]:
+    def for_tiled_kernel(self, tile: Tile, owns_keys: bool, sums: Sums = ()) -> dict[str, Any]:
         """Return `for_kernel`'s parameters, and those by which a kernel skips hidden tiles."""
+        call, mods = self.call, self.call.mods
+        if mods and self._packs_mod(tile):
+            blocks = self._blocks.transposed() if owns_keys else self._blocks
+            states = tile_states(blocks, None, tile.own, tile.other, 1)
+            hidden, states = pack_mod(call, states, blocks.lengths, tile, owns_keys)
+            summary: Summary | None = summary_of(states)
+            mods = mods._replace(mask=None)
+        else:
+            summary, hidden = self.summary(tile, owns_keys), self.mask_in_bits(owns_keys)
         return self.for_kernel(tile, owns_keys) | {
-            "summary": self.summary(tile, owns_keys),
+            "summary": summary,
             "horizons": self.horizons,
-            "hidden": self.mask_in_bits(owns_keys),
+            "hidden": hidden,
+            "mods": argument_of(mods, call.captured, Tiling(owns_keys), sums),
         }
+
+    def _packs_mod(self, tile: Tile) -> bool:
+        """The bits take the place of a mask tensor, so the call must have none."""
+        call = self.call
+        is_alone = call.hidden is None and self._padding_q is None and self._padding_kv is None
+        return call.params.has_mask_mod and is_alone and suits_bits(call, self._blocks, tile)
 
     def for_kernel(self, tile: Tile, owns_keys: bool, is_decoding: bool = False) -> dict[str, Any]:
         """Return the parameters and launch options that all attention kernels share, by name."""
@@ -135,7 +149,7 @@ class Arguments:
         precision = precision_of(call.q, is_decoding)
         return {
             "scoring": self._scoring,
-            "mods": self.mods(Tiling(owns_keys, is_aligned=not is_decoding)),
+            "mods": argument_of(call.mods, call.captured, Tiling(owns_keys, not is_decoding)),
             "bias": self._bias(owns_keys),
             "hidden": _pairs(call.hidden, owns_keys),
             "dropout": self._dropout,

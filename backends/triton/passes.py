@@ -22,7 +22,6 @@ from attn_dispatch.backends.triton.kernels.forward import forward_kernel
 from attn_dispatch.backends.triton.kernels.shares import add_shares, empty_shares, share_count
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.mods.argument import Sums
-from attn_dispatch.backends.triton.mods.source import Tiling
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
@@ -129,8 +128,7 @@ def _launch_for_keys(
     captured_sums: Sums = (),
 ) -> None:
     """`unused` is an fp32 tensor. Without an address for its sums the kernel would compile anew."""
-    call, shared = arguments.call, arguments.for_tiled_kernel(tile, owns_keys=True)
-    shared["mods"] = arguments.mods(Tiling(owns_keys=True), captured_sums)
+    call, shared = arguments.call, arguments.for_tiled_kernel(tile, True, captured_sums)
     rows, heads, is_packed = call.key_rows[1], call.k.size(2), call.starts_kv is not None
     tiles = program_count(rows, call.params.batch_size, heads, tile.own, is_packed)
     grid = tiles, share_count(call, tile, tiles)

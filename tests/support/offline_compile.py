@@ -4,12 +4,13 @@ It runs as a process of its own, as Triton is either compiler or interpreter for
 """
 
 import json
+import re
 import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from unittest.mock import patch
 
 import torch
@@ -76,6 +77,14 @@ def without_machine_code():
         patch.object(compiler.CUDABackend, "make_cubin", lambda *_: b""),
     ):
         yield
+
+
+def compares_a_negation(kernel):
+    """Tell whether a `neg` feeds a `min` or a `max`, where ptxas may drop it."""
+    ptx = kernel.asm["ptx"]
+    negations = re.findall(r"\bneg\.s32\s+(%r\d+),", ptx)
+    compared = re.findall(r"\b(?:min|max)(?:\.relu)?\.[su]32\s+%r\d+, (\S+), (\S+);", ptx)
+    return not set(negations).isdisjoint(chain(*compared))
 
 
 def make_call(

@@ -16,7 +16,11 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from attn_dispatch.backends.hopper import passes
 from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
-from tests.support.offline_compile import compile_instead_of_launching, make_call
+from tests.support.offline_compile import (
+    compares_a_negation,
+    compile_instead_of_launching,
+    make_call,
+)
 
 SHAPES = {
     "forward_kernel": forward_shape,
@@ -86,6 +90,7 @@ def needs(compiled):
                 "registers": int(re.search(r"Used (\d+) registers", log)[1]),
                 "spills": [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in step_loops(lines)],
                 "warnings": re.findall(r"\(C75\d\d\).*", log),
+                "compares_a_negation": compares_a_negation(kernel),
             }
 
 

@@ -19,6 +19,7 @@ from tests.support import offline_hopper, probe_kernel
 from tests.support.offline_compile import (
     HEADS,
     both_passes,
+    compares_a_negation,
     compile_instead_of_launching,
     make_call,
     with_mods,
@@ -47,7 +48,7 @@ def operations(compiled):
         probe_kernel.probe(*arguments)
         with patch.object(probe_kernel, "_kernel", _gluon_probe):
             probe_kernel.probe(*arguments)
-    return [kernel.name for kernel in compiled if kernel.asm["cubin"]]
+    return [(x.name, compares_a_negation(x)) for x in compiled if x.asm["cubin"]]
 
 
 def relative_bias(table, reach=128):
@@ -62,6 +63,7 @@ def needs(compiled):
     table, lengths = torch.empty(HEADS, 257), torch.ones(1, dtype=torch.int64)
     calls = (
         (128, {"mask_mod": prefix_lm(lengths), "has_blocks": False}),
+        (128, {"mask_mod": lambda b, h, i, j: (j < lengths[b]) | ((i - j).abs() < 9 * h)}),
         (256, {"mask_mod": prefix_lm(lengths)}),
         (64, {"score_mod": relative_bias(table)}),
         (64, {"score_mod": relative_bias(table.clone().requires_grad_())}),
@@ -79,6 +81,7 @@ def needs(compiled):
                 "shared": kernel.metadata.shared,
                 "spills": [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in loops],
                 "warnings": re.findall(r"\(C75\d\d\).*", log),
+                "compares_a_negation": compares_a_negation(kernel),
             }
 
 

@@ -9,8 +9,9 @@ NAMES = {"torch": torch, "F": F, "inf": torch.inf}
 """Beside these, an expression has a mod's arguments as s, b, h, i and j, and `tensors()`."""
 
 _ANYWHERE = """abs neg sign exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid
-    relu floor ceil round trunc frac square reciprocal sinc deg2rad nan_to_num positive"""
-_OF_POSITIVE = "log log2 log10 log1p sqrt rsqrt"
+    relu floor ceil round trunc frac square reciprocal deg2rad nan_to_num positive"""
+_OF_POSITIVE = "log log2 log10 log1p sqrt rsqrt sinc"
+"""Near 0, PyTorch's formula for the derivative of sinc cancels, and gives no reference."""
 _WITHIN_ONE = "asin acos atanh erfinv"
 _ACTIVATIONS = """silu gelu softplus elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid
     mish logsigmoid softsign tanhshrink"""
@@ -31,6 +32,11 @@ EXPRESSIONS = (
     *(f"s + ((i - j) {sign} {n})" for sign in ("//", "%") for n in (1, 4, 7, -4)),
     *(f"s + (i - j).div({n}, rounding_mode='{x}')" for x in ("floor", "trunc") for n in (3, 2.5)),
     *("s + ((i - 8) << j % 9)", "s + ((i - 8) * 99 >> 3 * j)", "s + (1 << i % 9)", "s + ~(i - j)"),
+    *(
+        f"s + torch.{name}(torch.{name}(i - 9, {negated}), h - 5)"
+        for name in ("maximum", "minimum")
+        for negated in ("-j", "j // -1", "(-j.long()).int()", "torch.zeros_like(j) - j")
+    ),
     *("s + torch.fmod(i - j, 5)", "s + (i - 4) ** 3", "s + (-1) ** j", "s + 2 ** (i % 9)"),
     *(
         "s ** 2",

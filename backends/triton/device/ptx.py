@@ -134,6 +134,33 @@ def tied_to(values: tl.tensor, step: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def negated(x: tl.tensor) -> tl.tensor:
+    """Negate integers without PTX's `neg`.
+
+    Where ptxas 12.8 to 13.3 fuses two maxima or minima into one instruction, it drops an operand's
+    `neg`, and so gives max(a, b, c) for max(a, -b, c).
+    """
+    if INTERPRETED:
+        result = -x
+    elif x.dtype.primitive_bitwidth == 64:
+        result = tl.inline_asm_elementwise("not.b64 $0, $1;", "=l,l", [x], x.dtype, True, 1) + 1
+    else:
+        wide = [x.to(tl.int32)]
+        result = tl.inline_asm_elementwise("not.b32 $0, $1;", "=r,r", wide, tl.int32, True, 1) + 1
+    return result.to(x.dtype)
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """Return integers' absolute values. LLVM may write `tl.abs` as max(x, -x): see `negated`."""
+    if INTERPRETED or x.dtype != tl.int32:
+        result = tl.abs(x)
+    else:
+        result = tl.inline_asm_elementwise("abs.s32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
+    return result
+
+
+@triton.jit
 def gather(data: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
     """Load elements that no kernel is writing, in whatever layout their offsets have.
 

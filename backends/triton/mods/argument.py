@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn_dispatch.backends.triton.device import elementwise
+from attn_dispatch.backends.triton.device import elementwise, ptx
 from attn_dispatch.backends.triton.device import mods as on_device
 from attn_dispatch.backends.triton.device.mods import NO_MODS, encode
 from attn_dispatch.backends.triton.mods import source
@@ -53,7 +53,7 @@ def _jitted(parameters: str, *lines: str) -> Any:
     text, path = f"def {name}{body}\n", f"<attn_dispatch {name}>"
     # Triton reads a function's source with `inspect`, which looks here.
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-    names = vars(elementwise) | vars(on_device)
+    names = vars(ptx) | vars(elementwise) | vars(on_device)
     exec(compile(text, path, "exec"), names)
     return triton.jit(names[name])
 

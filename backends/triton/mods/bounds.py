@@ -51,5 +51,6 @@ def bounds_of(node: Node, operands: list[Bounds], apply: Callable[..., str]) -> 
         )
     both = f"{apply(*lows)}, {apply(*highs)}"
     if node.operation == "abs":
-        return f"tl.maximum(tl.maximum({lows[0]}, -{highs[0]}), 0)", f"tl.maximum({both})"
+        nearest = f"tl.minimum(tl.maximum({lows[0]}, 0), {highs[0]}).to({lows[0]}.dtype)"
+        return apply(nearest), f"tl.maximum({both})"
     return f"tl.minimum({both})", f"tl.maximum({both})"

@@ -9,7 +9,7 @@ from attn_dispatch.core.mods.program import Node
 
 _PROPAGATE = "propagate_nan=tl.PropagateNan.ALL"
 _ANY = {
-    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}", "abs": "tl.abs({})"},
+    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}"},
     **{"eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}"},
     **{"gt": "{} > {}", "ge": "{} >= {}", "where": "tl.where({}, {}, {})"},
     **{"bitwise_and": "{} & {}", "bitwise_or": "{} | {}", "bitwise_xor": "{} ^ {}"},
@@ -21,6 +21,7 @@ _ANY = {
 }
 _OF_INTEGERS = {
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), "{}"),
+    **{"neg": "negated({})", "abs": "magnitude({})"},
     **{"pow": "integer_power({}, {})", "bitwise_not": "{} ^ full([], -1, tl.int8).to({dtype})"},
 }
 _OF_BOOLS = {
@@ -30,6 +31,7 @@ _OF_BOOLS = {
     **{"abs": "{}", "sign": "{}", "bitwise_not": "{} == 0"},
 }
 _OF_FLOATS = {
+    "abs": "tl.abs({})",
     "neg": "{} * -1.0",  # Triton subtracts from 0, which loses the sign of a zero.
     "maximum": f"tl.maximum({{}}, {{}}, {_PROPAGATE})",
     "minimum": f"tl.minimum({{}}, {{}}, {_PROPAGATE})",
@@ -47,6 +49,7 @@ _FAST = {
 }
 """These may be off in their last bits, or for tanh, by as much as a 16-bit score is."""
 _HALVES = (torch.float16, torch.bfloat16)
+_SCALINGS = ("mul", "floor_divide", "trunc_divide")
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -80,6 +83,8 @@ def expression(node: Node, operands: Sequence[Node], names: Sequence[str], may_e
                 if operation != "remainder"
                 else f"{names[0]} & {2**shift - 1}"
             )
+        if (operand := _negated_operand(operation, operands)) is not None:
+            return f"negated({names[operand]})"
         templates = _ANY | (_OF_BOOLS if dtype == torch.bool else _OF_INTEGERS)
     else:
         templates = _ANY | _OF_FLOATS | (_FAST if may_err and dtype == torch.float32 else {})
@@ -91,6 +96,14 @@ def _cast(name: str, source: torch.dtype, target: torch.dtype) -> str:
     """Triton converts the 16-bit floats only to and from fp32."""
     by_way = ".to(tl.float32)" if source in _HALVES or target in _HALVES else ""
     return f"{name}{by_way}.to({type_name(target)})"
+
+
+def _negated_operand(operation: str, operands: Sequence[Node]) -> int | None:
+    """Return the number of the operand that an operation on integers only negates, if it does."""
+    constants = [x.detail if x.operation == "constant" else None for x in operands]
+    if (operation, constants[0]) in (("sub", 0), ("mul", -1)):
+        return 1
+    return 0 if operation in _SCALINGS and constants[1] == -1 else None
 
 
 def _power_of_two(node: Node) -> int:

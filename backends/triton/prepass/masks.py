@@ -151,12 +151,16 @@ def is_worth_packing(call: Call) -> bool:
 
 
 def pack_bits(hidden: Tensor) -> Pairs:
-    """Pack a [b, h, own rows, other rows] mask into bits. `other_stride` then steps over words."""
-    batch, heads, own_rows, other_rows = hidden.shape
+    """Pack a [b, h, own rows, other rows] mask into bits."""
+    bits, sizes = empty_bits(hidden, *hidden.shape), (*hidden.shape[1:], _PACKED_ROWS)
+    launch(_pack_kernel, (bits.data.numel() // _PACKED_ROWS,), bits.data, pairs_of(hidden), *sizes)
+    return bits
+
+
+def empty_bits(like: Tensor, batch: int, heads: int, own_rows: int, other_rows: int) -> Pairs:
+    """Allocate a bit for each pair. `other_stride` steps over words."""
     rows, words = -(-own_rows // _PACKED_ROWS) * _PACKED_ROWS, -(-other_rows // WORD_BITS.value)
-    bits = hidden.new_empty((batch, heads, words, rows), dtype=torch.int32)
-    sizes = heads, own_rows, other_rows, _PACKED_ROWS
-    launch(_pack_kernel, (bits.numel() // _PACKED_ROWS,), bits, pairs_of(hidden), *sizes)
+    bits = like.new_empty((batch, heads, words, rows), dtype=torch.int32)
     strides = bits.stride(0) * (batch > 1), bits.stride(1) * (heads > 1)
     return Pairs(bits, *strides, 1, rows, rows, None)
 

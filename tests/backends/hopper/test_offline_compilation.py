@@ -24,6 +24,7 @@ def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
         assert need["programs"] * need["threads"] * need["registers"] <= REGISTERS, need
         # ptxas warns when it serializes the products or ignores the warps' shares of registers.
         assert not need["warnings"], need
+        assert not need["compares_a_negation"], need
         _, extras, _ = need["call"]
         assert len(need["spills"]) >= 2, need  # Edges and inner tiles each have a loop.
         assert extras or max(need["spills"]) <= SPILLS_PER_STEP, need

@@ -27,8 +27,19 @@ every = targets("unfused", "triton", "hopper")
 
 @ours
 @pytest.mark.parametrize("is_step", [False, True])
-@pytest.mark.parametrize("has_padding", [False, True])
-def test_hidden_blocks_are_never_read(backend, device, is_step, has_padding, ran):
+def test_hidden_blocks_are_never_read(backend, device, is_step, ran):
+    assert_hidden_blocks_are_not_read(backend, device, is_step, has_padding=False)
+    assert {name for name, _ in ran} == {backend}
+
+
+@targets("triton")
+@pytest.mark.parametrize("is_step", [False, True])
+def test_hidden_blocks_are_never_read_beside_a_padding_mask(backend, device, is_step, ran):
+    assert_hidden_blocks_are_not_read(backend, device, is_step, has_padding=True)
+    assert {name for name, _ in ran} == {backend}
+
+
+def assert_hidden_blocks_are_not_read(backend, device, is_step, has_padding):
     """A weight of 0 times NaN would be NaN. Three queries run on the decode kernel."""
     side = 128 if is_step or device == "cuda" else SIDE_ON_CPU
     queries, keys = 3 if is_step else 2 * side, 3 * side
@@ -43,7 +54,6 @@ def test_hidden_blocks_are_never_read(backend, device, is_step, has_padding, ran
         arguments[name][:, side : 2 * side] = torch.nan
     found = evaluate(partial(attention, backend=backend), arguments, grad)
     assert_acceptable(reference.compare(found))
-    assert {name for name, _ in ran} == {backend}
 
 
 @ours
