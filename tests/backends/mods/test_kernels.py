@@ -1,6 +1,7 @@
 """What the kernels do with mods beyond the conformance cases: skipping, extremes and gradients."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from attn_dispatch import BlockMask, NoBackendError, attention, last_decision
 from attn_dispatch.backends.unfused import block_states
 from attn_dispatch.core.mods.recorded import compiled, record
 from attn_dispatch.testing.accuracy import Reference, evaluate
+from attn_dispatch.testing.calls import call_of
 from tests.support.helpers import (
     assert_acceptable,
     assert_right,
@@ -18,6 +20,7 @@ from tests.support.helpers import (
     qkv,
     targets,
 )
+from tests.support.spies import replanned
 
 ours = targets("triton", "hopper")
 SIDE_ON_CPU = 64
@@ -176,3 +179,46 @@ def test_the_kernel_finds_the_states_that_pytorch_does(backend, device, sides, m
         module.fill_states(states, compiled(recorded, torch.float32), (), 130, 300)
     assert torch.equal(*found)
     assert found[0].unique().numel() > 1
+
+
+@ours
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_a_mask_is_right_in_bits_and_within_the_kernel(backend, device, has_blocks):
+    """The lengths end within a word, and the sequences differ in their masks."""
+    from attn_dispatch.backends.triton import arguments as of_kernels
+
+    arguments = qkv(2, 150, 201, h=2, hkv=1, d=16, dtype=half(device), device=device)
+    ids = (torch.arange(201, device=device) + int32([[0], [30]], device)) // 70
+
+    def mask_mod(b, h, i, j):
+        return (ids[b, i] == ids[b, j]) & (j % 9 != 0) | (j // 32 == 5)
+
+    if has_blocks:
+        mask = BlockMask.from_mask_mod(mask_mod, 150, 201, batch_size=2, device=device)
+    arguments |= {"block_mask": mask} if has_blocks else {"mask_mod": mask_mod}
+    pack_mod = Mock(wraps=of_kernels.pack_mod)
+    with replanned(of_kernels, "pack_mod", pack_mod):
+        assert_right(backend, arguments)
+        assert {call.args[-1] for call in pack_mod.call_args_list} == {False, True}
+    with replanned(of_kernels, "suits_bits", lambda *_: False):
+        assert_right(backend, arguments)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "mask_mod", "has_bits"),
+    [
+        (8192, 1, lambda b, h, i, j: j <= i, True),
+        (16384, 1, lambda b, h, i, j: j <= i, False),
+        (16384, 16, lambda b, h, i, j: j <= i, True),
+        (256, 16, lambda b, h, i, j: j <= i + h, False),
+    ],
+)
+def test_bits_are_shared_by_all_heads_and_keep_memory_linear(tokens, heads, mask_mod, has_bits):
+    pytest.importorskip("triton")
+    from attn_dispatch.backends.triton.prepass.blocks import Blocks
+    from attn_dispatch.backends.triton.prepass.mod_bits import suits_bits
+    from attn_dispatch.backends.triton.tiles import Tile
+
+    call = call_of(**qkv(1, tokens, h=heads, d=64, dtype=torch.float16), mask_mod=mask_mod)
+    blocks = Blocks(torch.empty(1, 1, 1, 1), (64, 64), (tokens, tokens))
+    assert suits_bits(call, blocks, Tile(64, 64, 4, 1)) == has_bits
