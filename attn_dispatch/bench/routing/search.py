@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_dispatch.bench.routing.calls import BACKENDS, TRAITS, Row
 from attn_dispatch.selection.conditions import Condition, Range
+from attn_dispatch.selection.slow_start import is_slow_to_start
 from attn_dispatch.selection.traits import Traits
 
 MISSING = {
@@ -24,6 +25,8 @@ MISSING = {
 _MOST_TESTS, _MOST_NAMES, _BEAM = 4, 3, 30
 _PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 5e-4, 1e-4, 2e-5
 """The share of the mean time that a route, a test or a name must save to be worth reading."""
+_SLOW_START_HANDICAP = 0.04
+"""A backend that takes seconds to start must be faster by this share to be worth a route."""
 _BATCH = 256
 """Conditions are priced this many at a time, so that their matches stay in the CPU's caches."""
 _SIZE_EXPONENT = 1 / 6
@@ -38,11 +41,12 @@ class Fitted(NamedTuple):
 class Costs:
     """The log costs of one pass, indexed by [case in `MISSING`, row], and NaN where missing."""
 
-    def __init__(self, rows: Sequence[Row], which: str) -> None:
+    def __init__(self, rows: Sequence[Row], which: str, handicap: float = 0.0) -> None:
         self.rows = [row for row in rows if any(f"{name} {which}" in row for name in BACKENDS)]
         self.of_backend: dict[str, Tensor] = {}
         for name in BACKENDS:
             costs = torch.tensor([row.get(f"{name} {which}", torch.nan) for row in self.rows]).log()
+            costs += handicap * is_slow_to_start(name)
             if not costs.isnan().all():
                 cases = [costs * (torch.nan if name in missing else 1) for missing in MISSING]
                 self.of_backend[name] = torch.stack(cases)
@@ -81,7 +85,7 @@ def _price(route: Fitted) -> float:
 
 def fit(rows: Sequence[Row], which: str) -> list[Fitted]:
     """Fit the routes of one pass. The last route matches every call."""
-    search = _Search(Costs(rows, which))
+    search = _Search(Costs(rows, which, _SLOW_START_HANDICAP))
     routes, before = search.with_default([]), None
     while routes != before:
         before, at = routes, 0
