@@ -11,8 +11,8 @@ from attn_dispatch.selection.settings import current_settings
 from attn_dispatch.selection.traits import Traits
 
 FLOPS_THAT_REPAY = 2**38
-TRAINING_FLOPS_THAT_REPAY = 2**35
-"""FA4 saves such calls 25 microseconds or more. A few thousand steps earn back its start."""
+TRAINING_FLOPS_THAT_REPAY = 2**37
+"""Where FA4 is routed to, it saves such calls tens of microseconds, which a long run repays."""
 
 _is_warm = False
 

@@ -27,7 +27,7 @@ def launch_persistent(
         *(source.descriptor for source in sources),
         *(source.step for source in sources),
         *own_arguments,
-        *(order.count, order.per_bundle, counter, int(order.is_dynamic)),
+        *(order.count, order.per_bundle, order.in_last, counter, int(order.is_dynamic)),
         roles=shape.roles,
         **shared,
     )

@@ -1,7 +1,8 @@
 """The order in which a persistent kernel's programs take their tiles.
 
 Tiles are numbered in bundles of heads, with the longest tiles of a bundle first. Small bundles keep
-what their tiles share in L2, and large ones leave enough short tiles to even out the end.
+what their tiles share in L2, and large ones leave enough short tiles to even out the end. Only the
+last bundle has to do that, so it may be larger than the others.
 """
 
 from typing import NamedTuple
@@ -14,8 +15,11 @@ from attn_dispatch.core.mask import OPEN
 
 _FORWARD_BUNDLE_BYTES = 16 << 20
 _BACKWARD_BUNDLE_BYTES = 64 << 20
+_MASKED_BACKWARD_BUNDLE_BYTES = 16 << 20
 _EVEN_BACKWARD_BUNDLE_BYTES = 4 << 20
 _BACKWARD_TILE_BYTES = 8 << 20
+_MOST_HEADS_IN_A_BAND = 4
+"""Tiles in a band start at different queries. With more heads, what they share leaves L2."""
 _SEQUENCES_PER_BUNDLE = 48
 """A backward bundle has at most this many sequences, each counted with one tile's heads."""
 _FEW_TILES_PER_CORE = 8
@@ -28,6 +32,8 @@ class Order(NamedTuple):
     count: int  # type: ignore[assignment]
     """The number of tiles."""
     per_bundle: int
+    in_last: int
+    """The number of tiles in the last bundle."""
     is_dynamic: bool
     """Whether programs take tiles as they come, or by a fixed deal, which needs no counter."""
 
@@ -48,7 +54,7 @@ def forward_order(call: Call, block: int) -> Order:
     is_fair = _has_even_tiles(call) or (bundles == 1 and _knows_lengths(call))
     per_core = count / cores(call.q.device)
     is_fixed = per_core <= 1 or (is_fair and per_core < _FEW_TILES_PER_CORE)
-    return Order(count, -(-count // bundles), not is_fixed)
+    return _order(count, bundles, not is_fixed, doubles_last=not (is_fixed or is_fair))
 
 
 def backward_split(call: Call, block: int) -> Split:
@@ -84,7 +90,8 @@ def _heads_per_tile(call: Call, block: int) -> int:
     heads, group = call.q.size(2), call.q.size(2) // call.k.size(2)
     by_count = _key_tiles(call, block) * heads // (_ENOUGH_TILES_PER_CORE * cores(call.q.device))
     by_bytes = _BACKWARD_TILE_BYTES // (call.queries.max_length * _bytes_per_query(call))
-    most = max(min(by_count, by_bytes, group), 1)
+    by_band = _MOST_HEADS_IN_A_BAND if call.params.band.is_bounded else group
+    most = max(min(by_count, by_bytes, by_band, group), 1)
     return next(count for count in range(most, 0, -1) if group % count == 0)
 
 
@@ -94,8 +101,15 @@ def backward_order(call: Call, block: int, split: Split) -> Order:
     room = _EVEN_BACKWARD_BUNDLE_BYTES if _has_even_tiles(call) else _BACKWARD_BUNDLE_BYTES
     if _knows_lengths(call):  # Short sequences even out in a bundle that still fits in L2.
         room = min(room, _SEQUENCES_PER_BUNDLE * heads * call.q.size(1) * _bytes_per_query(call))
+    elif _is_masked(call):
+        room = _MASKED_BACKWARD_BUNDLE_BYTES
     bundles = -(-call.q.shape[:3].numel() * _bytes_per_query(call) // room)
-    return Order(count, -(-count // bundles), True)
+    return _order(count, bundles, True, doubles_last=_is_masked(call))
+
+
+def _order(count: int, bundles: int, is_dynamic: bool, doubles_last: bool) -> Order:
+    per_bundle = -(-count // bundles)
+    return Order(count, per_bundle, min(per_bundle << doubles_last, count), is_dynamic)
 
 
 def _key_tiles(call: Call, block: int) -> int:
@@ -109,9 +123,12 @@ def _bytes_per_query(call: Call) -> int:
     return (2 if is_wide(call) else 6) * call.q.size(3) + 2 * call.v.size(3)
 
 
+def _is_masked(call: Call) -> bool:
+    return call.hidden is not None or call.params.has_mask_mod
+
+
 def _knows_lengths(call: Call) -> bool:
-    is_masked = call.hidden is not None or call.params.has_mask_mod
-    return not (call.params.is_ragged or is_masked) and call.alibi_slopes is None
+    return not (call.params.is_ragged or _is_masked(call)) and call.alibi_slopes is None
 
 
 def _has_even_tiles(call: Call) -> bool:

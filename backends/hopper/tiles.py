@@ -12,7 +12,7 @@ from attn_dispatch.core.call import Call
 
 UNSPECIALIZED = (
     *arguments.UNSPECIALIZED,
-    *("q_step", "k_step", "v_step", "count", "per_bundle", "is_dynamic"),
+    *("q_step", "k_step", "v_step", "count", "per_bundle", "in_last", "is_dynamic"),
 )
 HELPER_REGISTERS = tl.constexpr(24)
 

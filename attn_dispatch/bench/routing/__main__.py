@@ -40,7 +40,7 @@ def sweep(
 
 
 @app.command("fit")
-def print_routes(file: Path, gpu: str, kinds: int = 2000) -> None:
+def print_routes(file: Path, gpu: str, kinds: int = 3000) -> None:
     """Print a file for configs/routing/, from a sweep and estimates for more kinds of call."""
     platform = Platform.named(gpu)
     timed, untimed = _timed_and_untimed(file, platform, kinds)
@@ -53,7 +53,7 @@ def print_routes(file: Path, gpu: str, kinds: int = 2000) -> None:
 
 
 @app.command()
-def check(file: Path, gpu: str, kinds: int = 2000) -> None:
+def check(file: Path, gpu: str, kinds: int = 3000) -> None:
     """Route each timed call by a fit that saw nothing of its kind, and compare with the best."""
     timed, untimed = _timed_and_untimed(file, Platform.named(gpu), kinds)
     for which in PASSES:

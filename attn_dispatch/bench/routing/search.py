@@ -20,10 +20,11 @@ MISSING = {
     ("flash4",): 0.15,
     ("cudnn_frontend", "cudnn_torch"): 0.2,  # as while lengths keep changing
     ("hopper",): 0.1,  # as with a Triton that is too new for it
+    ("hopper", "flash4", "cudnn_frontend"): 0.1,
 }
 """The sets of backends that a user may lack, and the weight of each such case."""
 _MOST_TESTS, _MOST_NAMES, _BEAM = 4, 3, 30
-_PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 5e-4, 1e-4, 2e-5
+_PRICE_OF_ROUTE, _PRICE_OF_TEST, _PRICE_OF_NAME = 1e-4, 3e-5, 2e-5
 """The share of the mean time that a route, a test or a name must save to be worth reading."""
 _SLOW_START_HANDICAP = 0.04
 """A backend that takes seconds to start must be faster by this share to be worth a route."""

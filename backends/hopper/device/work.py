@@ -79,6 +79,7 @@ class Schedule(NamedTuple):
     count: tl.tensor
     """The number of tiles."""
     per_bundle: tl.tensor
+    in_last: tl.tensor
     counter: tl.tensor
     is_dynamic: tl.tensor
     """If it is 1, programs take tiles as they come by the counter, which starts at 0."""
@@ -153,7 +154,7 @@ def deal_tiles(
     while number < schedule.count:
         index, lane, first = numbered_tile(
             number, schedule.count, schedule.per_bundle, seqlens, rows, problem.sequences,
-            heads // heads_per_tile, config.OWN, not problem.OWNS_KEYS,
+            heads // heads_per_tile, config.OWN, not problem.OWNS_KEYS, schedule.in_last,
         )  # fmt: skip
         if first < find_sequence(seqlens, index, problem.sequences, rows, longest).writable:
             _send(queue, sent, index, lane * heads_per_tile, first)

@@ -104,7 +104,7 @@ def backward_kernel(
     terms_descriptor: Descriptor, first_dq_descriptor: Descriptor, second_dq_descriptor: Descriptor,
     dk_view: View, dv_view: View, dk_sums: tl.tensor, dv_sums: tl.tensor,
     heads_per_tile: int, shares: int,
-    count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
+    count: int, per_bundle: int, in_last: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
@@ -143,7 +143,7 @@ def backward_kernel(
                 Source(v_descriptor, v_step), Source(dout_descriptor, dout_step),
                 (terms_descriptor, shared.terms),
             ),
-            (deal_key_tiles, Schedule(count, per_bundle, counter, is_dynamic)),
+            (deal_key_tiles, Schedule(count, per_bundle, in_last, counter, is_dynamic)),
         ),
         (roles.REGISTERS, HELPER_REGISTERS),
     )  # fmt: skip

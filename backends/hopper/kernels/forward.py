@@ -118,7 +118,7 @@ def forward_kernel(
     q_descriptor: Descriptor, k_descriptor: Descriptor, v_descriptor: Descriptor,
     q_step: int, k_step: int, v_step: int,
     out_view: View, lse: tl.tensor, sinks: tl.tensor, max_logit: tl.tensor, descales: Descales,
-    count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
+    count: int, per_bundle: int, in_last: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
@@ -151,7 +151,7 @@ def forward_kernel(
                 _load, Source(q_descriptor, q_step), Source(k_descriptor, k_step),
                 Source(v_descriptor, v_step),
             ),
-            (_deal, Schedule(count, per_bundle, counter, is_dynamic)),
+            (_deal, Schedule(count, per_bundle, in_last, counter, is_dynamic)),
         ),
         (roles.REGISTERS, HELPER_REGISTERS),
     )  # fmt: skip

@@ -69,7 +69,7 @@ def wide_kernel(
     dout_descriptor: Descriptor, q_step: int, k_step: int, v_step: int, dout_step: int,
     term_words: tl.tensor, dk_view: View, dv_view: View, dk_sums: tl.tensor, dv_sums: tl.tensor,
     heads_per_tile: int, shares: int,
-    count: int, per_bundle: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
+    count: int, per_bundle: int, in_last: int, counter: tl.tensor, is_dynamic: int, roles: Roles,
     summary: Summary, horizons: tl.tensor,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
@@ -101,7 +101,7 @@ def wide_kernel(
                 load_operands, Source(q_descriptor, q_step), Source(k_descriptor, k_step),
                 Source(v_descriptor, v_step), Source(dout_descriptor, dout_step), (),
             ),
-            (deal_key_tiles, Schedule(count, per_bundle, counter, is_dynamic)),
+            (deal_key_tiles, Schedule(count, per_bundle, in_last, counter, is_dynamic)),
         ),
         (roles.REGISTERS, HELPER_REGISTERS),
     )  # fmt: skip

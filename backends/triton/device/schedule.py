@@ -75,14 +75,20 @@ def assign_tile(
 def numbered_tile(
     number: tl.tensor, count: tl.tensor, per_bundle: tl.tensor,
     seqlens: Seqlens, rows: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
-    BLOCK: tl.constexpr, LAST_ROWS_FIRST: tl.constexpr,
+    BLOCK: tl.constexpr, LAST_ROWS_FIRST: tl.constexpr, in_last: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Return the sequence, head and first row of one of `count` tiles, in the order of starting."""
     tiles = tl.cdiv(rows, BLOCK) if seqlens.starts is None else rows // BLOCK + sequences
     # Counting down puts the one short bundle at the start, where its tail overlaps other work.
     program = count - 1 - number
     bundle = tl.cdiv(per_bundle, tiles)
-    first_lane = program // (bundle * tiles) * bundle
+    if in_last is None:
+        first_lane = program // (bundle * tiles) * bundle
+    else:
+        last = tl.cdiv(in_last, tiles)
+        earlier = program // tiles - last
+        first_lane = tl.where(earlier < 0, 0, last + earlier // bundle * bundle)
+        bundle = tl.where(earlier < 0, last, bundle)
     program -= first_lane * tiles
     bundle = tl.minimum(bundle, count // tiles - first_lane)
     lane, tile = first_lane + program % bundle, program // bundle

@@ -25,7 +25,7 @@ from attn_dispatch.core.mods.program import Program
 from attn_dispatch.core.mods.recorded import Mods
 
 _SMALL_BYTES = 8 << 20
-_TILES_PER_PROGRAM = tl.constexpr(4)
+_TILES_PER_PROGRAM = tl.constexpr(2)
 
 
 def suits_bits(call: Call, blocks: Blocks, tile: Tile) -> bool:

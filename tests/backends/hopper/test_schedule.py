@@ -61,11 +61,11 @@ def test_common_heads_cost_no_more_than_the_next_multiple_of_16(dim, whole):
     assert plain(columns.padded_width, dim) == whole
 
 
-@triton.jit(do_not_specialize=("per_bundle", "rows", "sequences", "heads"))
-def list_tiles(found, seqlens, per_bundle, rows, sequences, heads, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=("per_bundle", "in_last", "rows", "sequences", "heads"))
+def list_tiles(found, seqlens, per_bundle, in_last, rows, sequences, heads, BLOCK: tl.constexpr):
     number, count = tl.program_id(0), tl.num_programs(0)
     index, head, first = numbered_tile(
-        number, count, per_bundle, seqlens, rows, sequences, heads, BLOCK, True
+        number, count, per_bundle, seqlens, rows, sequences, heads, BLOCK, True, in_last
     )
     sequence = find_sequence(seqlens, index, sequences, rows, rows)
     tl.store(found + 4 * number, index)
@@ -78,14 +78,18 @@ def list_tiles(found, seqlens, per_bundle, rows, sequences, heads, BLOCK: tl.con
 
 @pytest.mark.parametrize("is_packed", [False, True])
 @settings(max_examples=8)
-@given(st.lists(st.integers(0, 200), min_size=1, max_size=3), st.integers(1, 3), st.integers(1, 40))
-def test_each_tile_has_one_number_and_a_slot_of_its_own(is_packed, lengths, heads, per_bundle):
+@given(
+    st.lists(st.integers(0, 200), min_size=1, max_size=3),
+    st.integers(1, 3),
+    st.tuples(st.integers(1, 20), st.integers(1, 20)),
+)
+def test_each_tile_has_one_number_and_a_slot_of_its_own(is_packed, lengths, heads, bundles):
     lengths = lengths if is_packed else [lengths[0] + 1] * len(lengths)
     rows = sum(lengths) + 1 if is_packed else lengths[0]
     starts = int32([0, *accumulate(lengths)], DEVICE) if is_packed else None
     count = program_count(rows, len(lengths), heads, BLOCK, is_packed)
     found = torch.empty(count, 4, dtype=torch.int32, device=DEVICE)
-    list_tiles[(count,)](found, Seqlens(starts, None), per_bundle, rows, len(lengths), heads, BLOCK)
+    list_tiles[(count,)](found, Seqlens(starts, None), *bundles, rows, len(lengths), heads, BLOCK)
     busy = [tile for tile in found.tolist() if tile[2] < lengths[tile[0]]]
     assert sorted(tile[:3] for tile in busy) == [
         [index, head, first]
@@ -120,6 +124,8 @@ def test_only_small_calls_of_known_lengths_do_without_the_counter(sizes, is_dyna
         ({"b": 4, "sq": 4096}, 2),
         ({"b": 4, "sq": 32768}, 1),
         ({"b": 64, "sq": 3000, "h": 28, "hkv": 4}, 1),
+        ({"b": 32, "sq": 1024, "hkv": 4}, 8),
+        ({"b": 32, "sq": 1024, "hkv": 4, "attn_mask_type": "causal"}, 4),
     ],
 )
 def test_a_group_is_split_if_its_tiles_are_too_few_or_too_large(sizes, heads):
@@ -150,6 +156,17 @@ def test_many_queries_over_few_keys_are_shared_out(sizes, shares):
 )
 def test_a_backward_bundle_is_small_if_its_tiles_are_short_or_even(sizes, tiles):
     assert schedule.backward_order(outline(**sizes), 128, schedule.Split(1, 1)).per_bundle == tiles
+
+
+def test_the_last_bundle_is_doubled_only_to_even_out_uneven_tiles():
+    masked = outline(b=4, mask_mod=lambda b, h, i, j: j <= i)
+    orders = {
+        schedule.forward_order(outline(b=4), 128): 1,
+        schedule.forward_order(outline(b=4, attn_mask_type="causal"), 128): 2,
+        schedule.backward_order(outline(b=4), 128, schedule.Split(1, 1)): 1,
+        schedule.backward_order(masked, 128, schedule.Split(1, 1)): 2,
+    }
+    assert [order.in_last / order.per_bundle for order in orders] == [*orders.values()]
 
 
 @pytest.mark.parametrize(
