@@ -32,6 +32,7 @@ FAMILIES = {
 ALIASES = {"fused": "cudnn"}
 NEWER_THAN_PROFILES = frozenset({"hopper"})
 """These backends came after the first release that stored tuned profiles."""
+WRITTEN_IN_TRITON = frozenset({"triton", "hopper"})
 BUILT_ON = {"hopper": "triton"}
 """Each of these backends runs another's kernels too, so it is disabled along with that one."""
 

@@ -18,6 +18,7 @@ from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_saved_tensors_hooks
 from attn_dispatch.core.torch_compat.kernels import SWAPS
 from attn_dispatch.dispatch import autograd
+from attn_dispatch.dispatch.compile_ahead import compile_ahead
 from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
 from attn_dispatch.dispatch.passes import prepare
 
@@ -70,6 +71,8 @@ class Prepared:
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
         (name, backward_name), params = self.backends, self.form.params
         passes = self._passes(name, inputs)
+        if params.is_training and passes.is_replayable:
+            unrecorded(lambda: compile_ahead(self.form.call_of(inputs), self.backends))
         gives_only_output = not (params.return_lse or params.return_max_logit)
         if params.is_training and backward_name == name and gives_only_output:
             self._differentiable = passes.differentiable

@@ -90,7 +90,8 @@ def _heads_per_tile(call: Call, block: int) -> int:
     heads, group = call.q.size(2), call.q.size(2) // call.k.size(2)
     by_count = _key_tiles(call, block) * heads // (_ENOUGH_TILES_PER_CORE * cores(call.q.device))
     by_bytes = _BACKWARD_TILE_BYTES // (call.queries.max_length * _bytes_per_query(call))
-    by_band = _MOST_HEADS_IN_A_BAND if call.params.band.is_bounded else group
+    is_staggered = call.params.band.is_bounded and not _has_even_tiles(call)
+    by_band = _MOST_HEADS_IN_A_BAND if is_staggered else group
     most = max(min(by_count, by_bytes, by_band, group), 1)
     return next(count for count in range(most, 0, -1) if group % count == 0)
 

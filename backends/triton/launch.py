@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from attn_dispatch.backends.triton.rehearsal import rehearsed_kernels
 from attn_dispatch.core import log
 from attn_dispatch.core.recording import is_recording, note_launch, record_again, unrecorded
 from attn_dispatch.core.replay import STREAM, Derived
@@ -22,6 +23,9 @@ _used: set[Any] = set()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+    if (rehearsed := rehearsed_kernels()) is not None:
+        rehearsed.add(kernel.warmup(*arguments, grid=grid, **named))
+        return
     began = time.perf_counter()
     compiled = unrecorded(partial(kernel[grid], *arguments, **named))
     if compiled is None:  # Triton's interpreter leaves nothing to launch again.

@@ -14,7 +14,7 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.fp8 import E4M3
 from attn_dispatch.core.request import Request
-from attn_dispatch.dispatch import passes
+from attn_dispatch.dispatch import compile_ahead, passes
 from attn_dispatch.integrations.transformers import native
 from attn_dispatch.parallel import blockwise, heads
 from attn_dispatch.parallel.attention import _refuse_other_features
@@ -158,3 +158,14 @@ def test_context_parallelism_refuses_what_it_does_not_list(mode, feature):
 def test_pytorchs_sdpa_gets_only_the_arguments_that_it_applies(name):
     request = Request(**dense(), **{name: object()})
     assert native.fits_native_sdpa(request) == (name in native.ARGUMENTS)
+
+
+@every_feature
+def test_only_the_listed_features_are_rehearsed(feature, monkeypatch):
+    rehearsals = []
+    monkeypatch.setattr(compile_ahead, "_kinds_seen", set())
+    monkeypatch.setattr(compile_ahead, "_may_compile", lambda _call: True)
+    monkeypatch.setattr(compile_ahead, "rehearse", rehearsals.append)
+    for backends in (("hopper", "triton"), ("hopper", "triton"), ("flash4", "hopper")):
+        compile_ahead.compile_ahead(call_with(feature), backends)
+    assert len(rehearsals) == (feature in compile_ahead.FEATURES)

@@ -55,6 +55,7 @@ def compile_instead_of_launching(sm, compiled):
 
     def compile_only(self, *args, **kwargs):
         compiled.append(run(self, *args, **{**kwargs, "warmup": True}))
+        return compiled[-1] if kwargs["warmup"] else None
 
     triton.runtime.driver.set_active(Driver(sm))
     triton.JITFunction.run = compile_only

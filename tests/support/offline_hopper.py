@@ -10,12 +10,14 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas
 
 from attn_dispatch.backends.hopper import passes
 from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
+from attn_dispatch.backends.triton import rehearsal
 from tests.support.offline_compile import (
     compares_a_negation,
     compile_instead_of_launching,
@@ -104,7 +106,20 @@ def recompiled_for_new_lengths(compiled):
         yield from (kernel.name for kernel in compiled if kernel.hash not in known)
 
 
+def rehearsed(compiled):
+    """The kernels that a rehearsal would load, and those that the passes then launch."""
+    call, loaded = make_call((24, 24)), []
+    with (
+        patch.object(rehearsal, "_load", lambda kernel, _device: loaded.append(kernel)),
+        patch("torch.cuda.current_device"),
+    ):
+        rehearsal.rehearse(partial(both_passes, call))
+    compiled.clear()
+    both_passes(call)
+    return [sorted(f"{x.name} {id(x)}" for x in kernels) for kernels in (loaded, compiled)]
+
+
 if __name__ == "__main__":
     compile_instead_of_launching(90, kernels := [])
-    answers = {"needs": needs, "recompiled": recompiled_for_new_lengths}
+    answers = {"needs": needs, "recompiled": recompiled_for_new_lengths, "rehearsed": rehearsed}
     print(json.dumps([*answers[sys.argv[1]](kernels)]))

@@ -5,6 +5,7 @@ from functools import partial
 from unittest.mock import patch
 
 from attn_dispatch.backends import Passes, registry
+from attn_dispatch.backends.triton.rehearsal import rehearsed_kernels
 from attn_dispatch.core.plan_cache import forget_plans
 from attn_dispatch.core.recording import as_step
 from attn_dispatch.dispatch.plan import Plan
@@ -28,7 +29,8 @@ def passes_run():
 
     def spy(name, which, run):
         def noted(*arguments):
-            as_step(runs.append, (name, which))  # so that a replay notes its runs too
+            if rehearsed_kernels() is None:
+                as_step(runs.append, (name, which))  # so that a replay notes its runs too
             return run(*arguments)
 
         return noted

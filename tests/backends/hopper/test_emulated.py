@@ -62,7 +62,7 @@ def test_one_program_streams_through_long_short_and_empty_tiles(dim, split, laun
     with patch.object(schedule, "backward_split", return_value=schedule.Split(*split)):
         assert_right("triton", arguments)
     assert ("wide_kernel" if dim > 128 else "backward_kernel") in launched
-    assert launched.count("read_out_kernel") == (dim <= 128) + 2 * (split != (2, 1))
+    assert launched.count("read_out_kernel") == (dim <= 128 or split != (2, 1))
 
 
 @pytest.mark.parametrize("options", [{"deterministic": True}, {"dropout_p": 0.2, "softcap": 9.0}])

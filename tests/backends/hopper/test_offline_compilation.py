@@ -32,3 +32,9 @@ def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
 
 def test_new_lengths_compile_nothing():
     assert compile_offline("offline_hopper", "recompiled") == []
+
+
+def test_a_rehearsal_compiles_just_the_kernels_that_the_passes_launch():
+    loaded, launched = compile_offline("offline_hopper", "rehearsed")
+    assert len(loaded) == 4
+    assert loaded == launched
