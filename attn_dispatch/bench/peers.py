@@ -96,6 +96,8 @@ def flex_flash(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
     if workload.trains_table or (workload.train and workload.bias):
         raise UnsupportedError("no trained tensor in a score_mod")
+    if workload.train and workload.sinks:
+        raise UnsupportedError("no gradient of the LSE, which sinks need")
     import_flash4()
     # On Blackwell a program of FlashAttention-4 takes two tiles of queries.
     is_blackwell = torch.cuda.get_device_capability(arguments["q"].device)[0] in (10, 11)

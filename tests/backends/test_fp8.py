@@ -133,9 +133,10 @@ def test_no_tensor_becomes_fp8_or_stops_being_so_unasked(backend, device):
 @pytest.mark.parametrize(
     ("gpu", "changes", "expected"),
     [
-        ("h100", {}, "triton"),
+        ("h100", {}, "hopper"),
+        ("h100", {"max_seqlen_q": 256}, "triton"),
         ("b200", {"max_seqlen_q": 512}, "triton"),
-        ("h100", {"descale_per_head": True}, "triton"),
+        ("h100", {"descale_per_head": True}, "hopper"),
         ("h100", {"qkv_dtype": torch.bfloat16}, "triton"),
         ("rtx4090", {}, "triton"),
         ("a100", {}, "unfused"),

@@ -1,5 +1,6 @@
 """From a sweep of timings to shipped routes."""
 
+import math
 import os
 import time
 import tomllib
@@ -48,8 +49,14 @@ def test_the_fit_finds_the_rule_behind_the_times():
 
 
 def test_a_saving_too_small_gets_no_route():
-    rows = timed_by(lambda row: 100.1 if row["head_dim"] <= 64 else 70.0, range(30))
+    even = 100 / math.exp(search._SLOW_START_HANDICAP)
+    rows = timed_by(lambda row: even + 0.02 if row["head_dim"] <= 64 else 70.0, range(30))
     assert fit(rows, "forward") == [Fitted({}, ("flash4", "triton"))]
+
+
+def test_a_backend_that_is_slow_to_start_must_be_clearly_faster():
+    rows = timed_by(lambda _row: 98.0, range(30))
+    assert fit(rows, "forward") == [Fitted({}, ("triton", "flash4"))]
 
 
 def test_estimates_follow_a_trend_and_only_for_passes_that_can_run():

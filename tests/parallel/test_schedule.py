@@ -145,7 +145,7 @@ def decision_for(**fields):
 
 
 def test_the_decision_names_the_mode_and_goes_by_the_pieces():
-    assert decision_for().summary().startswith("flash4 forward, hopper backward on h100")
+    assert decision_for().summary().startswith("hopper on h100 (sm90) (p2p over 8 ranks)")
     assert "(p2p over 8 ranks)" in decision_for(window_size=(4095, 0), qkv_format="thd").explain()
     assert decision_for(cp_size=1).context_parallel is None
     alibi = {"core_attention_bias_type": "alibi"}
