@@ -49,7 +49,9 @@ def compile_ahead(call: Call, backends: tuple[str, str]) -> None:
 
 def _may_compile(call: Call) -> bool:
     """The interpreter compiles nothing, and a CUDA graph would keep the rehearsal's ops."""
-    return call.q.is_cuda and not torch.cuda.is_current_stream_capturing()
+    if not call.q.is_cuda or torch.cuda.is_current_stream_capturing():
+        return False
+    return threading.main_thread().is_alive()  # After its end, a pool of threads takes no work.
 
 
 def _both_passes(call: Call, forward_backend: str, backward_backend: str) -> None:

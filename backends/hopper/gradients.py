@@ -39,7 +39,7 @@ def in_five_products(
     dlse = None if grad_lse is None else grad_lse.contiguous()
     launch(
         prepare_kernel,
-        (queries.count,),
+        (max(queries.count, keys.tiles.count * keys.is_summed),),
         *(view_of(saved.out), view_of(grad_out), saved.lse, dlse, deltas, terms, dq_sums),
         *(keys.sums, keys.sums.numel() // CHUNK.value, counter, shared["scoring"]),
         *(*queries, dim_qk, dim_v),

@@ -118,7 +118,7 @@ class Arguments:
         if mods and self._packs_mod(tile):
             blocks = self._blocks.transposed() if owns_keys else self._blocks
             states = tile_states(blocks, None, tile.own, tile.other, 1)
-            hidden, states = pack_mod(call, states, blocks.lengths, tile, owns_keys)
+            hidden, states = pack_mod(call, states, blocks.lengths, tile.own, tile.other, owns_keys)
             summary: Summary | None = summary_of(states)
             mods = mods._replace(mask=None)
         else:
@@ -134,7 +134,7 @@ class Arguments:
         """The bits take the place of a mask tensor, so the call must have none."""
         call = self.call
         is_alone = call.hidden is None and self._padding_q is None and self._padding_kv is None
-        return call.params.has_mask_mod and is_alone and suits_bits(call, self._blocks, tile)
+        return call.params.has_mask_mod and is_alone and suits_bits(call, self._blocks, tile.other)
 
     def for_kernel(self, tile: Tile, owns_keys: bool, is_decoding: bool = False) -> dict[str, Any]:
         """Return the parameters and launch options that all attention kernels share, by name."""

@@ -25,6 +25,7 @@ _used: set[Any] = set()
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
     if (rehearsed := rehearsed_kernels()) is not None:
         rehearsed.add(kernel.warmup(*arguments, grid=grid, **named))
+        record_again()  # A step of the pass may keep a recording of its own.
         return
     began = time.perf_counter()
     compiled = unrecorded(partial(kernel[grid], *arguments, **named))

@@ -1,5 +1,6 @@
 """The first training call of a kind compiles the kernels of both passes."""
 
+from functools import partial
 from unittest.mock import Mock, patch
 
 import pytest
@@ -7,7 +8,17 @@ import torch
 
 from attn_dispatch import attention
 from attn_dispatch.dispatch import compile_ahead
-from tests.support.helpers import assert_right, both_passes, grad_for, on_gpus, qkv
+from attn_dispatch.testing.calls import call_of
+from tests.support.helpers import (
+    assert_right,
+    both_passes,
+    grad_for,
+    half,
+    on_gpus,
+    packed,
+    qkv,
+    targets,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -37,3 +48,17 @@ def test_a_forward_pass_needs_no_memory_for_a_backward_pass(backend, device, mon
     monkeypatch.setattr(compile_ahead, "_both_passes", Mock(side_effect=torch.OutOfMemoryError))
     assert attention(**training_call(device), backend=backend).isfinite().all()
     assert compile_ahead._both_passes.call_count == 1
+
+
+@targets("triton")
+def test_a_rehearsal_leaves_no_recording_that_launches_nothing(backend, device):
+    from attn_dispatch.backends.triton.passes import clear_between_sequences
+    from attn_dispatch.backends.triton.rehearsal import rehearse
+
+    call = call_of(**packed([16, 24], spare=8, h=2, d=16, dtype=half(device), device=device))
+    out = torch.ones_like(call.q)
+    clear = partial(clear_between_sequences, call.queries, call.keys, [out])
+    rehearse(clear)
+    assert out.all()
+    clear()
+    assert out.flatten(2).any(2).tolist() == [[True] * 40 + [False] * 8]

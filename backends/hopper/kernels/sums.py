@@ -45,8 +45,10 @@ def prepare_kernel(
     number = tl.program_id(0)
     if number == 0:
         tl.store(counter, 0)
-    for chunk in range(number, key_chunks, count):
+    for chunk in range(number, key_chunks, tl.num_programs(0)):
         tl.store(key_sums + tl.cast(chunk, tl.int64) * CHUNK + tl.arange(0, CHUNK), 0.0)
+    if number >= count:  # Many keys may need more programs than a few queries have tiles.
+        return
     index, head, first = _assign_tile(number, count, seqlens, rows, sequences, heads, BLOCK)
     queries = find_sequence(seqlens, index, sequences, rows, longest)
     if first < queries.length:

@@ -19,7 +19,6 @@ from attn_dispatch.backends.triton.mods.argument import argument_of
 from attn_dispatch.backends.triton.mods.source import Tiling
 from attn_dispatch.backends.triton.prepass.blocks import Blocks
 from attn_dispatch.backends.triton.prepass.masks import SOME_HIDDEN, SOME_VISIBLE, empty_bits
-from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mods.program import Program
 from attn_dispatch.core.mods.recorded import Mods
@@ -28,10 +27,10 @@ _SMALL_BYTES = 8 << 20
 _TILES_PER_PROGRAM = tl.constexpr(2)
 
 
-def suits_bits(call: Call, blocks: Blocks, tile: Tile) -> bool:
+def suits_bits(call: Call, blocks: Blocks, step_rows: int) -> bool:
     """All heads must share the bits, and those must not make the call's memory quadratic."""
     mask, (batch, heads) = cast(Program, cast(Mods, call.mods).mask), blocks.states.shape[:2]
-    if heads > 1 or mask.depends_on("h") or tile.other % WORD_BITS.value:
+    if heads > 1 or mask.depends_on("h") or step_rows % WORD_BITS.value:
         return False
     if batch < call.params.batch_size and mask.depends_on("b"):
         return False
@@ -39,7 +38,7 @@ def suits_bits(call: Call, blocks: Blocks, tile: Tile) -> bool:
 
 
 def pack_mod(
-    call: Call, states: Tensor, lengths: tuple[int, ...], tile: Tile, owns_keys: bool
+    call: Call, states: Tensor, lengths: tuple[int, ...], own: int, other: int, owns_keys: bool
 ) -> tuple[Pairs, Tensor]:
     """Return the bits of the tiles that are not hidden, and the tiles' exact states.
 
@@ -50,8 +49,8 @@ def pack_mod(
     mask = argument_of(
         cast(Mods, call.mods)._replace(score=None), call.captured, Tiling(not owns_keys)
     )
-    grid = states.shape[:3].numel(), -(-states.size(3) // _TILES_PER_PROGRAM.value)
-    launch(_pack_mod_kernel, grid, bits, exact, states, mask, *lengths, tile.own, tile.other)
+    grid = (states.shape[:3].numel() * -(-states.size(3) // _TILES_PER_PROGRAM.value),)
+    launch(_pack_mod_kernel, grid, bits, exact, states, mask, *lengths, own, other)
     return bits, exact
 
 
@@ -61,10 +60,11 @@ def _pack_mod_kernel(
     own_rows: int, other_rows: int, OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(own_rows, OWN), tl.cdiv(other_rows, OTHER)
-    sequence, first = tl.program_id(0) // down, tl.program_id(0) % down * OWN
-    rows, row = first + tl.arange(0, OWN), tl.program_id(0).to(tl.int64) * across
+    lines = tl.num_programs(0) // tl.cdiv(across, _TILES_PER_PROGRAM)
+    line, start = tl.program_id(0) % lines, tl.program_id(0) // lines * _TILES_PER_PROGRAM
+    sequence, first = line // down, line % down * OWN
+    rows, row = first + tl.arange(0, OWN), line.to(tl.int64) * across
     words = bits.data + sequence.to(tl.int64) * bits.batch_stride + rows
-    start = tl.program_id(1) * _TILES_PER_PROGRAM
     for tile in range(start, tl.minimum(start + _TILES_PER_PROGRAM, across)):
         state, key = tl.load(states + row + tile).to(tl.int32), tl.cast(tile, tl.int32) * OTHER
         if state & SOME_VISIBLE:

@@ -65,6 +65,12 @@ def test_one_program_streams_through_long_short_and_empty_tiles(dim, split, laun
     assert launched.count("read_out_kernel") == (dim <= 128 or split != (2, 1))
 
 
+def test_few_queries_zero_the_sums_of_many_keys(launched):
+    with patch.object(schedule, "backward_split", return_value=schedule.Split(1, 1)):
+        assert_right("triton", qkv(b=1, sq=20, skv=400, h=2, hkv=1, d=16, dtype=HALF))
+    assert "backward_kernel" in launched
+
+
 @pytest.mark.parametrize("options", [{"deterministic": True}, {"dropout_p": 0.2, "softcap": 9.0}])
 def test_wide_heads_have_their_own_kernel_for_dk_and_dv(options, launched):
     arguments = qkv(b=1, sq=130, skv=70, h=2, hkv=1, d=192, dv=64, dtype=HALF)

@@ -217,8 +217,7 @@ def test_bits_are_shared_by_all_heads_and_keep_memory_linear(tokens, heads, mask
     pytest.importorskip("triton")
     from attn_dispatch.backends.triton.prepass.blocks import Blocks
     from attn_dispatch.backends.triton.prepass.mod_bits import suits_bits
-    from attn_dispatch.backends.triton.tiles import Tile
 
     call = call_of(**qkv(1, tokens, h=heads, d=64, dtype=torch.float16), mask_mod=mask_mod)
     blocks = Blocks(torch.empty(1, 1, 1, 1), (64, 64), (tokens, tokens))
-    assert suits_bits(call, blocks, Tile(64, 64, 4, 1)) == has_bits
+    assert suits_bits(call, blocks, 64) == has_bits
