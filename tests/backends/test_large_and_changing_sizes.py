@@ -127,7 +127,8 @@ def test_memory_is_linear_in_the_length(backend, device, kind, ran):
             torch.float32 if kind == "fp32" else torch.bfloat16,
             512 if kind == "d512" else 64,
         )
-        arguments = qkv(b=1, sq=s, h=16, hkv=4, d=d, dtype=dtype, device=device)
+        # With fewer KV heads the short call would share out its queries, in fixed scratch.
+        arguments = qkv(b=1, sq=s, h=16, hkv=8, d=d, dtype=dtype, device=device)
         at = torch.arange(s, device=device)
         if kind == "dense_mask":
             arguments["attention_mask"] = (at[:, None] // 300 != at // 300)[None, None]

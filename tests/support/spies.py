@@ -23,6 +23,20 @@ def replanned(target, name, *value, **options):
 
 
 @contextmanager
+def launches_of(module):
+    """The kernels that a module launches from Python. A rehearsal launches none."""
+    kernels, launch = [], module.launch
+
+    def noted(kernel, *arguments, **named):
+        if rehearsed_kernels() is None:
+            kernels.append(kernel)
+        launch(kernel, *arguments, **named)
+
+    with replanned(module, "launch", noted):
+        yield kernels
+
+
+@contextmanager
 def passes_run():
     """The (backend, pass) of each run of a prepared pass, in order."""
     runs, load = [], registry.load

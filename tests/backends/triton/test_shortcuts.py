@@ -9,7 +9,7 @@ from attn_dispatch import attention
 from attn_dispatch.testing.accuracy import evaluate, textbook
 from attn_dispatch.testing.calls import call_of
 from tests.support.helpers import HAS_GPU, assert_right, grad_for, half, int32, packed, qkv
-from tests.support.spies import replanned
+from tests.support.spies import launches_of, replanned
 
 pytest.importorskip("triton")
 
@@ -145,9 +145,9 @@ def test_every_bit_of_a_mask_lands_on_its_pair(step):
 def test_a_bias_is_copied_where_that_pays(bias_heads, keys, copies):
     arguments = small(sq=131, skv=keys, h=8)
     bias = torch.randn(1, bias_heads, 131, keys, device=DEVICE).to(half(DEVICE))
-    with replanned(bias_copy, "launch", wraps=bias_copy.launch) as copy:
+    with launches_of(bias_copy) as launched:
         assert_right("triton", arguments | {"bias": bias})
-    assert copy.call_count == copies
+    assert len(launched) == copies
 
 
 def test_an_expanded_and_transposed_bias_is_copied_once_over():
