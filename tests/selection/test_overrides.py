@@ -27,12 +27,12 @@ def env(monkeypatch):
     ("variables", "expected"),
     [
         ({"BACKEND": " Triton "}, "triton"),
-        ({"BACKEND": "FUSED"}, "cudnn_torch"),
+        ({"BACKEND": "FUSED"}, "cudnn_torch + cudnn_frontend"),
         ({"BACKEND": "cudnn-frontend, flash,"}, "cudnn_frontend"),
         ({"BACKEND": "", "DISABLE": " ", "NVTE_FLASH_ATTN": ""}, "hopper"),
         ({"DISABLE": "hopper"}, "flash4"),
         ({"DISABLE": "triton"}, "flash4"),
-        ({"DISABLE": "hopper,flash4"}, "cudnn_torch"),
+        ({"DISABLE": "hopper,flash4"}, "cudnn_torch + cudnn_frontend"),
         ({"DISABLE": "hopper,flash,cudnn"}, "triton"),
         ({"BACKEND": "flash", "DISABLE": "flash4"}, "flash_torch"),
         ({"DISABLE": "hopper", "NVTE_FLASH_ATTN": "0", "NVTE_FUSED_ATTN": "Off"}, "triton"),
@@ -43,8 +43,8 @@ def env(monkeypatch):
 def test_variables_choose(env, variables, expected):
     assert decide().backend == "hopper"
     env(**variables)
-    assert decide().backend == expected
-    assert decide().backward_backend.split("_")[0] == expected.split("_")[0]  # of its family
+    forward, _, backward = expected.partition(" + ")
+    assert (decide().backend, decide().backward_backend) == (forward, backward or forward)
 
 
 def test_precedence(env, ran):

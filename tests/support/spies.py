@@ -1,6 +1,6 @@
 """Watching the passes that plans run, and changing what they are made from."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -23,17 +23,19 @@ def replanned(target, name, *value, **options):
 
 
 @contextmanager
-def launches_of(module):
-    """The kernels that a module launches from Python. A rehearsal launches none."""
-    kernels, launch = [], module.launch
+def launches_of(*modules):
+    """The names of the kernels that these modules launch from Python. A rehearsal launches none."""
+    names, launch = [], modules[0].launch
 
     def noted(kernel, *arguments, **named):
         if rehearsed_kernels() is None:
-            kernels.append(kernel)
+            names.append(kernel.fn.__name__)
         launch(kernel, *arguments, **named)
 
-    with replanned(module, "launch", noted):
-        yield kernels
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replanned(module, "launch", noted))
+        yield names
 
 
 @contextmanager

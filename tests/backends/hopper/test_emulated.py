@@ -10,7 +10,7 @@ from attn_dispatch import Platform, attention
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.accuracy import evaluate
 from tests.support.helpers import HAS_GPU, assert_right, grad_for, int32, packed, qkv
-from tests.support.spies import replace_passes
+from tests.support.spies import launches_of, replace_passes
 
 pytest.importorskip("triton")
 
@@ -32,16 +32,9 @@ def _hopper_as_triton(monkeypatch):
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    names, real = [], launch.launch
-
-    def noted(kernel, *arguments, **named):
-        names.append(kernel.fn.__name__)
-        real(kernel, *arguments, **named)
-
-    for module in (launch, gradients):
-        monkeypatch.setattr(module, "launch", noted)
-    return names
+def launched():
+    with launches_of(launch, gradients) as names:
+        yield names
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
