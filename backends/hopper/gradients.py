@@ -50,6 +50,7 @@ def in_five_products(
     own = (
         descriptors.of_terms(terms, tile.other),
         *(descriptors.of_sums(dq_sums, tile.other * dq_block_width(dim_qk, n)) for n in (0, 1)),
+        dq_sums,
     )
     keys.launch(backward_kernel, grad_out, own, dk, dv, counter)
     keys.read_out(dq_sums, view_of(dq), queries, dk, dv)

@@ -16,7 +16,9 @@ from attn_dispatch.core.mask import OPEN
 _FORWARD_BUNDLE_BYTES = 16 << 20
 _BACKWARD_BUNDLE_BYTES = 64 << 20
 _MASKED_BACKWARD_BUNDLE_BYTES = 16 << 20
-_EVEN_BACKWARD_BUNDLE_BYTES = 4 << 20
+_SMALL_BACKWARD_BUNDLE_BYTES = 4 << 20
+_LAST_TILES_PER_CORE = 2
+"""A long tile and a short one for each core even out the end. With more, their queries leave L2."""
 _BACKWARD_TILE_BYTES = 8 << 20
 _MOST_HEADS_IN_A_BAND = 4
 """Tiles in a band start at different queries. With more heads, what they share leaves L2."""
@@ -99,13 +101,17 @@ def _heads_per_tile(call: Call, block: int) -> int:
 def backward_order(call: Call, block: int, split: Split) -> Order:
     heads = split.heads
     count = _key_tiles(call, block) * call.q.size(2) // heads * split.shares
-    room = _EVEN_BACKWARD_BUNDLE_BYTES if _has_even_tiles(call) else _BACKWARD_BUNDLE_BYTES
+    total, is_even = call.q.shape[:3].numel() * _bytes_per_query(call), _has_even_tiles(call)
+    if _knows_lengths(call) and heads == 1 and not is_even:
+        order = _order(count, -(-total // _SMALL_BACKWARD_BUNDLE_BYTES), True, doubles_last=False)
+        to_even_out = min(_LAST_TILES_PER_CORE * cores(call.q.device), count)
+        return order._replace(in_last=max(order.in_last, to_even_out))
+    room = _SMALL_BACKWARD_BUNDLE_BYTES if is_even else _BACKWARD_BUNDLE_BYTES
     if _knows_lengths(call):  # Short sequences even out in a bundle that still fits in L2.
         room = min(room, _SEQUENCES_PER_BUNDLE * heads * call.q.size(1) * _bytes_per_query(call))
     elif _is_masked(call):
         room = _MASKED_BACKWARD_BUNDLE_BYTES
-    bundles = -(-call.q.shape[:3].numel() * _bytes_per_query(call) // room)
-    return _order(count, bundles, True, doubles_last=_is_masked(call))
+    return _order(count, -(-total // room), True, doubles_last=_is_masked(call))
 
 
 def _order(count: int, bundles: int, is_dynamic: bool, doubles_last: bool) -> Order:

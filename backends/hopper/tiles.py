@@ -18,6 +18,8 @@ HELPER_REGISTERS = tl.constexpr(24)
 
 _REGISTERS_PER_CORE, _WARPGROUP_THREADS = 65536, 128
 _SHORT_WINDOW = 512
+_DQ_REGISTERS, _WIDEST_WHOLE_DQ = 72, 80
+"""These registers hold a tile of dQ of up to this many columns."""
 
 
 class Roles(NamedTuple):
@@ -31,7 +33,9 @@ class Roles(NamedTuple):
     """With two, the next tile's own rows are loaded while the last one is still at work."""
     STAGES: tl.constexpr
     OWN_IN_REGISTERS: tl.constexpr
-    """The own rows then leave their stage at once, and no product reads them from there again."""
+    """Products then read the own rows from there, which spares shared memory's bandwidth."""
+    DQ_REGISTERS: tl.constexpr
+    """Unless this is 0, a further warpgroup computes dQ, and each of its threads has this many."""
 
 
 class Shape(NamedTuple):
@@ -48,12 +52,14 @@ def _shape(
     stages: int,
     programs: int = 1,
     in_registers: bool = False,
+    dq_registers: int = 0,
 ) -> Shape:
     # A program starts with equal shares, and its helpers then give most of theirs away.
-    at_start = _REGISTERS_PER_CORE // (programs * (warpgroups + 1) * _WARPGROUP_THREADS) // 8 * 8
-    registers = (at_start * (warpgroups + 1) - HELPER_REGISTERS.value) // warpgroups
+    shares = warpgroups + 1 + (dq_registers > 0)
+    at_start = _REGISTERS_PER_CORE // (programs * shares * _WARPGROUP_THREADS) // 8 * 8
+    registers = (at_start * shares - HELPER_REGISTERS.value - dq_registers) // warpgroups
     roles = Roles._make(
-        map(tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers))
+        map(tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers, dq_registers))
     )
     return Shape(Tile(64 * warpgroups, other, 4, 1, at_start), roles, programs)
 
@@ -65,20 +71,27 @@ def forward_shape(call: Call) -> Shape:
     is faster, as two warpgroups each have a copy, and together overflow the instruction cache.
     """
     dim_qk, dim_v = call.q.size(3), call.v.size(3)
-    # Each of these takes registers for every column of a tile.
-    has_extras = any(x is not None for x in (call.bias, call.hidden, call.alibi_slopes, call.seed))
-    score = call.mods and call.mods.score
-    has_extras |= bool(score and score.depends_on("kv_idx"))
-    if max(dim_qk, dim_v) <= 64:
+    has_extras = _has_extras(call)
+    is_short = sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW
+    # TMA is slow on rows that straddle cache lines, so those are worth sharing.
+    straddles = dim_qk.bit_count() + dim_v.bit_count() > 2
+    if max(dim_qk, dim_v) <= 64 and (has_extras or is_short or not straddles):
         return _shape(1, 64, own_stages=2, stages=3, programs=2 if has_extras else 3)
     if is_wide(call):
         fits = dim_qk <= 192 and dim_v <= 128 and not has_extras
         return _shape(2, 128 if fits else 64, own_stages=1, stages=2)
-    if has_extras or sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW:
+    if has_extras or is_short:
         return _shape(1, 64, own_stages=2, stages=2, programs=2)
     if IS_THRIFTY_WITH_REGISTERS:
         return _shape(2, 128, own_stages=1, stages=3, in_registers=True)
     return _shape(2, 128, own_stages=2, stages=2)
+
+
+def _has_extras(call: Call) -> bool:
+    """Tell whether a feature takes registers for every column of a tile."""
+    score = call.mods and call.mods.score
+    tensors = call.bias, call.hidden, call.alibi_slopes, call.seed
+    return any(x is not None for x in tensors) or bool(score and score.depends_on("kv_idx"))
 
 
 def is_wide(call: Call) -> bool:
@@ -90,6 +103,10 @@ def backward_shape(call: Call) -> Shape:
     if is_wide(call):  # Both warpgroups then own the same keys.
         shape = _shape(2, 64, own_stages=1, stages=2)
         return shape._replace(tile=shape.tile._replace(own=64))
-    if max(call.q.size(3), call.v.size(3)) <= 64:
-        return _shape(2, 64, own_stages=2, stages=4)
+    dim = max(call.q.size(3), call.v.size(3))
+    if dim <= 64:
+        fits = IS_THRIFTY_WITH_REGISTERS and not (_has_extras(call) or call.mods)
+        return _shape(2, 64, own_stages=2, stages=4, in_registers=fits, dq_registers=_DQ_REGISTERS)
+    if dim <= _WIDEST_WHOLE_DQ:
+        return _shape(2, 64, own_stages=1, stages=3, dq_registers=_DQ_REGISTERS)
     return _shape(2, 64, own_stages=1, stages=2)

@@ -251,9 +251,9 @@ def _warpgroup_mma_wait(pending, deps):
     return _tensor(product.value, tl.float32)
 
 
-def _specialize(compute, common, of_warpgroups, helpers, _registers):
+def _specialize(compute, common, of_warpgroups, helpers, _registers, extras=()):
     roles = [(compute, *own, tl.constexpr(rank)) for rank, own in enumerate(of_warpgroups)]
-    _Roles([partial(function, *common, *own) for function, *own in (*roles, *helpers)])
+    _Roles([partial(function, *common, *own) for function, *own in (*roles, *extras, *helpers)])
 
 
 class _Language:

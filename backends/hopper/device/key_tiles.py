@@ -66,14 +66,15 @@ class Operands(NamedTuple):
 def new_operands(
     q: Descriptor, k: Descriptor, v: Descriptor, dout: Descriptor, config: Config, roles: Roles
 ) -> Operands:
+    READERS: tl.constexpr = roles.WARPGROUPS + (roles.DQ_REGISTERS > 0)
     return Operands(
         new_buffers(k, roles.OWN_STAGES, config.DIM_QK),
         new_buffers(v, roles.OWN_STAGES, config.DIM_V),
         new_buffers(q, roles.STAGES, config.DIM_QK),
         new_buffers(dout, roles.STAGES, config.DIM_V),
-        new_gate(roles.OWN_STAGES, roles.WARPGROUPS),
+        new_gate(roles.OWN_STAGES, READERS),
         new_gate(roles.STAGES, roles.WARPGROUPS),
-        new_queue(_QUEUE_STAGES, roles.WARPGROUPS),
+        new_queue(_QUEUE_STAGES, READERS),
     )
 
 

@@ -49,7 +49,9 @@ def test_each_program_takes_many_tiles(backend, device, dim, split, is_packed, r
 
 
 @on_gpus("hopper")
-@pytest.mark.parametrize("dims", [(40, 40), (72, 72), (112, 104), (136, 136), (176, 64), (64, 200)])
+@pytest.mark.parametrize(
+    "dims", [(40, 40), (72, 72), (48, 96), (96, 96), (112, 104), (136, 136), (176, 64), (64, 200)]
+)
 def test_heads_of_several_parts(backend, device, dims, ran):
     sizes = {"d": dims[0], "dv": dims[1], "dtype": torch.float16, "device": device}
     assert_right(backend, qkv(sq=330, skv=401, **sizes))

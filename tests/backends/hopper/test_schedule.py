@@ -147,15 +147,21 @@ def test_many_queries_over_few_keys_are_shared_out(sizes, shares):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "tiles"),
+    ("sizes", "heads", "tiles"),
     [
-        ({"b": 12, "sq": 512, "attn_mask_type": "causal"}, 48 * 4),
-        ({"b": 12, "sq": 8192, "attn_mask_type": "causal"}, 8 * 64),
-        ({"b": 12, "sq": 512}, 8 * 4),
+        ({"b": 12, "sq": 512, "attn_mask_type": "causal"}, 1, (8 * 4, 2 * 132)),
+        ({"b": 12, "sq": 8192, "attn_mask_type": "causal"}, 1, (32, 2 * 132)),
+        ({"sq": 512, "attn_mask_type": "causal"}, 1, (8 * 4, 32 * 4)),
+        ({"b": 12, "sq": 512, "attn_mask_type": "causal"}, 2, (48 * 4, 48 * 4)),
+        ({"b": 12, "sq": 8192, "attn_mask_type": "causal"}, 2, (4 * 64, 4 * 64)),
+        ({"b": 12, "sq": 512}, 1, (8 * 4, 8 * 4)),
     ],
 )
-def test_a_backward_bundle_is_small_if_its_tiles_are_short_or_even(sizes, tiles):
-    assert schedule.backward_order(outline(**sizes), 128, schedule.Split(1, 1)).per_bundle == tiles
+def test_backward_bundles_are_large_only_to_even_out_the_end_or_for_several_heads(
+    sizes, heads, tiles
+):
+    order = schedule.backward_order(outline(**sizes), 128, schedule.Split(heads, 1))
+    assert (order.per_bundle, order.in_last) == tiles
 
 
 def test_the_last_bundle_is_doubled_only_to_even_out_uneven_tiles():
