@@ -24,20 +24,20 @@ def _tma_add(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -
 
 @builtin
 def specialize(
-    compute: Any, common: Any, of_warpgroups: Any, helpers: Any, registers: Any, extras: Any = (),
-    _semantic: Any = None, _generator: Any = None,
+    compute: Any, common: Any, of_warpgroups: Any, helpers: Any, registers: Any,
+    large_helpers: Any = (), _semantic: Any = None, _generator: Any = None,
 ) -> None:  # fmt: skip
     """Run `compute(*common, *own, rank)` on each warpgroup, and each helper on one more warp.
 
-    A helper is a function and its further arguments. So is each of `extras`, on a warpgroup.
-    `registers` has the number for each thread of a warpgroup, of a helper, and of any extra.
+    A helper is a function and its further arguments. A large one has a whole warpgroup.
+    `registers` has the number for each thread of a warpgroup, of a helper, and of any large helper.
     """
     roles = [(compute, (*common, *own, tl.constexpr(n))) for n, own in enumerate(of_warpgroups)]
-    others = len(roles) - 1  # The first warpgroup is the kernel's own.
+    others, large = len(roles) - 1, len(large_helpers)  # The first warpgroup is the kernel's own.
     gl.warp_specialize(
-        roles + [(function, (*common, *own)) for function, *own in (*extras, *helpers)],
-        [4] * (others + len(extras)) + [1] * len(helpers),
-        [registers[0]] * others + [registers[-1]] * len(extras) + [registers[1]] * len(helpers),
+        roles + [(function, (*common, *own)) for function, *own in (*large_helpers, *helpers)],
+        [4] * (others + large) + [1] * len(helpers),
+        [registers[0]] * others + [registers[-1]] * large + [registers[1]] * len(helpers),
         _semantic=_semantic,
         _generator=_generator,
     )

@@ -14,28 +14,26 @@ UNSPECIALIZED = (
     *arguments.UNSPECIALIZED,
     *("q_step", "k_step", "v_step", "count", "per_bundle", "in_last", "is_dynamic"),
 )
-HELPER_REGISTERS = tl.constexpr(24)
+HELPER_REGISTERS, DQ_REGISTERS = tl.constexpr(24), tl.constexpr(72)
 
 _REGISTERS_PER_CORE, _WARPGROUP_THREADS = 65536, 128
 _SHORT_WINDOW = 512
-_DQ_REGISTERS, _WIDEST_WHOLE_DQ = 72, 80
-"""These registers hold a tile of dQ of up to this many columns."""
 
 
 class Roles(NamedTuple):
     """These are the compile-time constants that a Hopper kernel has beside its `Config`."""
 
     WARPGROUPS: tl.constexpr
-    """This many warpgroups compute. One more has the warps that deal tiles and load them."""
+    """This many warpgroups own rows. One more has the warps that deal tiles and load them."""
     REGISTERS: tl.constexpr
-    """Each thread that computes has this many."""
+    """Each of their threads has this many."""
     OWN_STAGES: tl.constexpr
     """With two, the next tile's own rows are loaded while the last one is still at work."""
     STAGES: tl.constexpr
     OWN_IN_REGISTERS: tl.constexpr
     """Products then read the own rows from there, which spares shared memory's bandwidth."""
-    DQ_REGISTERS: tl.constexpr
-    """Unless this is 0, a further warpgroup computes dQ, and each of its threads has this many."""
+    HAS_DQ_WARPGROUP: tl.constexpr
+    """A further warpgroup then owns no rows, and computes dQ for those that own keys."""
 
 
 class Shape(NamedTuple):
@@ -52,14 +50,15 @@ def _shape(
     stages: int,
     programs: int = 1,
     in_registers: bool = False,
-    dq_registers: int = 0,
+    has_dq: bool = False,
 ) -> Shape:
     # A program starts with equal shares, and its helpers then give most of theirs away.
-    shares = warpgroups + 1 + (dq_registers > 0)
+    shares = warpgroups + 1 + has_dq
     at_start = _REGISTERS_PER_CORE // (programs * shares * _WARPGROUP_THREADS) // 8 * 8
-    registers = (at_start * shares - HELPER_REGISTERS.value - dq_registers) // warpgroups
+    of_others = HELPER_REGISTERS.value + has_dq * DQ_REGISTERS.value
+    registers = (at_start * shares - of_others) // warpgroups
     roles = Roles._make(
-        map(tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers, dq_registers))
+        map(tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers, has_dq))
     )
     return Shape(Tile(64 * warpgroups, other, 4, 1, at_start), roles, programs)
 
@@ -73,7 +72,7 @@ def forward_shape(call: Call) -> Shape:
     dim_qk, dim_v = call.q.size(3), call.v.size(3)
     has_extras = _has_extras(call)
     is_short = sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW
-    # TMA is slow on rows that straddle cache lines, so those are worth sharing.
+    # Heads that are no power of two straddle cache lines, and load so slowly that sharing pays.
     straddles = dim_qk.bit_count() + dim_v.bit_count() > 2
     if max(dim_qk, dim_v) <= 64 and (has_extras or is_short or not straddles):
         return _shape(1, 64, own_stages=2, stages=3, programs=2 if has_extras else 3)
@@ -103,10 +102,7 @@ def backward_shape(call: Call) -> Shape:
     if is_wide(call):  # Both warpgroups then own the same keys.
         shape = _shape(2, 64, own_stages=1, stages=2)
         return shape._replace(tile=shape.tile._replace(own=64))
-    dim = max(call.q.size(3), call.v.size(3))
-    if dim <= 64:
+    if max(call.q.size(3), call.v.size(3)) <= 64:
         fits = IS_THRIFTY_WITH_REGISTERS and not (_has_extras(call) or call.mods)
-        return _shape(2, 64, own_stages=2, stages=4, in_registers=fits, dq_registers=_DQ_REGISTERS)
-    if dim <= _WIDEST_WHOLE_DQ:
-        return _shape(2, 64, own_stages=1, stages=3, dq_registers=_DQ_REGISTERS)
+        return _shape(2, 64, own_stages=2, stages=4, in_registers=fits, has_dq=True)
     return _shape(2, 64, own_stages=1, stages=2)

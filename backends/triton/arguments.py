@@ -123,7 +123,7 @@ class Arguments:
             mods = mods._replace(mask=None)
         else:
             summary, hidden = self.summary(tile, owns_keys), self.mask_in_bits(owns_keys)
-        return self.for_kernel(tile, owns_keys) | {
+        return self._common(tile, owns_keys, is_decoding=False) | {
             "summary": summary,
             "horizons": self.horizons,
             "hidden": hidden,
@@ -138,6 +138,13 @@ class Arguments:
 
     def for_kernel(self, tile: Tile, owns_keys: bool, is_decoding: bool = False) -> dict[str, Any]:
         """Return the parameters and launch options that all attention kernels share, by name."""
+        call = self.call
+        return self._common(tile, owns_keys, is_decoding) | {
+            "hidden": _pairs(call.hidden, owns_keys),
+            "mods": argument_of(call.mods, call.captured, Tiling(owns_keys, not is_decoding)),
+        }
+
+    def _common(self, tile: Tile, owns_keys: bool, is_decoding: bool) -> dict[str, Any]:
         call, params = self.call, self.call.params
         rows_q, rows_kv = call.q.size(1), call.key_rows[1]
         unbounded = rows_q + rows_kv
@@ -149,9 +156,7 @@ class Arguments:
         precision = precision_of(call.q, is_decoding)
         return {
             "scoring": self._scoring,
-            "mods": argument_of(call.mods, call.captured, Tiling(owns_keys, not is_decoding)),
             "bias": self._bias(owns_keys),
-            "hidden": _pairs(call.hidden, owns_keys),
             "dropout": self._dropout,
             "seqlens_q": Seqlens(call.starts_q, call.used_q),
             "seqlens_kv": Seqlens(call.starts_kv, call.used_kv),

@@ -252,7 +252,7 @@ def test_an_unusable_path_takes_one_line(command, exit_code, tmp_path, monkeypat
 def test_the_unseen_workloads_open():
     assert (
         len(find_workloads([str(configs.ROOT / "unseen_workloads.toml")], torch.device("cpu")))
-        == 20
+        == 40
     )
 
 

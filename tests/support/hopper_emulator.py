@@ -251,9 +251,11 @@ def _warpgroup_mma_wait(pending, deps):
     return _tensor(product.value, tl.float32)
 
 
-def _specialize(compute, common, of_warpgroups, helpers, _registers, extras=()):
+def _specialize(compute, common, of_warpgroups, helpers, _registers, large_helpers=()):
     roles = [(compute, *own, tl.constexpr(rank)) for rank, own in enumerate(of_warpgroups)]
-    _Roles([partial(function, *common, *own) for function, *own in (*roles, *extras, *helpers)])
+    _Roles(
+        [partial(function, *common, *own) for function, *own in (*roles, *large_helpers, *helpers)]
+    )
 
 
 class _Language:

@@ -32,7 +32,7 @@ SHAPES = {
 EVERYTHING = ["softcap", "alibi", "dropout", "mask"]
 CALLS = [
     *(((dim, dim), [], "dense") for dim in (64, 128, 256)),
-    *(((dim, dim), [], "packed") for dim in (80, 96)),
+    *(((dim, dim), [], "packed") for dim in (40, 80)),
     ((192, 128), [], "padded"),
     ((64, 64), EVERYTHING, "packed"),
     ((128, 128), EVERYTHING, "packed"),

@@ -10,8 +10,7 @@ NAMES = {"torch": torch, "F": F, "inf": torch.inf}
 
 _ANYWHERE = """abs neg sign exp exp2 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc sigmoid
     relu floor ceil round trunc frac square reciprocal deg2rad nan_to_num positive"""
-_OF_POSITIVE = "log log2 log10 log1p sqrt rsqrt sinc"
-"""Near 0, PyTorch's formula for the derivative of sinc cancels, and gives no reference."""
+_OF_POSITIVE = "log log2 log10 log1p sqrt rsqrt"
 _WITHIN_ONE = "asin acos atanh erfinv"
 _ACTIVATIONS = """silu gelu softplus elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid
     mish logsigmoid softsign tanhshrink"""
@@ -21,6 +20,8 @@ _COMPARISONS = "eq ne lt le gt ge logical_and logical_or logical_xor"
 EXPRESSIONS = (
     *(f"torch.{name}(s)" for name in _ANYWHERE.split()),
     *(f"torch.{name}(s.abs() + 0.5)" for name in _OF_POSITIVE.split()),
+    # Near 0, PyTorch's formula for the derivative of sinc cancels, and gives no reference.
+    "torch.sinc(s + s.sign() / 2)",
     *(f"torch.{name}(s / 9)" for name in _WITHIN_ONE.split()),
     *(f"F.{name}(s)" for name in _ACTIVATIONS.split()),
     *(f"torch.{name}(s, row[j])" for name in _BINARY.split()),

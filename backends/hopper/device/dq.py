@@ -1,9 +1,12 @@
 """The two ways by which the backward kernel turns a step's dS into dQ, and adds that to the sums.
 
-dQ needs the dS of both warpgroups that own keys, so they leave it in shared memory. With narrow
-heads a third warpgroup takes it from there, and the two never wait for each other: one's softmax
-then runs under the other's products. Wider heads leave no registers for a third, so the two
-exchange their dS, and each computes a block of dQ's columns.
+dQ needs the dS of both warpgroups that own keys, so they leave it in shared memory.
+
+- With narrow heads, a third warpgroup takes it from there. The two may then drift a turn or two
+  apart, so that one's softmax runs under the other's products. A named barrier tells the third that
+  a buffer is full, and a gate, of which only `empty` is used, tells the two that it is free again.
+- Wider heads leave no registers for a third. The two then wait for each other's dS, and each sends
+  a block of dQ's columns through its `Outlet`.
 """
 
 from typing import NamedTuple
@@ -73,6 +76,7 @@ def leave_dscores(
 
 @jit
 def hand_over(turn: tl.tensor) -> None:
+    """Call this once a product is under way, which hides the slow fence."""
     fence_async_shared()
     named_barrier(FIRST_BARRIER + (turn & 1), _THREE_WARPGROUPS, False)
 
@@ -82,7 +86,7 @@ def sum_dq(
     problem: Problem, results: KeyResults, operands: Operands, config: Config,
     buffers: Buffer, gate: Gate, sums: tl.tensor,
 ) -> None:  # fmt: skip
-    """Run the third warpgroup over all of the program's tiles."""
+    """Run the third warpgroup over all of the program's steps, in the order of the other two."""
     DIM: tl.constexpr = config.DIM_QK
     taken, busy, turn = 0, 0, 0
     index, lane, first = receive(operands.queue, taken)

@@ -66,7 +66,7 @@ class Operands(NamedTuple):
 def new_operands(
     q: Descriptor, k: Descriptor, v: Descriptor, dout: Descriptor, config: Config, roles: Roles
 ) -> Operands:
-    READERS: tl.constexpr = roles.WARPGROUPS + (roles.DQ_REGISTERS > 0)
+    READERS: tl.constexpr = roles.WARPGROUPS + roles.HAS_DQ_WARPGROUP
     return Operands(
         new_buffers(k, roles.OWN_STAGES, config.DIM_QK),
         new_buffers(v, roles.OWN_STAGES, config.DIM_V),

@@ -10,7 +10,7 @@ import triton.language as tl
 from attn_dispatch.backends.hopper.gluon import Buffer, gl, jit, mbarrier
 
 FIRST_BARRIER = tl.constexpr(8)
-"""Two warpgroups meet at named barriers from this number on. Triton has 0 to 4."""
+"""Warpgroups meet at named barriers from this number on. Triton has 0 to 4."""
 BOTH_WARPGROUPS = tl.constexpr(256)
 
 

@@ -67,7 +67,7 @@ from attn_dispatch.backends.hopper.gluon import (
     jit,
     specialize,
 )
-from attn_dispatch.backends.hopper.tiles import HELPER_REGISTERS, Roles
+from attn_dispatch.backends.hopper.tiles import DQ_REGISTERS, HELPER_REGISTERS, Roles
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View
 from attn_dispatch.backends.triton.device.dropout import (
     Dropout,
@@ -118,7 +118,8 @@ def backward_kernel(
             q_descriptor.dtype, [2, config.OWN, config.OTHER], swizzled(q_descriptor.dtype)
         ),
     )
-    if roles.DQ_REGISTERS:
+    # The third warpgroup adds to the sums by their address, and an outlet by its descriptor.
+    if roles.HAS_DQ_WARPGROUP:
         gate = new_gate(2, 1)
         outlets = gate, gate
     else:
@@ -146,8 +147,8 @@ def backward_kernel(
             ),
             (deal_key_tiles, Schedule(count, per_bundle, in_last, counter, is_dynamic)),
         ),
-        (roles.REGISTERS, HELPER_REGISTERS, roles.DQ_REGISTERS),
-        ((sum_dq, shared.dscores, gate, dq_sums),) if roles.DQ_REGISTERS else (),
+        (roles.REGISTERS, HELPER_REGISTERS, DQ_REGISTERS),
+        ((sum_dq, shared.dscores, gate, dq_sums),) if roles.HAS_DQ_WARPGROUP else (),
     )  # fmt: skip
 
 
@@ -170,9 +171,9 @@ def _differentiate(
                 problem.dropout, work.keys, head_kv, heads_kv, own_first, ROWS, True
             )
             stage = acquire(operands.keys_gate, busy)
-            if roles.OWN_IN_REGISTERS:
+            if roles.OWN_IN_REGISTERS:  # Their stage stays taken, as dQ needs k from there.
                 k, v = _own_rows(operands, stage, config, RANK)
-                held = in_registers(k, config.OTHER), in_registers(v, config.OTHER)
+                held: tl.tuple = in_registers(k, config.OTHER), in_registers(v, config.OTHER)
             else:
                 held = ()
             for EDGE in tl.static_range(1, -1, -1):
@@ -184,7 +185,7 @@ def _differentiate(
                             problem, results.dk, operands, shared, work, coord, unhoisted(stage),
                             held, turn, k_words, dk, dv, outlet, unsent, config, roles, RANK, EDGE,
                         )  # fmt: skip
-                        if not roles.DQ_REGISTERS:
+                        if not roles.HAS_DQ_WARPGROUP:
                             unsent = place_of_block(problem, work, coord, outlet, config, RANK)
                         turn += 1
             release(operands.keys_gate, busy)
@@ -194,7 +195,7 @@ def _differentiate(
         store_gradient(problem, results, work, own_first, dv, gain, config, True)
         taken += 1
         index, lane, first = receive(operands.queue, taken)
-    if not roles.DQ_REGISTERS:
+    if not roles.HAS_DQ_WARPGROUP:
         drain(outlet, turn, unsent)
 
 
@@ -241,7 +242,7 @@ def _step(
     dscores = (weights * (dweights - delta[None, :])).to(operands.q.dtype)
     new_dv = start_weighted(dv, kept, dout)
 
-    if roles.DQ_REGISTERS:
+    if roles.HAS_DQ_WARPGROUP:
         leave_dscores(shared.dscores, outlet, dscores, turn, RANK)
         new_dk = start_weighted(dk, dscores, q)
         hand_over(turn)

@@ -48,7 +48,7 @@ def test_what_is_claimed_is_right(case, launched):
 
 @pytest.mark.parametrize(
     ("dim", "split"),
-    [(24, (2, 1)), (80, (1, 1)), (24, (1, 2)), (96, (2, 1)), (136, (2, 1)), (136, (1, 2))],
+    [(24, (2, 1)), (80, (1, 1)), (40, (1, 2)), (96, (2, 1)), (136, (2, 1)), (136, (1, 2))],
 )
 def test_one_program_streams_through_long_short_and_empty_tiles(dim, split, launched):
     arguments = packed([150, 0, 20], [130, 9, 0], spare=3, h=2, hkv=1, d=dim, dtype=HALF)

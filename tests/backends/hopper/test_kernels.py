@@ -50,7 +50,7 @@ def test_each_program_takes_many_tiles(backend, device, dim, split, is_packed, r
 
 @on_gpus("hopper")
 @pytest.mark.parametrize(
-    "dims", [(40, 40), (72, 72), (48, 96), (96, 96), (112, 104), (136, 136), (176, 64), (64, 200)]
+    "dims", [(40, 40), (64, 24), (72, 72), (48, 96), (112, 104), (136, 136), (176, 64), (64, 200)]
 )
 def test_heads_of_several_parts(backend, device, dims, ran):
     sizes = {"d": dims[0], "dv": dims[1], "dtype": torch.float16, "device": device}
