@@ -61,7 +61,7 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
         (H100, LONG, "hopper", "hopper"),
         (H100, LONG | {"attn_mask_type": "no_mask", "num_gqa_groups": 32}, "flash4", "hopper"),
         (H100, SMALL_HEADS, "hopper", "hopper"),
-        (H100, SMALL_HEADS | LONG, "flash4", "flash4"),
+        (H100, SMALL_HEADS | LONG, "flash4", "hopper"),
         (H100, SHORT, "cudnn_torch", "triton"),
         (H100, {"max_seqlen_q": 90, "max_seqlen_kv": 90}, "triton", "triton"),
         (H100, {"max_seqlen_kv": 5000}, "hopper", "hopper"),
