@@ -60,6 +60,8 @@ def attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     block_mask: BlockMask | None = None,
+    batch_invariant: bool | None = None,
+    seqlens_prefix: Tensor | None = None,
 ) -> Any:
     """Scaled dot-product attention on the fastest backend that can serve the call.
 
@@ -90,6 +92,10 @@ def attention(
             scale and the softcap, and before bias and ALiBi. Tensors that it reads get gradients.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns True where the key is visible.
         block_mask: A mask whose hidden blocks were found beforehand, for all layers to share.
+        batch_invariant: Give each query's output and LSE the same bits in any batch, padding,
+            packing or paging, and in training, prefill and decoding. None follows the environment.
+        seqlens_prefix: [b], with `page_table`: how many leading keys each sequence shares with
+            others, which a kernel may then read once. It is a hint, so a wrong one costs only time.
 
     Returns:
         The output in q's format; or a tuple of it, the log-sum-exp ([b, h, sq] or [h, t]) if
@@ -109,7 +115,7 @@ def attention(
         q_descale, k_descale, v_descale, max_seqlen_q, max_seqlen_kv,
         qkv_format, attn_mask_type, window_size, bottom_right_diagonal,
         softcap, softmax_scale, dropout_p, deterministic, return_lse, return_max_logit, backend,
-        mods,
+        mods, batch_invariant, seqlens_prefix,
     )  # fmt: skip
     return attend(request)
 

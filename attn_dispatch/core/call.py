@@ -59,6 +59,11 @@ class Call(NamedTuple):
     v_descale: Tensor | None = None
     seed: Tensor | None = None
     """The dropout seed: four random int64 values, new for each call and shared by both passes."""
+    prefix_lengths: Tensor | None = None
+    """The int32 [b] counts of leading keys that paged sequences are said to share.
+
+    It is a hint that may be wrong or out of range, so no result may depend on its values.
+    """
     captured: tuple[Tensor, ...] = ()
     """The tensors that the mods read. A new tensor field goes before this one."""
     mods: Mods | None = None

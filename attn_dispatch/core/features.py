@@ -26,6 +26,7 @@ _FIELDS_OF = {
     "lengths": ("has_seqlens", "used_q", "used_kv"),
     "packed": ("starts_q", "starts_kv"),
     "paged": ("page_table",),
+    "shared_prefix": ("has_shared_prefix", "prefix_lengths"),
     "padding_mask": ("padding_q", "padding_kv"),
     "arbitrary_mask": ("hidden",),
     "alibi": ("alibi_slopes",),
@@ -48,6 +49,7 @@ def features_of(call: Call) -> set[str]:
 
 @lru_cache(maxsize=64)
 def _changed_fields(params: AttentionParams) -> frozenset[str]:
-    # `deterministic` defaults to None, which a checked call has resolved to True or False.
-    defaults = {field.name: field.default for field in fields(params)} | {"deterministic": False}
+    # These two default to None, which a checked call has resolved to True or False.
+    resolved = {"deterministic": False, "batch_invariant": False}
+    defaults = {field.name: field.default for field in fields(params)} | resolved
     return frozenset(name for name, value in defaults.items() if getattr(params, name) != value)

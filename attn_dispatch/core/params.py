@@ -91,6 +91,14 @@ class AttentionParams:
     has_mask_mod: bool = False
     """Whether a `mask_mod` or a `block_mask` is passed."""
 
+    batch_invariant: bool | None = None
+    """Whether a query's output and LSE must have the same bits in every batch and layout.
+
+    None follows the environment.
+    """
+    has_shared_prefix: bool = False
+    """Whether a paged call says how many leading keys its sequences share."""
+
     def __post_init__(self) -> None:
         fields = self.__dict__
         for name, source in _QUERY_DEFAULTS.items():
@@ -104,6 +112,7 @@ class AttentionParams:
         fields["softcap"] = as_softcap(self.softcap)
         fields["attention_dropout"] = as_probability("attention_dropout", self.attention_dropout)
         fields["deterministic"] = as_flag("deterministic", self.deterministic)
+        fields["batch_invariant"] = as_flag("batch_invariant", self.batch_invariant)
         if self.alibi_slopes_shape is not None:
             fields["alibi_slopes_shape"] = tuple(self.alibi_slopes_shape)
         if self.num_heads % self.num_gqa_groups:

@@ -94,6 +94,8 @@ class Request(NamedTuple):
     backend: Annotated[str | Sequence[str] | None, _NAMES] = None
     mods: Annotated[Recorded | None, Argument("Recorded?")] = None
     """It stands for `score_mod`, `mask_mod` and `block_mask`. Ops of their own take its fields."""
+    batch_invariant: Annotated[bool | None, _OPTIONAL_SWITCH] = None
+    seqlens_prefix: Annotated[Tensor | None, _FROZEN_TENSOR] = None
 
 
 ARGUMENTS: dict[str, Argument] = arguments_of(Request)

@@ -80,6 +80,21 @@ def resolve_on_host(
     )
 
 
+def resolve_prefix(
+    seqlens_prefix: Tensor, page_table: Tensor | None, keys: Sequences, check_values: bool
+) -> Tensor:
+    """Validate the lengths of the shared prefixes, and return them as `Call.prefix_lengths`."""
+    name = "seqlens_prefix"
+    if page_table is None:
+        raise ValueError(f"{name} is given; expected it only with a page_table")
+    lengths = _as_int32(name, seqlens_prefix, page_table.size(0), page_table.device)
+    if check_values:
+        given, rows = seqlens_prefix.cpu().long(), keys.max_length
+        _refuse(given < 0, name, given, "no negative length")
+        _refuse(given > rows, name, given, f"at most the {rows} that the page table holds")
+    return lengths
+
+
 def _all_same(these: tuple[object, ...], those: tuple[object, ...]) -> bool:
     return all(map(_same, these, those))
 

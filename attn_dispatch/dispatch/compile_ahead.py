@@ -20,7 +20,7 @@ from attn_dispatch.dispatch.passes import on_device, prepare
 
 FEATURES = frozenset(
     {"lengths", "packed", "padding_mask", "bias", "alibi", "softcap", "sinks", "dropout"}
-    | {"deterministic", "max_logit"}
+    | {"deterministic", "batch_invariant", "max_logit"}
 )
 """With only these, a pass neither keeps nor indexes by what its kernels have left unwritten."""
 

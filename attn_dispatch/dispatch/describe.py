@@ -11,7 +11,7 @@ from attn_dispatch.core.mask import MASK_TYPES, as_window
 from attn_dispatch.core.mods.checks import checked_mods
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Request, Trained
-from attn_dispatch.core.sequences import Given, resolve_layout
+from attn_dispatch.core.sequences import Given, resolve_layout, resolve_prefix
 from attn_dispatch.core.tracing import is_captured
 from attn_dispatch.selection.history import seqlens_vary
 from attn_dispatch.selection.settings import Settings
@@ -36,6 +36,8 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
     batch_size, queries, keys, same_seqlens = resolve_layout(
         q, k, given_q, given_kv, packed=packed, page_table=pages, check_values=check_values
     )
+    if (prefix := request.seqlens_prefix) is not None:
+        prefix = resolve_prefix(prefix, pages, keys, check_values)
     scores_shape = (batch_size, heads, queries.max_length, keys.max_length)
 
     check_choice("attn_mask_type", mask_type, MASK_TYPES)
@@ -96,6 +98,8 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         has_score_mod=mods is not None and mods.score is not None,
         score_mod_requires_grad=mods is not None and any(mods.trained),
         has_mask_mod=mods is not None and mods.mask is not None,
+        batch_invariant=settings.is_batch_invariant(request.batch_invariant),
+        has_shared_prefix=prefix is not None,
     )
     return Call(
         params,
@@ -115,6 +119,7 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         q_descale,
         k_descale,
         tensors.as_descale("v_descale", request.v_descale, v, heads_kv),
+        prefix_lengths=prefix,
         captured=() if request.mods is None else tuple(request.mods.captured),
         mods=mods,
     )

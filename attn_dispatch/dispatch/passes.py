@@ -26,7 +26,7 @@ from attn_dispatch.dispatch import row_bias, sinks
 REPLAYED_FEATURES = frozenset(
     {"lengths", "packed", "paged", "padding_mask", "arbitrary_mask", "bias", "alibi", "softcap"}
     | {"sinks", "dropout", "qk_descale", "v_descale", "deterministic", "lse", "max_logit"}
-    | {"score_mod", "mask_mod"}
+    | {"score_mod", "mask_mod", "batch_invariant", "shared_prefix"}
 )
 """With only these, the host's work in a pass follows from the call's signature."""
 

@@ -16,10 +16,12 @@ from attn_dispatch.selection.routing import Ranking
 from attn_dispatch.selection.settings import Settings
 from attn_dispatch.selection.traits import ROUNDED, Traits, facts_of, round_down
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Storing a new trait needs a new version, or earlier releases would take the file for damaged."""
 _OF_NO_COST = ("qkv_format", "odd_dropout_rate")
-_OF_MODS = ("score_mod", "score_mod_grad", "mask_mod")
+_NOT_PROFILED = ("score_mod", "score_mod_grad", "mask_mod", "batch_invariant")
+_SINCE_VERSION_2 = {"shared_prefix": (False,)}
+"""What held for every call that a file of version 1 measured."""
 
 
 class Measurement(Record):
@@ -62,7 +64,7 @@ class Section(Record):
 
 
 class ProfileFile(Record):
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     platforms: tuple[Section, ...]
 
 
@@ -88,19 +90,27 @@ def read_profile(path: Path) -> ProfileFile:
     if isinstance(version := data.get("format_version"), int) and version > FORMAT_VERSION:
         raise ProfileError(f"it has format version {version}, which needs a newer attn-dispatch")
     try:
-        return ProfileFile.model_validate(data)
+        file = ProfileFile.model_validate(data)
     except ValidationError as error:
         raise DamagedProfileError(f"it is damaged: {describe_errors(error, most=1)}") from None
+    if file.format_version == 1:
+        for measurement in (x for section in file.platforms for x in section.measurements):
+            measurement.when.update(_SINCE_VERSION_2)
+    return file
 
 
 def is_profiled(traits: Traits) -> bool:
-    """Tell whether a profile covers a call. With mods, its cost depends on what those compute."""
-    return not (traits.score_mod or traits.mask_mod)
+    """Tell whether a profile covers a call.
+
+    With mods, its cost depends on what those compute. A batch-invariant one may not go by sizes.
+    """
+    return not (traits.score_mod or traits.mask_mod or traits.batch_invariant)
 
 
 def condition_for(traits: Traits) -> dict[str, Any]:
     """Return the condition that a measurement covers: sizes within the same power of two."""
-    when = {name: x for name, x in traits._asdict().items() if name not in _OF_NO_COST + _OF_MODS}
+    left_out = _OF_NO_COST + _NOT_PROFILED
+    when = {name: x for name, x in traits._asdict().items() if name not in left_out}
     for name in (*ROUNDED, "batch_size"):
         least = round_down(when[name])
         when[name] = {"min": least, "max": max(2 * least - 1, 0)}

@@ -74,6 +74,8 @@ def decide(
 ) -> Decision:
     if params.deterministic is None:
         params = replace(params, deterministic=settings.is_deterministic(None))
+    if params.batch_invariant is None:
+        params = replace(params, batch_invariant=settings.batch_invariant)
     ranks, calls = across_ranks(params) if params.context_parallel else (None, (params,))
     traits, force = ranks.traits[0] if ranks else traits_of(params), force_of(backend, settings)
     # All ranks must get one answer, and their profiles and warm-ups may differ.

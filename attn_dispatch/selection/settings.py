@@ -13,6 +13,7 @@ import torch
 from attn_dispatch.backends.registry import BUILT_ON
 from attn_dispatch.configs import cache_directory
 from attn_dispatch.core import log
+from attn_dispatch.core.errors import as_flag
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.routing import Route
 from attn_dispatch.selection.user_config import UserConfig, load_config
@@ -26,6 +27,7 @@ VARIABLES = (
     "ATTN_DISPATCH_BACKEND",
     "ATTN_DISPATCH_DISABLE",
     "ATTN_DISPATCH_DETERMINISTIC",
+    "ATTN_DISPATCH_BATCH_INVARIANT",
     "ATTN_DISPATCH_LOG",
     "ATTN_DISPATCH_CHECK",
     "ATTN_DISPATCH_CONFIG",
@@ -62,6 +64,7 @@ class Settings:
     switched_off_by_nvte: frozenset[str]
     """The part of `disabled` that ATTN_DISPATCH_BACKEND outranks."""
     deterministic: bool
+    batch_invariant: bool
     check: bool
     routes: tuple[Route, ...]
     profile: Path | None
@@ -80,6 +83,9 @@ class Settings:
         if asked is not None:
             return asked
         return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    def is_batch_invariant(self, asked: bool | None) -> bool:
+        return self.batch_invariant if asked is None else bool(as_flag("batch_invariant", asked))
 
 
 def current_settings() -> Settings:
@@ -119,6 +125,7 @@ def _read(_values: tuple[object, ...]) -> Settings:
         disabled=by_nvte | by_ours,
         switched_off_by_nvte=frozenset(by_nvte.keys() - by_ours.keys()),
         deterministic=nvte_deterministic if deterministic is None else deterministic,
+        batch_invariant=bool(_choice(env, "ATTN_DISPATCH_BATCH_INVARIANT", _FLAGS)),
         check=bool(_choice(env, "ATTN_DISPATCH_CHECK", _FLAGS)),
         routes=config.routes,
         profile=None if profile == _OFF else Path(profile or cache_directory() / "profile.json"),

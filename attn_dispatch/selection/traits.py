@@ -45,6 +45,8 @@ class Traits(NamedTuple):
     """Whether the dropout rate is not a multiple of 1/16."""
     varying_seqlens: bool
     descale_per_head: bool
+    shared_prefix: bool
+    """Whether `seqlens_prefix` is passed. It is only a hint, so any backend may ignore it."""
 
     is_training: bool
     deterministic: bool
@@ -65,6 +67,7 @@ class Traits(NamedTuple):
     score_mod: bool
     score_mod_grad: bool
     mask_mod: bool
+    batch_invariant: bool
 
 
 CHOICES = {
@@ -118,6 +121,7 @@ def traits_of(params: AttentionParams) -> Traits:
         odd_dropout_rate=params.attention_dropout * 16 % 1 != 0,
         varying_seqlens=params.varying_seqlens and not repeatable,
         descale_per_head=params.descale_per_head,
+        shared_prefix=params.has_shared_prefix,
         is_training=is_training,
         deterministic=deterministic,
         lse_grad=params.return_lse and is_training,
@@ -141,6 +145,7 @@ def traits_of(params: AttentionParams) -> Traits:
         and params.has_score_mod
         and (params.score_mod_requires_grad or dropout),
         mask_mod=params.has_mask_mod,
+        batch_invariant=bool(params.batch_invariant),
     )
 
 

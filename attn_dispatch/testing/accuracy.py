@@ -11,7 +11,10 @@ from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.testing.oracle import textbook_attention
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
-_OF_NO_MEANING = ("backend", "deterministic", "return_lse", "return_max_logit")
+_OF_NO_MEANING = (
+    *("backend", "deterministic", "batch_invariant", "seqlens_prefix"),
+    *("return_lse", "return_max_logit"),
+)
 
 Arguments = Mapping[str, Any]
 """The arguments of `attention()`, all by name.

@@ -42,6 +42,7 @@ USES = {
     "lengths": lambda: dense() | {"seqlens_q": int32([70]), "seqlens_kv": int32([70])},
     "packed": lambda: packed([20, 76], h=2, d=16, dtype=torch.float16),
     "paged": paged,
+    "shared_prefix": lambda: paged() | {"seqlens_prefix": int32([32])},
     "padding_mask": lambda: dense() | {"attention_mask": torch.rand(1, ROWS) < 0.3},
     "arbitrary_mask": lambda: dense() | {"attention_mask": torch.rand(1, 1, ROWS, ROWS) < 0.3},
     "bias": lambda: dense() | {"bias": torch.randn(ROWS, ROWS)},
@@ -52,12 +53,14 @@ USES = {
     "qk_descale": partial(in_fp8, "k_descale"),
     "v_descale": partial(in_fp8, "v_descale"),
     "deterministic": lambda: dense() | {"deterministic": True},
+    "batch_invariant": lambda: dense() | {"batch_invariant": True},
     "lse": lambda: dense() | {"return_lse": True},
     "max_logit": lambda: dense() | {"return_max_logit": True},
     "score_mod": lambda: dense() | {"score_mod": lambda score, b, h, q, kv: score * (h + 1)},
     "mask_mod": lambda: dense() | {"mask_mod": lambda b, h, q, kv: q != kv},
 }
 """A call for each feature. A new feature needs one, and then meets every shortcut below."""
+IMPLIED = {"packed": {"lengths"}, "paged": {"lengths"}, "shared_prefix": {"lengths", "paged"}}
 NEW = ("a_new_tensor", "a_new_option")
 every_feature = pytest.mark.parametrize("feature", [*USES, *NEW])
 
@@ -91,7 +94,7 @@ def test_every_feature_has_a_call_here():
 
 @every_feature
 def test_a_call_shows_its_feature(feature):
-    implied = {"lengths"} if feature in ("packed", "paged") else set()
+    implied = IMPLIED.get(feature, set())
     assert features_of(call_with(feature)) == {feature} | implied
     assert not features_of(call_of(**dense(), attn_mask_type="causal", window_size=(9, 0)))
 

@@ -136,7 +136,7 @@ def test_where_the_profile_is_found(tmp_path, monkeypatch):
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: text.replace('"unfused": 1.0', '"unfused": NaN'), "damaged"),
         (lambda text: text.replace('"mha"', '"many"'), "heads is 'many'"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "version 3"),
         (lambda text: text.replace(torch.__version__, "2.0.0"), "stale: torch was 2.0.0 and is"),
         (lambda text: text.replace('"name": "', '"name": "Other'), "the device was Other"),
     ],
@@ -188,7 +188,7 @@ def test_writers_lose_nothing_and_readers_see_whole_files(profile):
 
 
 def test_writing_keeps_what_it_cannot_read(profile):
-    others = {"newer.json": '{"format_version": 2}', "a.json": '{"a": 1}', "a.toml": "[a]\nb = 1"}
+    others = {"newer.json": '{"format_version": 3}', "a.json": '{"a": 1}', "a.toml": "[a]\nb = 1"}
     for name, text in others.items():
         profile.with_name(name).write_text(text)
         with pytest.raises(ProfileError, match=r"newer|no profile"):
@@ -218,9 +218,24 @@ def test_a_file_of_version_1_opens_whole(profile, h100):
     platform = replace(h100, name=section["name"], libraries=tuple(section["libraries"].items()))
     gpt2 = AttentionParams(batch_size=16, num_heads=12, max_seqlen_q=1024, attn_mask_type="causal")
     (costs,) = section["measurements"]
-    assert costs["when"].keys() == condition_for(traits_of(gpt2)).keys(), "raise FORMAT_VERSION"
+    (upgraded,) = read_profile(profile).platforms[0].measurements
+    assert upgraded.when.keys() == condition_for(traits_of(gpt2)).keys(), "raise FORMAT_VERSION"
     fastest = (min(costs[which], key=costs[which].get) for which in ("forward", "backward"))
     assert routed(gpt2, platform) == (*fastest, "measurement")
+
+
+def test_a_file_of_version_1_says_nothing_of_shared_prefixes_and_is_rewritten_whole(profile):
+    paged = replace(CALL, is_paged=True, is_training=False)
+    shared = replace(paged, has_shared_prefix=True)
+    store(profile, CPU, measured(paged), replace=True)
+    old = json.loads(profile.read_text()) | {"format_version": 1}
+    del old["platforms"][0]["measurements"][0]["when"]["shared_prefix"]
+    profile.write_text(json.dumps(old))
+    assert [routed(x)[2] for x in (paged, shared)] == ["measurement", "rule"]
+
+    store(profile, CPU, measured(shared), replace=True)
+    assert json.loads(profile.read_text())["format_version"] == 2
+    assert read_profile(profile).platforms[0].measurements == (measured(paged), measured(shared))
 
 
 def test_a_decision_stored_before_it_had_a_source_opens():
