@@ -15,7 +15,11 @@ _PEERS = {
     "peer:fa2": ("FlashAttention-2", "v", "tab:brown"),
     "peer:fa4": ("FlashAttention-4", "^", "tab:orange"),
     "peer:cudnn": ("cuDNN", "D", "tab:green"),
+    "peer:flashinfer": ("FlashInfer", "X", "tab:olive"),
+    "peer:flashinfer_fa2": ("FlashInfer FA2", "<", "tab:cyan"),
+    "peer:flashinfer_fa3": ("FlashInfer FA3", ">", "tab:gray"),
 }
+_LEGEND_COLUMNS = 7
 _WIDEST = 2.0
 """The longest bar that is drawn. A longer one is cut off, and its label gives the value."""
 
@@ -55,6 +59,6 @@ def draw(rows: Rows, platform: str) -> Figure:
     title = [platform, *map(str, summaries(rows)[:1])] if speeds else ["No peer could be timed"]
     figure.suptitle("\n".join(title), fontsize="medium", parse_math=False)
     figure.legend(
-        loc="outside lower center", ncols=len(_PEERS) + 1, frameon=False, fontsize="small"
+        loc="outside lower center", ncols=_LEGEND_COLUMNS, frameon=False, fontsize="small"
     )
     return figure

@@ -16,11 +16,16 @@ from attn_dispatch.testing.conformance import rounds_to_fp8
 
 _HEAD_AXES = {"bias": 1, "sinks": 0, "alibi_slopes": 0, "table": 0}
 _MOST_PAIRS = 1 << 28
+_MOST_LATENT_HEADS = 16
+"""The oracle copies the keys for each query head, and a latent cache serves up to 128."""
+_FP64_BYTES = 8
+_COPIES_OF_SCORES = 4
 
 
 class Checker:
     def __init__(self, workload: Workload, arguments: dict[str, Any]) -> None:
         self.group, self.parts = workload.group, _parts_of(workload)
+        self.head_step = _head_step(workload)
         self.inputs = {name: arguments[name] for name in DIFFERENTIABLE if name in arguments}
         """What a contender is called with. A `score_mod` is among them if its table is trained."""
         if workload.trains_table:
@@ -55,8 +60,9 @@ class Checker:
     def _last_group(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor) or name not in (*DIFFERENTIABLE, *_HEAD_AXES, "out"):
             return value
-        heads = 1 if name in ("k", "v") else self.group
-        value = value.narrow(_HEAD_AXES.get(name, -2), -heads, heads)
+        heads, axis = 1 if name in ("k", "v") else self.group, _HEAD_AXES.get(name, -2)
+        value = value.narrow(axis, -heads, heads)
+        value = value.movedim(axis, 0)[:: self.head_step].movedim(0, axis)
         if self.parts > 1 and name in ("q", "out"):
             return value.unflatten(1, (-1, self.parts)).flatten(2, 3)
         return value
@@ -82,15 +88,29 @@ class Checker:
         return score_mod(score, b, h % self.group, i * self.parts + h // self.group, j, **tables)
 
 
+def oracle_bytes(workload: Workload) -> int:
+    """Return a lower bound on the check's memory: a head's scores, and a KV head's keys."""
+    copies = -(-workload.group // _head_step(workload)) if workload.latent else 0
+    copies += workload.batch if workload.page_size else 0
+    width = workload.head_dim + (workload.head_dim_v or workload.head_dim)
+    of_keys = copies * workload.rows[1] * width
+    return _FP64_BYTES * (_COPIES_OF_SCORES * workload.most_pairs() + of_keys)
+
+
 def leaves_of(inputs: dict[str, Any], train: bool) -> tuple[dict[str, Any], list[Tensor]]:
     """Return a contender's inputs with new leaves for autograd, and those leaves."""
     tensors = {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
-    leaves = {name: x.detach().requires_grad_(train) for name, x in tensors.items()}
+    leaves = {name: x.detach().requires_grad_() if train else x for name, x in tensors.items()}
     if (table := table_of(inputs.get("score_mod"))) is None:
         return leaves, [*leaves.values()]
     table = table.detach().requires_grad_(train)
     score_mod = partial(inputs["score_mod"], table=table)
     return {**leaves, "score_mod": score_mod}, [*leaves.values(), table]
+
+
+def _head_step(workload: Workload) -> int:
+    """Return the distance between the checked heads. An odd one meets every place in a tile."""
+    return -(-workload.group // _MOST_LATENT_HEADS) | 1 if workload.latent else 1
 
 
 def _parts_of(workload: Workload) -> int:

@@ -19,7 +19,7 @@ from attn_dispatch.testing.accuracy import DIFFERENTIABLE
 
 def cudnn_graphs(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
-    require_none_of(workload, "softcap", "fp8", *MODS)
+    require_none_of(workload, "softcap", "fp8", "latent", "new_tokens", "batch_invariant", *MODS)
     forward = _Graph(workload, arguments, backward=False)
     backward = _Graph(workload, arguments, backward=True) if workload.train else None
 

@@ -47,7 +47,7 @@ def tokens_first(tensor: Tensor, workload: Workload) -> Tensor:
 def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
     from torch.nn.attention.bias import causal_lower_right
 
-    require_none_of(workload, "softcap", "sinks", "page_size", "fp8", *MODS)
+    require_none_of(workload, "softcap", "sinks", "page_size", "fp8", "batch_invariant", *MODS)
     (rows, keys), q = workload.rows, arguments["q"]
     is_dense = workload.window is not None or any(
         getattr(workload, name) for name in ("lengths", "cached", "packed", "prefix_docs", "alibi")
@@ -84,7 +84,7 @@ def sdpa(workload: Workload, arguments: dict[str, Any]) -> Attend:
 
 
 def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
-    require_none_of(workload, "dropout", "page_size", "fp8")
+    require_none_of(workload, "dropout", "page_size", "fp8", "latent", "batch_invariant")
     if not arguments["q"].is_cuda:
         raise UnsupportedError("needs a GPU")
     return compiled_flex(workload, arguments)
@@ -92,7 +92,7 @@ def flex(workload: Workload, arguments: dict[str, Any]) -> Attend:
 
 def flex_flash(workload: Workload, arguments: dict[str, Any]) -> Attend:
     """Call FlexAttention's FLASH back end, which puts the functions into FlashAttention-4."""
-    require_none_of(workload, "dropout", "page_size", "fp8")
+    require_none_of(workload, "dropout", "page_size", "fp8", "latent", "batch_invariant")
     require_half_on_gpu(arguments)
     if workload.trains_table or (workload.train and workload.bias):
         raise UnsupportedError("no trained tensor in a score_mod")
@@ -159,6 +159,7 @@ def compiled_flex(
 def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
     require_half_on_gpu(arguments)
     require_none_of(workload, "dropout", "bias", "alibi", "prefix_docs", "fp8", *MODS)
+    require_none_of(workload, "latent", "batch_invariant")
     import_flash4()
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
@@ -172,6 +173,8 @@ def fa4(workload: Workload, arguments: dict[str, Any]) -> Attend:
     if workload.packed:
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = arguments["cu_seqlens_q"]
         options["max_seqlen_q"] = options["max_seqlen_k"] = max(workload.packed)
+    if workload.new_tokens:
+        options |= {name: arguments[name] for name in ("cu_seqlens_q", "max_seqlen_q")}
     if workload.cached or workload.page_size:
         options["seqused_k"] = arguments["seqlens_kv"]
         options["page_table"] = arguments.get("page_table")
@@ -187,7 +190,7 @@ def fa2(workload: Workload, arguments: dict[str, Any]) -> Attend:
     """Call PyTorch's copy of FlashAttention-2, through the op that takes a window."""
     require_half_on_gpu(arguments)
     require_none_of(workload, "bias", "alibi", "prefix_docs", "softcap", "sinks", "fp8")
-    require_none_of(workload, "lengths", "cached", "page_size", *MODS)
+    require_none_of(workload, "lengths", "cached", "page_size", "batch_invariant", *MODS)
     if workload.head_dim_v not in (None, workload.head_dim):
         raise UnsupportedError("no head_dim_v")
     offsets = arguments.get("cu_seqlens_q")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.bench import peers
-from attn_dispatch.bench.checking import Checker, leaves_of
+from attn_dispatch.bench import flashinfer_peer, peers
+from attn_dispatch.bench.checking import Checker, leaves_of, oracle_bytes
 from attn_dispatch.bench.cudnn_peer import cudnn_graphs
 from attn_dispatch.bench.peers import Attend, Peer, UnsupportedError
 from attn_dispatch.bench.workloads import Workload
@@ -22,17 +22,20 @@ from attn_dispatch.selection.history import forget_shapes
 from attn_dispatch.testing.accuracy import DIFFERENTIABLE, evaluate
 from attn_dispatch.testing.calls import latest_backends
 
-_ORACLE_BYTES_PER_PAIR = 4 * 8
-"""The oracle holds at least this many fp64 copies of one head's scores at a time."""
-
 DISPATCHER, SDPA = "dispatcher", "peer:sdpa"
 FLEX: dict[str, Peer] = {"peer:flex": peers.flex, "peer:flex_flash": peers.flex_flash}
+FLASHINFER: dict[str, Peer] = {
+    "peer:flashinfer": flashinfer_peer.flashinfer,
+    "peer:flashinfer_fa2": flashinfer_peer.flashinfer_fa2,
+    "peer:flashinfer_fa3": flashinfer_peer.flashinfer_fa3,
+}
 PEERS: dict[str, Peer] = {
     SDPA: peers.sdpa,
     **FLEX,
     "peer:fa2": peers.fa2,
     "peer:fa4": peers.fa4,
     "peer:cudnn": cudnn_graphs,
+    **FLASHINFER,
 }
 
 
@@ -76,7 +79,7 @@ def run_workload(
     forget_plans()
     if device.type == "cuda" and not FLEX.keys().isdisjoint(contenders):
         torch.compiler.reset()  # Each workload recompiles, and past a limit Dynamo runs eagerly.
-    require_memory(workload.input_bytes() + _ORACLE_BYTES_PER_PAIR * workload.most_pairs(), device)
+    require_memory(workload.input_bytes() + oracle_bytes(workload), device)
     arguments = workload.arguments(device)
     checker = Checker(workload, arguments)
     results = {name: Result(name) for name in contenders}

@@ -13,6 +13,8 @@ from attn_dispatch import configs
 from attn_dispatch.bench.workloads import Workload
 from attn_dispatch.selection.conditions import describe_errors
 
+_BY_NAME = "workloads.toml", "mod_workloads.toml", "serving_workloads.toml"
+
 
 def shipped_workloads(file: str = "workloads.toml") -> dict[str, Workload]:
     return _parse((configs.ROOT / file).read_text("utf-8"))
@@ -20,7 +22,7 @@ def shipped_workloads(file: str = "workloads.toml") -> dict[str, Workload]:
 
 def find_workloads(words: Sequence[str], device: torch.device) -> list[Workload]:
     """Load the workloads with these names or paths. Named ones are scaled down for a CPU."""
-    shipped = shipped_workloads() | shipped_workloads("mod_workloads.toml")
+    shipped = {name: x for file in _BY_NAME for name, x in shipped_workloads(file).items()}
     found: list[Workload] = []
     for word in words:
         if word.lower().endswith(".toml"):

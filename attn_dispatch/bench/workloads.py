@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import pad
 
 from attn_dispatch.bench.masks import Causal, Mask, NamedMask, Size
+from attn_dispatch.bench.pages import Pages
 from attn_dispatch.bench.score_mods import ScoreModName, score_mod_named
 from attn_dispatch.core.fp8 import quantize_fp8
 from attn_dispatch.core.memory import require_memory
@@ -17,16 +17,24 @@ from attn_dispatch.nn.dot_product import default_alibi_slopes
 from attn_dispatch.selection.conditions import IS_NUMBER, Count, Record
 
 _CPU_BATCH, _CPU_KV_HEADS, _CPU_GROUP, _CPU_SEQLEN = 2, 2, 2, 1024
+_CPU_SERVED_BATCH = 4
 _FEW_QUERIES = 16
 _NOT_WITH_MODS = (
     *("window", "lengths", "packed", "prefix_docs", "bias", "alibi", "sinks", "softcap"),
-    *("dropout", "cached", "page_size", "fp8"),
+    *("dropout", "cached", "page_size", "fp8", "latent"),
 )
 _EXCLUDED = {
     "page_size": ("lengths", "prefix_docs", "bias"),
     "fp8": ("lengths", "prefix_docs", "bias"),
     "packed": ("lengths", "cached", "page_size", "prefix_docs", "bias"),
     "cached": ("lengths",),
+    "latent": ("packed",),
+}
+_NEEDED = {
+    "latent": ("head_dim_v",),
+    "new_tokens": ("cached", "page_size"),
+    "shared_prefix": ("page_size",),
+    "shared_by": ("shared_prefix",),
 }
 
 
@@ -66,6 +74,15 @@ class Workload(Record):
     mask: NamedMask | None = None
     """A `mask_mod`, whose block mask is built beforehand."""
     score_mod: ScoreModName | None = None
+    latent: bool = False
+    """Whether v is a view of k's first `head_dim_v` columns, as in MLA decoding."""
+    new_tokens: tuple[Size, ...] = ()
+    """The number of queries of each sequence, packed in thd. `cached` counts their keys too."""
+    shared_prefix: Count = 0
+    """The number of leading keys that sequences read from the same pages."""
+    shared_by: Size | None = None
+    """The number of neighbouring sequences that share one prefix. By default all do."""
+    batch_invariant: bool = False
 
     @property
     def has_mods(self) -> bool:
@@ -82,7 +99,9 @@ class Workload(Record):
 
     @property
     def rows(self) -> tuple[int, int]:
-        """The numbers of rows of q and of k, per batch element."""
+        """The numbers of rows of q and of k, per batch element. Packed queries are one."""
+        if self.new_tokens:
+            return sum(self.new_tokens), self.seqlen_kv or max(self.cached, default=1)
         rows = sum(self.packed) or self.seqlen
         return rows, self.seqlen_kv or rows
 
@@ -92,7 +111,13 @@ class Workload(Record):
 
     @property
     def is_decoding(self) -> bool:
-        return not self.train and self.rows[0] <= _FEW_QUERIES
+        return not self.train and max(self.new_tokens or self.rows[:1]) <= _FEW_QUERIES
+
+    @property
+    def pages(self) -> Pages:
+        """The pages of the cache. A contiguous one counts as a page for each sequence."""
+        lengths, size = [keys for _, keys in self.sizes()], self.page_size or self.rows[1]
+        return Pages(size, lengths, self.shared_prefix, self.shared_by or self.batch)
 
     def checked(self, spell: Callable[[str], str] = str) -> "Workload":
         """Check that the fields fit together. `spell` gives a field's name as users know it."""
@@ -124,7 +149,30 @@ class Workload(Record):
             raise ValueError(f"seqlen is {self.seqlen}, but packed has {rows} tokens: leave it out")
         if self.has_mods:
             self._check_mods()
+        self._check_serving()
         return self
+
+    def _check_serving(self) -> None:
+        for field, others in _NEEDED.items():
+            if getattr(self, field) and not all(getattr(self, other) for other in others):
+                raise ValueError(f"{field} needs {' and '.join(others)}")
+        if self.latent and self.train:
+            raise ValueError("latent needs train = false")
+        if self.latent and (self.head_dim_v or 0) > self.head_dim:
+            raise ValueError(f"head_dim_v is {self.head_dim_v}; expected at most {self.head_dim}")
+        if self.new_tokens and len(self.new_tokens) != self.batch:
+            raise ValueError(f"new_tokens does not fit the batch: expected {self.batch} lengths")
+        if self.new_tokens and self.seqlen != 1:
+            raise ValueError("seqlen does not go with new_tokens")
+        if self.shared_prefix % (self.page_size or 1):
+            whole = f"expected whole pages of {self.page_size}"
+            raise ValueError(f"shared_prefix is {self.shared_prefix}; {whole}")
+        for rows, keys in self.sizes() if self.new_tokens or self.shared_prefix else ():
+            if keys < self.shared_prefix + rows:
+                raise ValueError(
+                    f"a sequence has {keys} keys; expected at least {self.shared_prefix + rows}, "
+                    "for its new tokens and any shared_prefix"
+                )
 
     def _check_mods(self) -> None:
         for other in _NOT_WITH_MODS:
@@ -137,37 +185,51 @@ class Workload(Record):
 
     def flops(self) -> float:
         """Count the matmul FLOPs over visible pairs. The backward pass adds 2.5 times as many."""
-        pairs = sum(self._visible_pairs(*size) for size in self._sizes())
+        pairs = sum(self._visible_pairs(*size) for size in self.sizes())
         return 2 * pairs * self.heads * self._width() * (3.5 if self.train else 1)
 
     def cache_bytes(self) -> int:
-        """Count the bytes of the keys and values that some query sees."""
-        keys = sum(
-            keys if self.window is None else min(keys, self.window + rows)
-            for rows, keys in self._sizes()
-        )
+        """Count the bytes of the keys and values that some query sees, each once."""
+        own, shared = 0, [0] * self.pages.groups
+        for index, (rows, keys) in enumerate(self.sizes()):
+            seen = keys if self.window is None else min(keys, self.window + rows)
+            of_prefix = max(seen - (keys - self.shared_prefix), 0)
+            own += seen - of_prefix
+            if of_prefix:
+                group = index // (self.shared_by or self.batch)
+                shared[group] = max(shared[group], of_prefix)
         size = 1 if self.fp8 else getattr(torch, self.dtype).itemsize
-        return keys * self.heads // self.group * self._width() * size
+        return (own + sum(shared)) * self._stored_per_key() * size
 
     def input_bytes(self) -> int:
         """Count the bytes of q, k, v, the bias and the dense mask, as they are first made."""
         rows, keys = self.rows
-        of_kv = keys * self.heads // self.group * self._width()
-        elements = self.batch * (rows * self.heads * self.head_dim + of_kv)
+        queries = rows if self.new_tokens else self.batch * rows
+        stored = self.batch * keys
+        if self.page_size and (self.cached or self.shared_prefix):
+            stored = self.pages.in_use * self.page_size
+        elements = queries * self.heads * self.head_dim + stored * self._stored_per_key()
         elements += self.heads * rows * keys * self.bias
         of_mask = self.batch * rows * keys * bool(self.prefix_docs)
         return elements * getattr(torch, self.dtype).itemsize + of_mask
 
     def most_pairs(self) -> int:
         """Count the pairs of a query and a key in the largest sequence, visible or not."""
+        if self.new_tokens:
+            return max(rows * keys for rows, keys in self.sizes())
         longest = max(self.packed or self.lengths, default=0)
         return longest**2 or self.seqlen * max(self.cached or self.rows[1:])
 
     def _width(self) -> int:
         return self.head_dim + (self.head_dim_v or self.head_dim)
 
-    def _sizes(self) -> list[tuple[int, int]]:
+    def _stored_per_key(self) -> int:
+        return self.heads // self.group * (self.head_dim if self.latent else self._width())
+
+    def sizes(self) -> list[tuple[int, int]]:
         """Return the query length and key length of each sequence."""
+        if self.new_tokens:
+            return list(zip(self.new_tokens, self.cached, strict=True))
         if self.cached:
             return [(self.seqlen, keys) for keys in self.cached]
         return [(n, n) for n in self.packed or self.lengths] or [self.rows] * self.batch
@@ -205,7 +267,28 @@ class Workload(Record):
             changes["mask"] = mask = self.mask.scaled_down(divisor)
             changes["seqlen"] = mask.fitted(changes.get("seqlen", self.seqlen))
             changes["seqlen_kv"] = None
+        if self.latent:
+            changes["kv_heads"] = 1
+        if self.new_tokens or self.shared_prefix:
+            changes |= self._step_scaled_down(divisor)
         return self.model_copy(update=changes)
+
+    def _step_scaled_down(self, divisor: int) -> dict[str, Any]:
+        """Keep enough sequences for a mix or for two groups, and a prefix of whole pages."""
+        sizes, page = self.sizes()[:_CPU_SERVED_BATCH], self.pages.size
+        prefix = -(-self.shared_prefix // divisor // page) * page
+        queries = [min(rows, max(rows // divisor, _FEW_QUERIES)) for rows, _ in sizes]
+        own = [(keys - self.shared_prefix) // divisor for _, keys in sizes]
+        cached = tuple(prefix + max(pair) for pair in zip(queries, own, strict=True))
+        return {
+            "batch": len(sizes),
+            "seqlen": 1 if self.new_tokens else queries[0],
+            "seqlen_kv": max(cached),
+            "new_tokens": tuple(queries) if self.new_tokens else (),
+            "cached": cached,
+            "shared_prefix": prefix,
+            "shared_by": self.shared_by and min(self.shared_by, _CPU_SERVED_BATCH // 2),
+        }
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """Make seeded inputs for `attention()`, in bshd or thd."""
@@ -216,23 +299,26 @@ class Workload(Record):
             dtype = getattr(torch, self.dtype)
             return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
-        batch = () if self.packed else (self.batch,)
+        lengths_q = self.packed or self.new_tokens
+        batch = () if lengths_q else (self.batch,)
         (rows, keys), kv_heads = self.rows, self.kv_heads or self.heads
+        slots = (self.pages.in_use, self.page_size) if self.page_size else (*batch, keys)
         arguments: dict[str, Any] = {
             "q": normal(*batch, rows, self.heads, self.head_dim),
-            "k": normal(*batch, keys, kv_heads, self.head_dim),
-            "v": normal(*batch, keys, kv_heads, self.head_dim_v or self.head_dim),
+            "k": normal(*slots, kv_heads, self.head_dim),
             "attn_mask_type": "causal_bottom_right" if self.causal else "no_mask",
             "window_size": None if self.window is None else (self.window, -1),
             "softcap": self.softcap,
         }
+        if not self.latent:
+            arguments["v"] = normal(*slots, kv_heads, self.head_dim_v or self.head_dim)
         if self.lengths:
             lengths = torch.tensor(self.lengths, dtype=torch.int32, device=device)
             arguments |= {"seqlens_q": lengths, "seqlens_kv": lengths}
-        if self.packed:
-            offsets = torch.tensor([0, *accumulate(self.packed)], dtype=torch.int32, device=device)
+        if lengths_q:
+            offsets = torch.tensor([0, *accumulate(lengths_q)], dtype=torch.int32, device=device)
             arguments |= {"qkv_format": "thd", "cu_seqlens_q": offsets}
-            arguments["max_seqlen_q"] = max(self.packed)
+            arguments["max_seqlen_q"] = max(lengths_q)
         if self.prefix_docs:
             hidden = ~self._prefix_docs_mask(device)
             arguments["attention_mask"] = hidden.repeat(self.batch, 1, 1, 1)
@@ -252,17 +338,19 @@ class Workload(Record):
             lengths = torch.tensor(self.cached or [keys] * self.batch, dtype=torch.int32)
             arguments["seqlens_kv"] = lengths.to(device)
         if self.page_size:
-            arguments |= _in_pages(arguments, self.page_size, generator)
-        for name in self.fp8 or "":
+            arguments["page_table"] = self.pages.table(keys, generator)
+        if self.shared_prefix:
+            lengths = arguments["seqlens_kv"]
+            arguments["seqlens_prefix"] = torch.full_like(lengths, self.shared_prefix)
+        if self.batch_invariant:
+            arguments["batch_invariant"] = True
+        for name in arguments.keys() & set(self.fp8 or ""):
             arguments[name], arguments[f"{name}_descale"] = quantize_fp8(arguments[name])
+        if self.latent:
+            arguments["v"] = arguments["k"][..., : self.head_dim_v]
+            if self.fp8:
+                arguments["v_descale"] = arguments["k_descale"]
         return arguments
-
-
-def _in_pages(arguments: dict[str, Any], size: int, generator: torch.Generator) -> dict[str, Any]:
-    k, v = (pad(arguments[x], (0, 0, 0, 0, 0, -arguments[x].size(1) % size)) for x in "kv")
-    table = torch.randperm(k.size(0) * k.size(1) // size, generator=generator, device=k.device)
-    pools = [x.view(-1, size, *x.shape[2:])[table.argsort()] for x in (k, v)]
-    return {"k": pools[0], "v": pools[1], "page_table": table.view(k.size(0), -1).int()}
 
 
 def prefix_docs_visible(i: Tensor, j: Tensor, size: int) -> Tensor:

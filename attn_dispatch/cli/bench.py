@@ -11,7 +11,8 @@ import typer
 from rich.table import Table
 
 from attn_dispatch.backends import registry
-from attn_dispatch.bench.runner import DISPATCHER, PEERS, Result, run_workload
+from attn_dispatch.bench import flashinfer_peer
+from attn_dispatch.bench.runner import DISPATCHER, FLASHINFER, PEERS, Result, run_workload
 from attn_dispatch.bench.summary import summaries
 from attn_dispatch.bench.workload_files import find_workloads, shipped_workloads
 from attn_dispatch.bench.workloads import Workload
@@ -154,7 +155,8 @@ def _contenders(only: str | None) -> list[str]:
     for name in names:
         check_choice("--only", name, (*everyone, *groups))
     wanted = {member for name in names for member in groups.get(name, (name,))}
-    return [name for name in everyone if name in wanted or not names]
+    absent = set() if flashinfer_peer.is_installed() else FLASHINFER.keys() - names
+    return [name for name in everyone if (name in wanted or not names) and name not in absent]
 
 
 def _refuse_stray_flags(context: Any, names: list[str]) -> None:
