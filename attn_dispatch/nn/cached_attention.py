@@ -10,9 +10,11 @@ from torch import Tensor
 from attn_dispatch.core.errors import as_integer
 from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.params import FP8_DTYPES
+from attn_dispatch.core.plain import is_plain
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import DIFFERENTIABLE, Request, amended, trained_in
 from attn_dispatch.core.tensors import as_rows, check_integer, check_tensor, is_padding_mask
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.functional import attend
 from attn_dispatch.nn.kv_cache import KVCache
@@ -64,6 +66,7 @@ def _over_cache(request: Request, cache: KVCache, layer: int, writer: object) ->
         cu_seqlens_q=cached.cu_seqlens_q,
         max_seqlen_q=longest,
         seqlens_kv=cached.seqlens_kv,
+        seqlens_prefix=cached.seqlens_prefix,
         cu_seqlens_kv=None,
         cu_seqlens_q_padded=None,
         cu_seqlens_kv_padded=None,
@@ -96,11 +99,34 @@ def _operands(request: Request, cache: KVCache) -> tuple[Tensor, Tensor, Tensor]
     The module has seen that they are dense tensors with its own heads.
     """
     q, k, v, axes = request.q, request.k, request.v, request.qkv_format
+    if cache.is_latent:
+        _check_latent(k, v)  # before autocast, which would copy each by itself
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = cast_operand(q, dtype), cast_operand(k, dtype), cast_operand(v, dtype)
     if not _are_usual(q, k, v, axes, cache):
         _check_operands(q, k, v, axes, cache)
     return (q, k, v) if axes in ("bshd", "thd") else (q, to_rows(k, axes), to_rows(v, axes))
+
+
+def _check_latent(k: Tensor, v: Tensor) -> None:
+    """Refuse values that a latent cache would ignore. Compiled code can go only by their size."""
+    if v.size(-1) >= k.size(-1) or not (is_traced() or _may_be_view(v, k)):
+        raise ValueError(
+            "value_layer is not a view of key_layer's first columns; with is_latent=True expected "
+            "key_layer[..., :head_dim_v], which MultiheadAttention and TransformerLayer never pass"
+        )
+
+
+def _may_be_view(v: Tensor, k: Tensor) -> bool:
+    """Tell whether v starts where k does and has its strides, unless neither has an address."""
+    if private.is_in_func_transform() or not v.numel():
+        return True
+    if not (is_plain(k) and is_plain(v)):
+        return not is_plain(k) and not is_plain(v)
+    if v.data_ptr() != k.data_ptr() or v.dtype != k.dtype:
+        return False
+    of_k, of_v = k.stride(), v.stride()
+    return of_k == of_v or all(n == 1 or of_k[at] == of_v[at] for at, n in enumerate(v.shape))
 
 
 def _are_usual(q: Tensor, k: Tensor, v: Tensor, axes: str, cache: KVCache) -> bool:

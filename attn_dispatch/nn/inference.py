@@ -25,7 +25,11 @@ class InferenceParams:
     Call `pre_step` once per step, then pass this as `inference_params` to every layer. With an FP8
     `dtype`, keys and values are divided by `k_descale` and `v_descale` and rounded as they are
     stored. Each is a number, a tensor [num_heads_kv], or a mapping from layer numbers to those.
+
+    With `is_latent`, only the keys are stored, and the values are their first `head_dim_v` columns.
     """
+
+    is_latent = False  # for the pickles of earlier releases
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class InferenceParams:
         *,
         k_descale: Descale | None = None,
         v_descale: Descale | None = None,
+        is_latent: bool = False,
         **te_arguments: Any,
     ) -> None:
         refuse_unsupported(type(self).__name__, te_arguments)
@@ -59,6 +64,9 @@ class InferenceParams:
         check_choice("qkv_format", qkv_format, FORMATS)
         self.dtype, self.qkv_format, self.max_ctx_len = dtype, qkv_format, max_ctx_len
         self.is_paged = bool(as_flag("is_paged", is_paged))
+        self.is_latent = bool(as_flag("is_latent", is_latent))
+        if self.is_latent:
+            self._check_latent(v_descale)
         descales = {
             "k_descale": self._as_descales("k_descale", k_descale),
             "v_descale": self._as_descales("v_descale", v_descale),
@@ -74,7 +82,8 @@ class InferenceParams:
             # Each sequence gets one page, so that sequences change their order without being moved.
             size, pages = -(-length // _SLOT_MULTIPLE) * _SLOT_MULTIPLE, sequences
         heads = Heads(self.num_heads_kv, self.head_dim_k, self.head_dim_v)
-        self._cache = KVCache(PagePool(pages, size, sequences, length), heads, dtype, descales)
+        pool = PagePool(pages, size, sequences, length)
+        self._cache = KVCache(pool, heads, dtype, descales, self.is_latent)
 
     @property
     def sequences(self) -> dict[Hashable, int]:
@@ -84,7 +93,11 @@ class InferenceParams:
     @property
     def num_free_pages(self) -> int:
         """The number of free pages. A contiguous cache has one page per sequence with tokens."""
-        return len(self._cache.pool.free_pages)
+        pool = self._cache.pool
+        if self.is_paged:
+            return len(pool.free_pages)
+        # A fork is yet to be copied to a slot of its own, but no other sequence can have that slot.
+        return pool.pages - sum(map(bool, pool.lengths.values()))
 
     def pre_step(self, step_dict: Mapping[Any, int]) -> None:
         """Name the rows of the next batch, in order, as {sequence id: number of new tokens}.
@@ -96,6 +109,17 @@ class InferenceParams:
             CacheFullError: The step does not fit. Nothing has changed.
         """
         self._cache.advance(step_dict)
+
+    def fork(self, parent: Hashable, child: Hashable) -> None:
+        """Start the sequence `child` with all tokens of `parent`, and end the step.
+
+        The two share their pages, and `pre_step` copies one only when it is about to be written.
+        Like any sequence, the child is finished if the next step leaves it out.
+
+        Raises:
+            CacheFullError: The cache has `max_batch_size` sequences. Nothing has changed.
+        """
+        self._cache.fork(parent, child)
 
     def rewind(self, tokens: Mapping[Any, int]) -> None:
         """Drop the last tokens of some sequences, as {sequence id: number}, and end the step.
@@ -126,6 +150,16 @@ class InferenceParams:
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         check_choice("qkv_format", qkv_format, FORMATS)
         return self._cache.positions(tokens, qkv_format).long()
+
+    def _check_latent(self, v_descale: Descale | None) -> None:
+        # Equal sizes would admit `MultiheadAttention`, whose values compiled code would ignore.
+        if self.head_dim_v >= self.head_dim_k:
+            raise ValueError(
+                f"head_dim_v is {self.head_dim_v}; with is_latent=True the values are the first "
+                f"columns of the keys, so expected less than head_dim_k={self.head_dim_k}"
+            )
+        if v_descale is not None:
+            raise ValueError("v_descale is given; with is_latent=True the values use k_descale")
 
     def _as_descales(self, name: str, given: Descale | None) -> Descales:
         if self.dtype not in FP8_DTYPES:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from attn_dispatch.core.plain import is_plain
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import is_captured, is_traced, outside_graphs
 from attn_dispatch.dispatch.passes import on_device
-from attn_dispatch.nn.page_pool import NO_STEP, Integers, PagePool, Step
+from attn_dispatch.nn.page_pool import NO_CHANGES, NO_STEP, PagePool, RowChanges, Step
 from attn_dispatch.nn.step_buffers import (
     POSITIONS,
     ROWS,
@@ -26,6 +27,8 @@ from attn_dispatch.nn.step_buffers import (
 Descales = Tensor | dict[int, Tensor] | None
 """One descale for all layers, or one per layer. It is None unless the cache is in FP8."""
 
+MIN_SAVED_BYTES = 16 << 20
+"""Reading shared keys once takes five more small launches, so it must save a layer this much."""
 _MOST_VIEWS = 4096
 
 
@@ -47,8 +50,14 @@ class Store(NamedTuple):
             new = round_to_fp8(new, self.descale[:, None], self.rows.dtype)
         self.rows[at] = new
 
-    def erase(self, at: Tensor) -> None:
-        (self.rows if self.descale is None else self.rows.view(torch.uint8)).index_fill_(0, at, 0)
+    def change(self, freed: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Apply `RowChanges`. Vendor kernels read past a sequence's end, and 0 * NaN is NaN."""
+        rows = self.rows if self.descale is None else self.rows.view(torch.uint8)
+        copies = rows.index_select(0, sources) if sources.numel() else None
+        if freed.numel():
+            rows.index_fill_(0, freed, 0)
+        if copies is not None:
+            rows.index_copy_(0, targets, copies)
 
     def as_static(self) -> "Store":
         descale = None if self.descale is None else as_static(self.descale)
@@ -69,8 +78,11 @@ class Cached(NamedTuple):
     seqlens_q: Tensor | None
     cu_seqlens_q: Tensor | None
     seqlens_kv: Tensor
+    seqlens_prefix: Tensor | None
 
 
+Stores = tuple[Store, ...]
+"""A layer's keys and values, or in a latent cache only its keys."""
 Write = Callable[[Tensor, Tensor], None]
 
 
@@ -80,15 +92,23 @@ class KVCache:
     Compiled code does not check its batch against the step, as that would recompile it.
     """
 
+    # Earlier releases stored neither of these.
+    is_latent = False
+    """Whether the values are the first columns of the keys, and have no storage of their own."""
+    _hints_prefixes = False
+    """Whether this step passes `seqlens_prefix`. As a flag, it gives compiled code two graphs."""
+
     def __init__(
         self,
         pool: PagePool,
         heads: Heads,
         dtype: torch.dtype,
         descales: Mapping[str, Descales],
+        is_latent: bool,
     ) -> None:
         self.pool, self.heads, self.dtype, self._descales = pool, heads, dtype, descales
-        self._layers: dict[int, tuple[Store, Store]] = {}
+        self.is_latent = is_latent
+        self._layers: dict[int, Stores] = {}
         self._buffers: dict[torch.device, StepBuffers] = {}
         self._views: dict[Hashable, tuple[Cached, Write]] = {}
         """Eager decode steps keep their views, as making them would take longer than the step."""
@@ -100,7 +120,7 @@ class KVCache:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copy, which may be in inference mode, on another device or for new layers."""
         vars(self).update(state)
-        self._layers = {n: (k.as_static(), v.as_static()) for n, (k, v) in self._layers.items()}
+        self._layers = {n: tuple(map(Store.as_static, x)) for n, x in self._layers.items()}
         # Some releases stored a step's lengths as arrays, and laid out its buffers in another way.
         new, total, *rest = state["step"]
         self.step, self._views = Step(list(map(int, new)), list(map(int, total)), *rest), {}
@@ -119,16 +139,26 @@ class KVCache:
         """Drop the last tokens of some sequences, and end the step."""
         self._refuse_in_capture()
         self._refuse_if_interrupted()
-        self._begin(NO_STEP, self.pool.rewind(tokens))
+        self._begin(NO_STEP, RowChanges(self.pool.rewind(tokens)))
+
+    @outside_graphs
+    def fork(self, parent: Hashable, child: Hashable) -> None:
+        """Share a sequence's tokens with a new one, and end the step, which could rewrite them."""
+        self._refuse_in_capture()
+        self._refuse_if_interrupted()
+        self.pool.fork(parent, child)
+        if self._has_step:  # so that many forks in a row take one copy to the device
+            self._begin(NO_STEP, NO_CHANGES)
+        self.pool.is_changing = False
 
     @outside_graphs
     def reset(self) -> None:
         """Free all sequences. After an interrupted update any row may be used, so erase all."""
         self._refuse_in_capture()
         if (old := self.pool).is_changing:
-            for keys, values in self._layers.values():
-                keys.rows.zero_()
-                values.rows.zero_()
+            for stores in self._layers.values():
+                for store in stores:
+                    store.rows.zero_()
             for buffers in self._buffers.values():
                 buffers.clear()
             pool = PagePool(old.pages, old.page_size, old.max_sequences, old.max_length)
@@ -141,17 +171,16 @@ class KVCache:
         if layer in self._layers:
             return
         _refuse_to_capture(device)
-        descales = [self._descale(name, layer) for name in ("k_descale", "v_descale")]
-        heads, *dims = self.heads
+        dims = self._stored_dims()
+        descales = [self._descale(name, layer) for name in ("k_descale", "v_descale")[: len(dims)]]
         rows = self.buffers_on(device).spare_row + 1
-        keys, values = (
+        self._layers[layer] = tuple(
             Store(
-                static_zeros(rows, heads, dim, dtype=self.dtype, device=device),
+                static_zeros(rows, self.heads.groups, dim, dtype=self.dtype, device=device),
                 None if descale is None else as_static(descale.to(device, copy=True)),
             )
             for dim, descale in zip(dims, descales, strict=True)
         )
-        self._layers[layer] = keys, values
 
     def buffers_on(self, device: torch.device) -> StepBuffers:
         if device not in self._buffers:
@@ -185,9 +214,11 @@ class KVCache:
                 "expected each layer to have its own layer_number"
             )
         if in_graph or not self._is_decoding(*sizes) or not _are_in_memory(k, v):
-            _scatter(*self._layers[layer], self._places(ROWS, device, *sizes), k, v)
+            _scatter(self._layers[layer], self._places(ROWS, device, *sizes), k, v)
             return self._cached(layer, sequences, is_packed=len(sizes) == 1)
-        if (views := self._views.get(key := (layer, sequences, sizes))) is None:
+        if (
+            views := self._views.get(key := (layer, sequences, sizes, self._hints_prefixes))
+        ) is None:
             if len(self._views) >= _MOST_VIEWS:
                 self._views.clear()
             cached = self._cached(layer, sequences, is_packed=len(sizes) == 1)
@@ -201,28 +232,33 @@ class KVCache:
         return tokens == 1 and 0 < rows <= min(pool.max_sequences, pool.pages * pool.page_size)
 
     def _cached(self, layer: int, sequences: int, is_packed: bool) -> Cached:
-        keys, values = self._layers[layer]
+        keys, values = self._layers[layer][0], self._layers[layer][-1]
         buffers, page_size = self.buffers_on(keys.rows.device), self.pool.page_size
+        k = keys.pages(page_size)
         return Cached(
-            keys.pages(page_size),
-            values.pages(page_size),
+            k,
+            # The view is never stored: a pickle would part it from the keys, and a compiler would
+            # have to take two inputs that alias.
+            k[..., : self.heads.dim_v] if self.is_latent else values.pages(page_size),
             keys.descale,
             values.descale,
             buffers.table[:sequences],
             None if is_packed else buffers.new_lengths(sequences),
             buffers.new_offsets(sequences) if is_packed else None,
             buffers.total_lengths(sequences),
+            buffers.prefix_lengths(sequences) if self._hints_prefixes else None,
         )
 
     def _write_for(self, layer: int, device: torch.device, *sizes: int) -> Write:
         rows, stores = self._places(ROWS, device, *sizes), self._layers[layer]
         if stores[0].descale is not None or not registry.has_triton(device):
-            return partial(_scatter, *stores, rows)
+            return partial(_scatter, stores, rows)
         from attn_dispatch.backends.triton.kernels.append import append
 
         # To the kernel each token is a sequence, whose one page is the whole cache and whose length
         # is its row. That page ends before the spare row, so padding is left out.
-        keys, values = (x.rows[:-1].expand(sizes[0], -1, -1, -1) for x in stores)
+        pages = [x.rows[:-1].expand(sizes[0], -1, -1, -1) for x in stores]
+        keys, values = pages[0], None if self.is_latent else pages[1]
         lengths, is_packed = rows.flatten(), len(sizes) == 1
 
         def write(k: Tensor, v: Tensor) -> None:
@@ -232,6 +268,9 @@ class KVCache:
                 append(keys, values, k, v, lengths, None)
 
         return write
+
+    def _stored_dims(self) -> tuple[int, ...]:
+        return self.heads[1:2] if self.is_latent else self.heads[1:]
 
     def _descale(self, name: str, layer: int) -> Tensor | None:
         given = self._descales[name]
@@ -247,15 +286,20 @@ class KVCache:
         if self.pool.is_changing:
             raise RuntimeError("an update of the KV cache was interrupted halfway: call reset()")
 
-    def _begin(self, step: Step, freed: Integers) -> None:
+    def _begin(self, step: Step, changes: RowChanges) -> None:
         self.step, self._has_step = step, len(step.new) > 0
         self.most_new, self.longest = max(step.new, default=0), max(step.total, default=0)
+        self._hints_prefixes = step.saved_reads > 0 and self._saves_enough(step.saved_reads)
         self._writers = {}
         for device, buffers in self._buffers.items():
             buffers.load(step)
-            if freed.size:
-                self._erase(staged(freed, device).to(device, non_blocking=True))
+            if changes.freed.size or changes.sources.size:
+                self._change_rows(changes, device)
         self.pool.is_changing = False
+
+    def _saves_enough(self, rows: int) -> bool:
+        row_bytes = self.heads.groups * sum(self._stored_dims()) * self.dtype.itemsize
+        return rows * row_bytes >= MIN_SAVED_BYTES
 
     def _places(self, which: int, device: torch.device, *sizes: int) -> Tensor:
         """Return the `ROWS` or `POSITIONS` of a [sequences, tokens] or packed [tokens] batch."""
@@ -289,22 +333,23 @@ class KVCache:
         _refuse_to_capture(device)
         self._buffers[device] = StepBuffers(self.pool, self.step, device)
 
-    def _erase(self, rows: Tensor) -> None:
-        """Zero freed rows: vendor kernels read past a sequence's end, and 0 * NaN is NaN."""
-        for keys, values in self._layers.values():
-            if keys.rows.device == rows.device:
-                keys.erase(rows)
-                values.erase(rows)
+    def _change_rows(self, changes: RowChanges, device: torch.device) -> None:
+        rows = staged(np.concatenate(changes), device).to(device, non_blocking=True)
+        parts = rows.split([len(part) for part in changes])
+        for stores in self._layers.values():
+            for store in stores:
+                if store.rows.device == rows.device:
+                    store.change(*parts)
 
 
 def _are_in_memory(k: Tensor, v: Tensor) -> bool:
     return not private.is_in_func_transform() and is_plain(k) and is_plain(v)
 
 
-def _scatter(keys: Store, values: Store, rows: Tensor, k: Tensor, v: Tensor) -> None:
+def _scatter(stores: Stores, rows: Tensor, k: Tensor, v: Tensor) -> None:
     rows = rows.long()  # or each write would convert them
-    keys.write(rows, k)
-    values.write(rows, v)
+    for store, new in zip(stores, (k, v), strict=False):
+        store.write(rows, new)
 
 
 def _refuse_to_capture(device: torch.device) -> None:

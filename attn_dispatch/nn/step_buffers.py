@@ -13,7 +13,7 @@ from attn_dispatch.core.torch_compat.dynamo import mark_static_address
 from attn_dispatch.nn.page_pool import PagePool, Step
 
 ROWS, POSITIONS = 0, 1
-_NEW, _TOTAL, _OFFSETS, _LINES = 2, 3, 4, 5
+_NEW, _TOTAL, _PREFIX, _OFFSETS, _LINES = 2, 3, 4, 5, 6
 """The lines hold the `ROWS` and `POSITIONS` of each sequence's first new token, then these."""
 _LARGEST_UNPINNED = 64 << 10
 """CUDA takes up to this many bytes from ordinary memory at once, without waiting for the GPU."""
@@ -65,7 +65,7 @@ class StepBuffers:
         self._tokens_in_use, self._loaded_table = 0, None
 
     def load(self, step: Step) -> None:
-        new, total, table, rows, positions = step
+        new, total, table, rows, positions, prefixes, _ = step
         count, tokens, width, start = len(new), len(rows), self._width, self._tokens_from
         offsets = list(accumulate(new, initial=0))
         words = np.zeros(start + 2 * max(tokens, self._tokens_in_use), np.int32)
@@ -81,6 +81,8 @@ class StepBuffers:
             positions = [positions[at] if n else 0 for at, n in firsts]
         for line, values in enumerate((rows, positions, new, total)):
             words[line * width : line * width + count] = values
+        if prefixes:
+            words[_PREFIX * width : _PREFIX * width + count] = prefixes
         words[count:width] = self.spare_row
         words[_OFFSETS * width : _OFFSETS * width + count + 1] = offsets
         words[_OFFSETS * width + count : start] = tokens
@@ -96,6 +98,9 @@ class StepBuffers:
 
     def total_lengths(self, sequences: int) -> Tensor:
         return self._line(_TOTAL, sequences)
+
+    def prefix_lengths(self, sequences: int) -> Tensor:
+        return self._line(_PREFIX, sequences)
 
     def new_offsets(self, sequences: int) -> Tensor:
         return self._line(_OFFSETS, sequences + 1)

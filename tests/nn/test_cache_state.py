@@ -93,14 +93,45 @@ def test_reset_repairs_an_interrupt_at_any_line(update, is_paged):
     assert line > 10
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda cache: cache.fork("b", "c"),
+        lambda cache: cache.pre_step({"a": 1, "b": 2}),
+        lambda cache: cache.rewind({"a": 4, "b": 1}),
+    ],
+    ids=["fork", "pre_step", "rewind"],
+)
+def test_an_interrupt_among_forks_changes_nothing_or_stops_steps_until_a_reset(update):
+    used, done, new = new_cache(), new_cache(), new_cache()
+    for cache in (used, done):
+        cache.pre_step({"a": 5})
+        attend(cache, torch.full((5, 1, 8), torch.nan))
+        cache.fork("a", "b")
+        cache.pre_step({"a": 0, "b": 0})
+    update(done)
+    new.allocate_memory(1, "cpu")
+    for line in count():
+        if not is_interrupted(update, cache := copy.deepcopy(used), line):
+            break
+        if cache._cache.pool.is_changing:
+            with pytest.raises(RuntimeError, match="interrupted halfway"):
+                cache.fork("a", "d")
+        else:
+            assert cache.sequences in (used.sequences, done.sequences)
+        cache.reset()
+        assert_as_new(cache, new)
+    assert line > 10
+
+
 def half_updated(cache):
-    def fail(_rows):
+    def fail(_changes, _device):
         raise KeyboardInterrupt
 
-    cache._cache._erase = fail
+    cache._cache._change_rows = fail
     with suppress(KeyboardInterrupt):
         cache.pre_step({"b": 2, "d": 3})
-    del cache._cache._erase
+    del cache._cache._change_rows
     return cache
 
 

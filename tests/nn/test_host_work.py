@@ -67,6 +67,24 @@ def test_the_kernel_stores_what_indexing_would(backend, device, is_paged, qkv_fo
             assert not ours.rows[-1].any()  # Only indexing writes padding to the spare row.
 
 
+@targets("triton")
+@cache_kinds
+@torch.no_grad()
+def test_the_kernel_stores_what_indexing_would_in_a_latent_cache(backend, device, is_paged):
+    options = {"is_paged": is_paged, "page_size": 4, "is_latent": True}
+    cache, twin = (InferenceParams(4, 40, 1, 576, half(device), 512, **options) for _ in range(2))
+    module = DotProductAttention(2, (576, 512), 1, qkv_format="bshd", backend="unfused")
+    for step in [{"a": 1, "b": 1}] * 5 + [{"b": 1, "c": 0, "a": 1, "d": 1}]:
+        q, k = torch.randn(4, 1, 3, 576, dtype=half(device), device=device).split((2, 1), 2)
+        for each in (cache, twin):
+            each.pre_step(step)
+            with with_kernel(each is cache):
+                module(q, k, k[..., :512], inference_params=each)
+        (ours,), (indexed,) = cache._cache._layers[1], twin._cache._layers[1]
+        assert torch.equal(ours.rows[:-1], indexed.rows[:-1])
+        assert not ours.rows[-1].any()
+
+
 @cache_kinds
 @torch.no_grad()
 def test_a_decode_step_takes_one_copy_one_append_and_one_call(is_paged, monkeypatch):

@@ -51,8 +51,8 @@ def test_no_row_belongs_to_two_sequences(page_size, steps):
                 pool.advance(new_tokens)
             assert repr(vars(pool)) == repr(before)
             continue
-        step, freed = pool.advance(new_tokens)
-        assert {owners.pop(row)[0] for row in freed.tolist()}.isdisjoint(totals)
+        step, changes = pool.advance(new_tokens)
+        assert {owners.pop(row)[0] for row in changes.freed.tolist()}.isdisjoint(totals)
         names = [name for name, new in new_tokens.items() for _ in range(new)]
         for row, *token in zip(step.rows, names, step.positions, strict=True):
             assert owners.setdefault(row, token) is token

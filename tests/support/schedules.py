@@ -1,10 +1,13 @@
 """Random serving schedules, and a batch of each step's tokens in any format."""
 
+import random
+from contextlib import suppress
+
 import pytest
 import torch
 from hypothesis import strategies as st
 
-from attn_dispatch import InferenceParams
+from attn_dispatch import CacheFullError, InferenceParams
 
 MAX_BATCH = 4
 PAGE_SIZES = [2**power for power in range(9)]
@@ -68,11 +71,52 @@ def run_schedule(schedule, cache, qkv_format, inputs, forward, spare=0):
         chunks = [
             [x[ends[name] - new : ends[name]] for x in inputs[name]] for name, new in step.items()
         ]
-        out = forward(*(as_batch(some, qkv_format, spare) for some in zip(*chunks, strict=True)))
-        if qkv_format == "thd":
-            rows = out.split([*step.values(), spare])
-        else:
-            rows = out.transpose(0, 1) if qkv_format == "sbhd" else out
-        for (name, new), row in zip(step.items(), rows, strict=False):
-            outputs[name].append(row[:new].clone())
+        for name, out in zip(step, run_step(chunks, qkv_format, forward, spare), strict=True):
+            outputs[name].append(out)
     return {name: torch.cat(parts) for name, parts in outputs.items()}
+
+
+def run_step(chunks, qkv_format, forward, spare=0):
+    """`chunks` has each sequence's new inputs. Gives each sequence's new output."""
+    out = forward(*(as_batch(some, qkv_format, spare) for some in zip(*chunks, strict=True)))
+    counts = [len(inputs[0]) for inputs in chunks]
+    if qkv_format == "thd":
+        rows = out.split([*counts, spare])
+    else:
+        rows = out.transpose(0, 1) if qkv_format == "sbhd" else out
+    return [row[:new].clone() for new, row in zip(counts, rows, strict=False)]
+
+
+def serve_at_random(cache, seed, steps, longest_chunk):
+    """Fork, rewind and begin steps of chunks, drafts, single tokens and waits, as far as they fit.
+
+    After each `pre_step` this yields the step and each sequence's tokens. A token is a number that
+    no other has, counted from 0, so sequences have the same tokens only if they are forks.
+    """
+    draw, tokens, names, made = random.Random(seed), {}, iter(range(10**6)), 0
+    while steps:
+        for _ in range(draw.choice([0, 1, 1, 3]) if tokens else 0):
+            parent, child = draw.choice(list(tokens)), next(names)
+            if draw.random() < 0.35:
+                dropped = min(draw.choice([1, 2, 3, longest_chunk]), len(tokens[parent]))
+                cache.rewind({parent: dropped})
+                tokens[parent] = tokens[parent][: len(tokens[parent]) - dropped]
+                continue
+            with suppress(CacheFullError):
+                cache.fork(parent, child)
+                tokens[child] = tokens[parent]
+        running = [name for name in tokens if draw.random() < 0.85]
+        counts = [1] if draw.random() < 0.3 else [0, 1, 1, 2, 4, draw.randint(1, longest_chunk)]
+        step = {name: draw.choice(counts) for name in draw.sample(running, len(running))}
+        if not step or draw.random() < 0.15:
+            step[next(names)] = draw.choice(
+                [0, *[draw.randint(1, longest_chunk)] * 3, longest_chunk]
+            )
+        with suppress(CacheFullError):
+            cache.pre_step(step)
+            tokens = {name: tokens.get(name, []) for name in step}
+            for name, new in step.items():
+                tokens[name], made = [*tokens[name], *range(made, made + new)], made + new
+            steps -= 1
+            yield step, dict(tokens)
+        assert cache.sequences == {name: len(held) for name, held in tokens.items()}

@@ -5,31 +5,35 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from attn_dispatch.backends.triton.device.addressing import View, tile_width, view_of
+from attn_dispatch.backends.triton.device.addressing import NO_VIEW, View, tile_width, view_of
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.recording import run_or_replay
 
 
 def append(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None
-) -> None:
+    k_cache: Tensor, v_cache: Tensor | None, k: Tensor, v: Tensor, lengths: Tensor,
+    table: Tensor | None,
+) -> None:  # fmt: skip
     """Store each sequence's new tokens after its `lengths` old ones.
 
     The caches are [pages, page size, heads, dim], and without a table sequence b has page b. A
     sequence that has no room is left out, and so is a token whose page is not in the cache.
+    A latent cache has no `v_cache`, as its values are part of its keys.
     """
     table = None if table is None else table.contiguous()
     run_or_replay(append, (k_cache, v_cache, k, v, lengths, table), _launch)
-    increment_version((k_cache, v_cache))
+    increment_version(k_cache if v_cache is None else (k_cache, v_cache))
 
 
 def _launch(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None
-) -> None:
+    k_cache: Tensor, v_cache: Tensor | None, k: Tensor, v: Tensor, lengths: Tensor,
+    table: Tensor | None,
+) -> None:  # fmt: skip
     batch, tokens, heads, dim = k.shape
     sizes = lengths.stride(0), tokens, *k_cache.shape[:2], 1 if table is None else table.size(1)
-    views = map(view_of, (k_cache, v_cache, k, v))
-    launch(_append_kernel, (batch * tokens, heads), *views, lengths, table, *sizes, dim, v.size(3))
+    views = (NO_VIEW if x is None else view_of(x) for x in (k_cache, v_cache, k, v))
+    dims = dim, 0 if v_cache is None else v.size(3)
+    launch(_append_kernel, (batch * tokens, heads), *views, lengths, table, *sizes, *dims)
 
 
 @triton.jit(do_not_specialize=("length_stride", "tokens", "pool_size", "page_size", "width"))
@@ -47,7 +51,8 @@ def _append_kernel(
             page = tl.load(table + sequence * width + (length + token) // page_size).to(tl.int64)
         if (page >= 0) & (page < pool_size):
             _copy_head(k_cache, page, row, k, sequence, token, DIM_K)
-            _copy_head(v_cache, page, row, v, sequence, token, DIM_V)
+            if DIM_V > 0:
+                _copy_head(v_cache, page, row, v, sequence, token, DIM_V)
 
 
 @triton.jit
