@@ -1,1 +1,1 @@
-"""Greedy generation with GPT-2, where prompts join a running batch."""
+"""Generation with GPT-2, where prompts join a running batch and fork into several samples."""

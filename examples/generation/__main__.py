@@ -28,8 +28,16 @@ def main(
     chunk: Annotated[int, typer.Option(min=1, help="Prompt tokens per step.")] = 8,
     page_size: Annotated[int, typer.Option(min=0, help="0 for a contiguous cache.")] = 16,
     fp8: Annotated[bool, typer.Option("--fp8", help="Keep the cache in FP8.")] = False,
+    samples: Annotated[int | None, typer.Option(min=0, help="Default: a whole batch.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="Of the samples.")] = 0.8,
 ) -> None:
-    """Continue prompts with GPT-2. Each joins the batch as soon as there is room."""
+    """Continue prompts greedily with GPT-2, then fork the first into several random samples.
+
+    Each prompt joins the batch as soon as there is room.
+    """
+    samples = batch if samples is None else samples
+    if samples > batch:
+        raise typer.BadParameter(f"expected at most {batch} samples, which fill the batch")
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(_CHECKPOINT)
     model = GPT2(GPT2LMHeadModel.from_pretrained(_CHECKPOINT)).to(device, dtype)
@@ -50,7 +58,12 @@ def main(
     jobs, began = [Job(tokens, new_tokens) for tokens in encoded], time.perf_counter()
     for job in generate(model, cache, jobs, chunk):
         print(repr(tokenizer.decode(job.prompt)), "->", repr(tokenizer.decode(job.answer)))
-    print(f"{len(jobs) * new_tokens} tokens in {time.perf_counter() - began:.1f} s")
+    if samples:
+        print(f"Samples that share the keys of {tokenizer.decode(encoded[0])!r}:")
+        forked = Job(encoded[0], new_tokens, temperature, samples)
+        for job in generate(model, cache, [forked], chunk):
+            print("  ->", repr(tokenizer.decode(job.answer)))
+    print(f"{(len(jobs) + samples) * new_tokens} tokens in {time.perf_counter() - began:.1f} s")
     print(model.layers[0].last_decision.summary())
 
 

@@ -48,8 +48,8 @@ class GPT2(nn.Module):
         )
 
     def forward(self, tokens: Tensor, cache: InferenceParams, wanted: Tensor | slice) -> Tensor:
-        """Return the likeliest next token after each wanted token."""
+        """Return the logits of the token that follows each wanted one."""
         x = self.tokens(tokens) + self.positions(cache.positions(tokens))
         for layer in self.layers:
             x = layer(x, inference_params=cache)
-        return F.linear(self.norm(x[wanted]), self.tokens.weight).argmax(-1)
+        return F.linear(self.norm(x[wanted]), self.tokens.weight)
