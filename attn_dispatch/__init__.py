@@ -8,6 +8,7 @@ from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.integrations.intercept import intercept_sdpa
 from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
+from attn_dispatch.merge import merge_attention
 from attn_dispatch.nn import (
     CacheFullError,
     DotProductAttention,
@@ -47,6 +48,7 @@ __all__ = [
     "get_attention_backend",
     "intercept_sdpa",
     "last_decision",
+    "merge_attention",
     "quantize_fp8",
     "scaled_dot_product_attention",
     "thd_arguments",
