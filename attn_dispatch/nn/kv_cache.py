@@ -288,7 +288,7 @@ class KVCache:
 
     def _begin(self, step: Step, changes: RowChanges) -> None:
         self.step, self._has_step = step, len(step.new) > 0
-        self.most_new, self.longest = max(step.new, default=0), max(step.total, default=0)
+        self.most_new, self.longest = (max(step.new), max(step.total)) if step.new else (0, 0)
         self._hints_prefixes = step.saved_reads > 0 and self._saves_enough(step.saved_reads)
         self._writers = {}
         for device, buffers in self._buffers.items():

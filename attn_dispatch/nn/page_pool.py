@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import repeat
 from operator import add
 from typing import Any, NamedTuple
 
@@ -104,7 +105,7 @@ class PagePool:
     def advance(self, new_tokens: Mapping[Hashable, int]) -> tuple[Step, RowChanges]:
         """Return the next step and the changes that precede it, or raise before any change."""
         counts, size = _as_counts("step_dict", new_tokens), self.page_size
-        new, held = list(counts.values()), [self.lengths.get(name, 0) for name in counts]
+        new, held = list(counts.values()), list(map(self.lengths.get, counts, repeat(0)))
         total = list(map(add, held, new))
         totals = dict(zip(counts, total, strict=True))
         written = self._shared_pages_written(counts, held) if self._shares else {}
