@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attn_dispatch.integrations.transformers.attention import attention_forward
+from attn_dispatch.integrations.transformers.batching import watch_batching
 from attn_dispatch.integrations.transformers.mask_arguments import (
     set_position_packing,
     watch_mask_arguments,
@@ -20,6 +21,7 @@ AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, mask_structure)
 watch_mask_arguments()
 watch_models()
+watch_batching()
 
 __all__ = ["set_position_packing", "swap_bloom_attention"]
 

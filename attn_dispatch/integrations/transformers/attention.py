@@ -16,11 +16,12 @@ from attn_dispatch.integrations.transformers.packing import (
     warn_of_other_layers,
     with_documents,
 )
+from attn_dispatch.integrations.transformers.paged_step import STEP
 from attn_dispatch.integrations.transformers.structure import NAME, NO_WEIGHTS, Structure
 
 _REFUSED = ("indices", "block_indices", "head_mask", "cache")
 """What some models leave to the attention function, and which changes the result."""
-_UNUSUAL = frozenset((*_REFUSED, "output_attentions"))
+_UNUSUAL = frozenset((*_REFUSED, "output_attentions", STEP))
 
 
 def attention_forward(
@@ -43,6 +44,18 @@ def attention_forward(
     `s_aux` is a sink for each head, and `sinks` one for each query, as [b, h, s, 1].
     """
     if not _UNUSUAL.isdisjoint(kwargs):
+        if STEP in kwargs:
+            _check_unusual(kwargs | {"cache": None})
+            _refuse_any({"position_bias": position_bias, "sinks": sinks}, " in generate_batch")
+            request = kwargs[STEP].request_of(module.layer_idx, query, key, value, attention_mask)
+            request = request._replace(
+                sinks=s_aux,
+                alibi_slopes=alibi_slopes,
+                softcap=softcap or None,
+                softmax_scale=scaling,
+                dropout_p=dropout,
+            )
+            return attend(request, SCOPES)[None].contiguous(), None
         _check_unusual(kwargs)
     structure, bias = attention_mask, position_bias
     if not isinstance(structure, Structure):
@@ -110,11 +123,15 @@ def _with_query_sinks(out: Tensor, lse: Tensor, sinks: Tensor, batch_size: int) 
 
 
 def _check_unusual(kwargs: dict[str, Any]) -> None:
-    for name in _REFUSED:
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(f"attn_implementation={NAME!r} cannot apply {name}")
+    _refuse_any({name: kwargs.get(name) for name in _REFUSED})
     if kwargs.get("output_attentions"):
         warn(NO_WEIGHTS, 3)
+
+
+def _refuse_any(options: dict[str, Any], where: str = "") -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"attn_implementation={NAME!r} cannot apply {name}{where}")
 
 
 def _kept_queries(
