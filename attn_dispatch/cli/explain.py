@@ -37,6 +37,9 @@ def explain(
         bool, call_option("Keys come with a lengths tensor of their own.", "--own-key-lengths")
     ] = False,
     paged: Annotated[bool, call_option("Keys and values in pages.", "--paged")] = False,
+    shared_prefix: Annotated[
+        bool, call_option("Paged sequences share leading keys.", "--shared-prefix")
+    ] = False,
     fp8_cache: Annotated[bool, call_option("Keys and values in e4m3.", "--fp8-cache")] = False,
     bias: Annotated[bool, call_option("With a trained bias.", "--bias")] = False,
     alibi: common.Alibi = False,
@@ -46,6 +49,9 @@ def explain(
     lse: Annotated[bool, call_option("Return the LSE.", "--lse")] = False,
     max_logit: Annotated[bool, call_option("Return the largest logits.", "--max-logit")] = False,
     deterministic: Annotated[bool, call_option("Bitwise reproducible.", "--deterministic")] = False,
+    batch_invariant: Annotated[
+        bool, call_option("The same bits in any batch.", "--batch-invariant")
+    ] = False,
     inference: common.Inference = False,
     cp_size: Annotated[int, call_option("Ranks that share each sequence.")] = 1,
     cp_comm_type: Annotated[str, call_option(", ".join(CP_COMM_TYPES))] = "p2p",
@@ -55,6 +61,8 @@ def explain(
     with common.usage_errors():
         if gaps and qkv_format != "thd":
             raise ValueError("--gaps needs --format thd")
+        if shared_prefix and not paged:
+            raise ValueError("--shared-prefix needs --paged")
         if cp_comm_type != "p2p" and cp_size == 1:
             raise ValueError("--cp-comm-type needs --cp-size")
         if cp_size_a2a != 1 and cp_comm_type != "a2a+p2p":
@@ -80,6 +88,7 @@ def explain(
             same_seqlens=False if own_key_lengths else None,
             pad_between_seqs=gaps,
             is_paged=paged,
+            has_shared_prefix=shared_prefix,
             core_attention_bias_type="post_scale_bias" if bias else "no_bias",
             core_attention_bias_requires_grad=bias,
             alibi_slopes_shape=(heads,) if alibi else None,
@@ -88,6 +97,7 @@ def explain(
             attention_dropout=dropout,
             is_training=not inference,
             deterministic=deterministic or None,
+            batch_invariant=batch_invariant or None,
             return_lse=lse,
             return_max_logit=max_logit,
             cp_size=cp_size,
@@ -137,6 +147,9 @@ def _print(decision: Decision) -> None:
         verdict = f"runs {chosen}" if chosen else "available"
         table.add_row(name, verdict, style="green" if chosen else None)
     for name, reasons in decision.rejected.items():
-        table.add_row(name, "rejected", "\n".join(map(str, reasons)))
+        # Batch invariance rejects a backend only for the forward pass.
+        runs = name == decision.backward_backend
+        verdict, style = ("runs backward", "green") if runs else ("rejected", None)
+        table.add_row(name, verdict, "\n".join(map(str, reasons)), style=style)
     source = f"\nDecided by: {decision.decided_by}" if decision.backend else ""
     common.console().print(decision.summary() + source, table)

@@ -38,7 +38,10 @@ class Decision:
     It is None if the call needs no gradients, has no dropout and is not deterministic.
     """
     available: tuple[str, ...]
-    """Every backend that can and may serve the call, best first."""
+    """Every backend that can and may serve the call, best first.
+
+    Batch invariance binds only the forward pass, so with it the backward backend may be missing.
+    """
     rejected: dict[str, tuple[Reason, ...]] = field(hash=False)
     why: str
     """Why this backend was preferred, or the remedy if there is none."""

@@ -20,6 +20,7 @@ FORMAT_VERSION = 2
 """Storing a new trait needs a new version, or earlier releases would take the file for damaged."""
 _OF_NO_COST = ("qkv_format", "odd_dropout_rate")
 _NOT_PROFILED = ("score_mod", "score_mod_grad", "mask_mod", "batch_invariant")
+"""Batch invariance leaves only the backward pass to a profile, and does not change its cost."""
 _SINCE_VERSION_2 = {"shared_prefix": (False,)}
 """What held for every call that a file of version 1 measured."""
 
@@ -100,11 +101,8 @@ def read_profile(path: Path) -> ProfileFile:
 
 
 def is_profiled(traits: Traits) -> bool:
-    """Tell whether a profile covers a call.
-
-    With mods, its cost depends on what those compute. A batch-invariant one may not go by sizes.
-    """
-    return not (traits.score_mod or traits.mask_mod or traits.batch_invariant)
+    """Tell whether a profile covers a call. With mods, its cost depends on what those compute."""
+    return not (traits.score_mod or traits.mask_mod)
 
 
 def condition_for(traits: Traits) -> dict[str, Any]:

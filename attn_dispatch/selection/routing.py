@@ -11,7 +11,7 @@ from attn_dispatch import configs
 from attn_dispatch.backends import registry
 from attn_dispatch.selection.conditions import Condition, Record, holds
 from attn_dispatch.selection.names import members, parse_names
-from attn_dispatch.selection.traits import Facts
+from attn_dispatch.selection.traits import OF_THE_LAYER, Facts
 
 
 def _parse_backends(value: Any) -> tuple[str, ...]:
@@ -86,6 +86,8 @@ def preference(
 ) -> Preference:
     """Order the backends. Each matching route adds its backends after those already listed."""
     own = [route for route in user_routes if holds(route.when, facts)]
+    if facts["batch_invariant"]:
+        return _for_the_layer(own)
     ours = [
         route
         for routing in shipped()
@@ -99,16 +101,27 @@ def preference(
     measured = _as_routes(ranking) if ranking else []
     last = Route(forward=registry.names(), reason="nothing faster can serve the call")
     routes = [*first, *measured, *ours, last]
-    reasons = {name: route.reason for route in reversed(routes) for name in members(route.forward)}
     settled = _forward(first)
     return Preference(
         _forward(routes),
         members([name for route in routes for name in route.backward_order()]),
-        reasons,
+        _reasons(routes),
         settled,
         _forward(first + measured)[len(settled) :],
         is_shipped=not (own or measured),
     )
+
+
+def _for_the_layer(own: Sequence[Route]) -> Preference:
+    """Order the backends by nothing that may differ between two calls of one layer."""
+    last = Route(forward=registry.names(), reason="it is batch invariant, at every size")
+    routes = [*(route for route in own if route.when.keys() <= OF_THE_LAYER), last]
+    order = _forward(routes)
+    return Preference(order, order, _reasons(routes), settled=order, measured=(), is_shipped=False)
+
+
+def _reasons(routes: Sequence[Route]) -> dict[str, str]:
+    return {name: route.reason for route in reversed(routes) for name in members(route.forward)}
 
 
 def _without(routes: Sequence[ShippedRoute], avoiding: ShippedRoute) -> Iterator[ShippedRoute]:

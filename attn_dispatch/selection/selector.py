@@ -13,6 +13,7 @@ from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection import matrix
 from attn_dispatch.selection.across_ranks import AcrossRanks, across_ranks
 from attn_dispatch.selection.decision import Decision, NoBackendError, Reason, Source
+from attn_dispatch.selection.invariance import passed_over
 from attn_dispatch.selection.names import members, parse_names
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.profile import profile_for
@@ -25,6 +26,10 @@ from attn_dispatch.selection.traits import Traits, facts_of, traits_of
 
 DECISION_CACHE_SIZE = 2048
 _VARIABLE = "ATTN_DISPATCH_BACKEND"
+_WITHOUT_INVARIANCE = (
+    "batch_invariant or ATTN_DISPATCH_BATCH_INVARIANT is on, which of the built-in backends only "
+    "triton serves. Turn it off, or see to it that triton's reasons no longer hold."
+)
 
 Occasion = Literal["inquiry", "call"]
 """An "inquiry" imports every candidate, and a "call" one that is slow to start only to run it."""
@@ -100,10 +105,29 @@ def force_of(backend: str | Sequence[str] | None, settings: Settings) -> _Force 
 
 @lru_cache(maxsize=DECISION_CACHE_SIZE)
 def _answer(question: _Question) -> Decision:
+    is_invariant = question.traits.batch_invariant
+    decision = _invariant_decision(question) if is_invariant else _decision(question)
+    log_decision(decision, question.traits)
+    return decision
+
+
+def _invariant_decision(question: _Question) -> Decision:
+    """Batch invariance binds only the forward pass, so the backward one is chosen without it."""
+    decision = _decision(replace(question, ranking=None, may_start_slowly=True))
+    if decision.backward_backend is None or question.traits.dropout:
+        return decision
+    traits = question.traits._replace(batch_invariant=False)
+    examples = tuple(replace(x, batch_invariant=False) for x in question.examples)
+    backward = _decision(replace(question, traits=traits, examples=examples)).backward_backend
+    return replace(decision, backward_backend=backward or decision.backend)
+
+
+def _decision(question: _Question) -> Decision:
     traits, platform, force = question.traits, question.platform, question.force
-    rejected = {name: _objections(name, question) for name in registry.names()}
+    unable = {name: _objections(name, question) for name in registry.names()}
 
     while True:
+        rejected = unable | _passed_over(question, unable) if traits.batch_invariant else unable
         order, able, best = _ordered(question, rejected, None)
         if question.ranking and _tried_the_default(question, rejected, question.ranking):
             order, able, best = _ordered(question, rejected, question.ranking)
@@ -111,10 +135,10 @@ def _answer(question: _Question) -> Decision:
         refusals = {name: found for name in chosen if (found := _library_refusal(name, question))}
         if not refusals:
             break
-        rejected |= refusals
+        unable |= refusals
 
     why, source = _grounds(chosen, best, order, question)
-    decision = Decision(
+    return Decision(
         backend=chosen[0] if chosen else None,
         backward_backend=chosen[-1] if chosen and traits.is_training else None,
         available=tuple(able),
@@ -125,8 +149,13 @@ def _answer(question: _Question) -> Decision:
         context_parallel=question.ranks.summary if question.ranks else None,
         decided_by=source,
     )
-    log_decision(decision, traits)
-    return decision
+
+
+def _passed_over(
+    question: _Question, unable: dict[str, tuple[Reason, ...]]
+) -> dict[str, tuple[Reason, ...]]:
+    order = preference(facts_of(question.traits, question.platform), question.settings.routes)
+    return passed_over(sorted(order.forward, key=lambda name: _rank(name, question)), unable)
 
 
 def _ordered(
@@ -266,6 +295,8 @@ def _remedy(question: _Question) -> str:
         and not any(matrix.platform_objections(name, platform))
         and not _call_objections(name, question)
     ]
+    if not capable and question.traits.batch_invariant:
+        return _WITHOUT_INVARIANCE
     if not capable:
         return "Change the call so that one backend's reasons no longer hold."
     force, disabled = question.force, question.settings.disabled

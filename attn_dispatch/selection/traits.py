@@ -85,6 +85,13 @@ CHOICES = {
 ROUNDED = ("seqlen_q", "keys_per_query", "flops")
 FEATURES = Traits._fields[Traits._fields.index("is_training") :]
 """The traits that a backend must declare as features to get calls that have them."""
+OF_THE_LAYER = frozenset(
+    {"device", "sm", "qkv_dtype", "kv_dtype", "heads", "num_heads", "head_dim_qk", "head_dim_v"}
+    | {"head_dim", "odd_head_dims", "softcap", "alibi", "sinks", "score_mod", "batch_invariant"}
+)
+"""The facts that are the same in all of a layer's calls, in training, prefill and decoding."""
+_WIDEST_TRAINED_HEAD = 512
+"""Wider heads are those of latent attention, which the fused kernels serve only in inference."""
 
 
 @lru_cache(maxsize=1024)
@@ -93,7 +100,7 @@ def traits_of(params: AttentionParams) -> Traits:
     # A checkpointed forward pass runs twice, once perhaps without gradients. Where both runs must
     # agree bit for bit, neither the grad mode nor earlier calls may sway the choice.
     repeatable = dropout or deterministic
-    is_training = params.is_training or (repeatable and params.kv_dtype.itemsize > 1)
+    is_training = params.is_training or (repeatable and _may_be_trained(params))
     has_learnable_sinks = params.softmax_type == "learnable"
     slopes_shape = params.alibi_slopes_shape or ()
     pairs = params.batch_size * params.num_heads * params.max_seqlen_q * params.keys_per_query
@@ -155,6 +162,13 @@ def facts_of(traits: Traits, platform: Platform) -> Facts:
 
 def round_down(size: int) -> int:
     return 1 << size.bit_length() >> 1
+
+
+def _may_be_trained(params: AttentionParams) -> bool:
+    """Tell a call that might be repeated with gradients from FP8 and from a latent decode step."""
+    is_step = params.is_paged or params.max_seqlen_q < params.max_seqlen_kv
+    is_latent_step = is_step and params.head_dim_qk > _WIDEST_TRAINED_HEAD
+    return params.kv_dtype.itemsize > 1 and (params.attention_dropout > 0 or not is_latent_step)
 
 
 def _has_odd_head_dims(params: AttentionParams) -> bool:

@@ -61,6 +61,14 @@ def test_explain():
     assert "has no backward pass on Ampere" in run("explain --gpu sm86")
 
 
+def test_explain_batch_invariance_and_shared_prefixes():
+    table = run("explain --gpu h100 --kv-heads 8 --batch-invariant")
+    assert "triton forward, hopper backward" in table
+    assert "runs backward" in table
+    found = run("explain --gpu h100 --paged --shared-prefix --inference --json")
+    assert found["params"]["has_shared_prefix"]
+
+
 def test_explain_across_ranks():
     found = run("explain --gpu h100 --cp-size 8 --cp-comm-type a2a+p2p --cp-size-a2a 4 --json")
     assert found["context_parallel"] == "a2a+p2p over 8 ranks, 4 of which exchange heads"
@@ -81,6 +89,7 @@ def test_explain_exits_1_without_a_backend():
         ("explain --kv-heads 5", "multiple of"),
         ("explain --cp-comm-type a2a", "needs --cp-size"),
         ("explain --cp-size 4 --cp-size-a2a 2", "needs --cp-comm-type a2a"),
+        ("explain --shared-prefix", "needs --paged"),
         ("explain --dtype int4", "--dtype is 'int4'"),
         ("explain --mask casual", "expected one of no_mask"),
         ("bench gpt5", "expected one of gpt2"),

@@ -18,7 +18,7 @@ from attn_dispatch.cli import app
 from attn_dispatch.dispatch.tuning import autotune, measure, samples
 from attn_dispatch.selection.profile import read_profile
 from attn_dispatch.testing.calls import call_of
-from tests.support.helpers import assert_right, half, int32, on_gpus, packed, qkv, targets
+from tests.support.helpers import HAS_GPU, assert_right, half, int32, on_gpus, packed, qkv, targets
 from tests.support.spies import replace_passes
 
 SCRIPT = """
@@ -30,6 +30,7 @@ for _ in range(2):
     attention(q, q, q, attn_mask_type="causal", backend="unfused")
 print("a line of its own", flush=True)
 """
+needs_interpreter = pytest.mark.skipif(HAS_GPU, reason="it runs triton on a CPU")
 
 
 @pytest.fixture
@@ -133,6 +134,7 @@ def test_measuring_inside_other_machinery(how, measured, graphs):
     [
         {"backend": "flash"},
         {"deterministic": True},
+        pytest.param({"batch_invariant": True}, marks=needs_interpreter),
         {"softcap": 5.0},
         {"q": torch.ones(2, 0, 4, 64)},
     ],
@@ -141,6 +143,14 @@ def test_calls_that_are_not_measured(options, measured, profile):
     attention(**qkv() | options)
     assert not measured
     assert not profile.exists()
+
+
+@needs_interpreter
+def test_a_batch_invariant_call_is_measured_for_its_backward_pass_alone(measured, profile):
+    attention(**qkv(d=16) | {"q": torch.randn(2, 8, 4, 16).requires_grad_()}, batch_invariant=True)
+    (costs,) = (x.backward for x in measurements_in(profile))
+    assert last_decision().backend == "triton"
+    assert costs[last_decision().backward_backend] == min(costs.values())
 
 
 def test_a_backend_that_is_wrong_in_small_rows_loses(measured, profile, monkeypatch):

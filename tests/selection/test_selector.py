@@ -266,3 +266,29 @@ def test_a_paged_cache_is_not_routed_to_a_copy(gpu, qkv_format):
         params = AttentionParams(**sizes, qkv_format=qkv_format, is_paged=True, is_training=False)
         backend = get_attention_backend(params, Platform.named(gpu)).backend
         assert backend == "triton" or (backend, dim) == ("flash4", 128)
+
+
+@pytest.mark.parametrize(
+    ("changes", "counts_as_training"),
+    [
+        ({"max_seqlen_q": 1}, False),
+        ({"is_paged": True}, False),
+        ({}, True),
+        ({"max_seqlen_q": 1, "head_dim_qk": 512}, True),
+        ({"max_seqlen_q": 1, "attention_dropout": 0.1}, True),
+        ({"max_seqlen_q": 1, "is_training": True}, True),
+    ],
+)
+def test_a_deterministic_latent_decode_step_is_inference(changes, counts_as_training):
+    latent = {"head_dim_qk": 576, "head_dim_v": 512, "deterministic": True, "is_training": False}
+    assert (decide(**latent | changes).backward_backend is not None) == counts_as_training
+
+
+def test_a_shared_prefix_rejects_no_backend_and_a_route_may_test_it(tmp_path, monkeypatch):
+    paged = {"is_paged": True, "is_training": False}
+    assert decide(**paged, has_shared_prefix=True).rejected == decide(**paged).rejected
+    config = tmp_path / "routes.toml"
+    config.write_text('routes = [{when = {shared_prefix = true}, forward = "unfused"}]')
+    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(config))
+    assert decide(**paged, has_shared_prefix=True).backend == "unfused"
+    assert decide(**paged).backend != "unfused"

@@ -3,6 +3,7 @@
 import threading
 import uuid
 import warnings
+from dataclasses import replace
 from functools import lru_cache
 
 from attn_dispatch.core import log
@@ -28,6 +29,11 @@ _lock = threading.RLock()
 
 def record_or_autotune(call: Call, platform: Platform, settings: Settings) -> None:
     """Record or measure the first call of each kind. It must not be forced, or in a capture."""
+    if call.params.batch_invariant:
+        if not call.params.is_training:
+            return
+        # Only its backward pass is open to choice, and that is routed as any other call's.
+        call = call._replace(params=replace(call.params, batch_invariant=False))
     profile, traits = profile_for(settings, platform), traits_of(call.params)
     is_timed = platform.device in ("cuda", "rocm", "cpu")
     if call.params.context_parallel or not is_timed or not is_profiled(traits):
