@@ -23,8 +23,11 @@ from attn_dispatch.core.torch_compat.dynamo import (
     trace_only_inline,
 )
 from attn_dispatch.dispatch.plan import Plan
+from attn_dispatch.integrations.invariance import refuse_if_batch_invariant
 from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
 from attn_dispatch.ops.kernels import thread
+
+_OWN_ATTENTION = "nn.MultiheadAttention keeps its own attention unless need_weights=False"
 
 
 def _multi_head_attention_with_our_sdpa() -> Callable[..., Any]:
@@ -55,9 +58,12 @@ class _Interceptor(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and not _is_in_backend():
             func = scaled_dot_product_attention
             self._note_call()
-        elif func is F.multi_head_attention_forward and not kwargs.get("need_weights", True):
-            func = _multi_head_attention
-            self._note_call()
+        elif func is F.multi_head_attention_forward:
+            if kwargs.get("need_weights", True):
+                refuse_if_batch_invariant(_OWN_ATTENTION)
+            else:
+                func = _multi_head_attention
+                self._note_call()
         elif torch.compiler.is_dynamo_compiling():
             if func is Tensor.unflatten:  # which Dynamo cannot trace under any mode
                 func = torch.unflatten

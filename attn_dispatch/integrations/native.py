@@ -31,7 +31,7 @@ def takes_native_sdpa(device: torch.device) -> bool:
 @at_trace_time
 def _decide(device: str) -> bool:
     decision = _decision_on(Platform.current(device))
-    if decision is None or current_settings().forced:
+    if decision is None or (settings := current_settings()).forced or settings.batch_invariant:
         return False
     announce(decision, None)
     return True

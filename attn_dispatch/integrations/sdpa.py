@@ -40,6 +40,7 @@ def scaled_dot_product_attention(
 
     Raises:
         ValueError, TypeError: An argument is malformed, or a nested tensor.
+        NotImplementedError: The mask is additive, and ATTN_DISPATCH_BATCH_INVARIANT is on.
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
     check_tensor("query", query)

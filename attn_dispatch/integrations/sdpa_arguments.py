@@ -8,6 +8,7 @@ from torch import SymBool, Tensor
 from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 
 Shape = tuple[int, ...]
 
@@ -83,6 +84,8 @@ def split_mask(
             f"attn_mask has shape {list(attn_mask.shape)}; "
             f"expected one that broadcasts to the scores', {list(scores)}"
         )
+    if attn_mask.is_floating_point():
+        refuse_if_batch_invariant(ADDITIVE_MASK)
     if 0 in attn_mask.stride() and not attn_mask.requires_grad:
         attn_mask = unexpanded(attn_mask)
     missing = max(len(scores), 4) - attn_mask.dim()

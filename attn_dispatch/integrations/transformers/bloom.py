@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.models.bloom import modeling_bloom
 
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.integrations.invariance import is_batch_invariant
 from attn_dispatch.integrations.transformers.attention import attention_forward
 from attn_dispatch.integrations.transformers.positions import starts_from_positions
 from attn_dispatch.integrations.transformers.structure import NAME, Structure, reads_positions
@@ -33,7 +34,8 @@ class BloomAttention(modeling_bloom.BloomAttention):
         q, k, v = self._reshape(self.query_key_value(hidden_states))
         if layer_past is not None:
             k, v = layer_past.update(k, v, self.layer_idx)
-        if _has_plain_distances(attention_mask):
+        # The two forms round differently, so another sequence's padding would change the bits.
+        if _has_plain_distances(attention_mask) and not is_batch_invariant():
             kwargs["alibi_slopes"] = default_alibi_slopes(self.num_heads, torch.float32, q.device)
         else:
             kwargs["position_bias"] = alibi.unflatten(0, (-1, self.num_heads))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, masking_utils
 
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 from attn_dispatch.integrations.transformers.inputs import (
     current_inputs,
     inputs_for,
@@ -77,6 +78,8 @@ def watch_mask_arguments() -> None:
 def _narrowed(config: Any, given: dict[str, Any]) -> tuple[Any, Tensor | None]:
     """Return the mask and the positions, with None for one that is known to say nothing."""
     mask, positions, cache = given["attention_mask"], given["position_ids"], given[_PARAMETERS[3]]
+    if isinstance(mask, Tensor) and mask.is_floating_point() and mask.dim() == 4:
+        refuse_if_batch_invariant(ADDITIVE_MASK)  # transformers hands it to the layers as it is.
     if given["inputs_embeds"].size(1) == 1 and cache is not None:
         return mask, positions
     if is_compiling := torch.compiler.is_compiling():

@@ -11,6 +11,7 @@ from attn_dispatch.core.errors import warn
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.mask import OPEN
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.integrations.invariance import is_batch_invariant, refuse_if_batch_invariant
 from attn_dispatch.integrations.transformers.dense import Form
 from attn_dispatch.integrations.transformers.documents import split_at
 from attn_dispatch.integrations.transformers.functions import as_function, takes_functions
@@ -34,6 +35,10 @@ _KNOWN_HINTS = (
     "use_vmap",
 )
 """The hints that do not change which keys are hidden. Any other hint might."""
+_DROPPED_KEYS = (
+    "this cache has dropped the keys that left the window, which changes the bits. "
+    "Pass past_key_values=DynamicCache(), which keeps them if it is given no config"
+)
 
 
 def mask_structure(
@@ -60,6 +65,9 @@ def mask_structure(
         return attention_mask  # `generate` made it ahead, for a static cache
     if getattr(config, "output_attentions", False):
         warn(NO_WEIGHTS, 3)  # the layers see this option only if it is an argument
+    # In this order, as a graph that looks at the offset is tied to whether it is 0.
+    if is_batch_invariant() and kv_offset:
+        refuse_if_batch_invariant(_DROPPED_KEYS)
     if isinstance(q_offset, Tensor) and q_length > 1 and not import_utils.is_tracing(q_offset):
         q_offset = int(q_offset)
     shape, dtype = (batch_size, 1, q_length, kv_length), hints.get("dtype", torch.float32)

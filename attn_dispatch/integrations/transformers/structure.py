@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from attn_dispatch.integrations.invariance import refuse_if_batch_invariant
 from attn_dispatch.integrations.transformers.dense import (
     Form,
     as_bias,
@@ -155,6 +156,7 @@ class Structure:
         """Refuse a model that never calls us, as it would gain nothing and pay for the mask."""
         if not has_attention_interface(self._form().config_module):
             _refuse()
+        refuse_if_batch_invariant("this model makes a bias of its mask, which hides the padding")
         return as_bias(self.hidden(_ALL), self.dtype)
 
     def _form(self) -> Form:
