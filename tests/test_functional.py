@@ -21,6 +21,7 @@ from attn_dispatch.testing.calls import call_of
 from tests.support.helpers import assert_right, grad_for, int32, packed, qkv, targets
 
 FP8 = torch.float8_e4m3fn
+PAGES = {"page_table": int32([[0], [1]]), "seqlens_kv": int32([4, 4])}
 
 
 def test_import_loads_no_backend_library():
@@ -157,6 +158,7 @@ def test_checkpoint_context_keeps_the_override(ran):
         ({"softmax_scale": torch.ones(())}, TypeError, "softmax_scale is a Tensor"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"deterministic": "no"}, TypeError, "deterministic is 'no'"),
+        ({"batch_invariant": "no"}, TypeError, "batch_invariant is 'no'"),
         ({"max_seqlen_q": torch.ones(())}, TypeError, "max_seqlen_q is tensor"),
         ({"seqlens_q": [8, 8]}, TypeError, "seqlens_q is a list"),
         ({"seqlens_q": torch.ones(2)}, TypeError, "seqlens_q has dtype torch.float32"),
@@ -166,6 +168,12 @@ def test_checkpoint_context_keeps_the_override(ran):
         ({"cu_seqlens_q_padded": int32([0, 8, 16])}, ValueError, "only with thd"),
         ({"page_table": int32([[0], [1]])}, ValueError, "needs seqlens_kv"),
         ({"page_table": int32([[0], [2]]), "seqlens_kv": int32([1, 1])}, ValueError, "page 2"),
+        ({"seqlens_prefix": int32([1, 1])}, ValueError, "only with a page_table"),
+        (PAGES | {"seqlens_prefix": [1, 1]}, TypeError, "seqlens_prefix is a list"),
+        (PAGES | {"seqlens_prefix": torch.ones(2)}, TypeError, "seqlens_prefix has dtype"),
+        (PAGES | {"seqlens_prefix": int32([1])}, ValueError, r"seqlens_prefix has shape \[1\]"),
+        (PAGES | {"seqlens_prefix": int32([0, -1])}, ValueError, "sequence 1 a length of -1"),
+        (PAGES | {"seqlens_prefix": int32([9, 0])}, ValueError, "at most the 8 that the page"),
         ({"k_descale": torch.ones(())}, ValueError, "expected an FP8 one"),
         ({"backend": "flesh"}, ValueError, "backend names 'flesh'; expected one or more of flash"),
         ({"backend": 3}, TypeError, "backend is 3"),

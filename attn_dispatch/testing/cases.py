@@ -107,7 +107,14 @@ class Case(NamedTuple):
             has_score_mod=has("score_mod"),
             score_mod_requires_grad=has("score_mod_grad"),
             has_mask_mod=has("mask_mod"),
+            batch_invariant=has("batch_invariant"),
+            has_shared_prefix=self.claims_a_prefix,
         )
+
+    @property
+    def claims_a_prefix(self) -> bool:
+        """Whether the call passes `seqlens_prefix`. It shares no page, so that hint is wrong."""
+        return "paged" in self.features and self.seed % 3 == 0
 
     @property
     def dropout_p(self) -> float:

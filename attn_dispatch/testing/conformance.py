@@ -48,6 +48,7 @@ _FEATURE_GROUPS = (
     *(((name,),) for name in FORMS if name != "block_mask"),
     (("score_mod",), ("score_mod", "score_mod_grad")),
     (("mask_mod",), ("mask_mod", "block_mask")),
+    (("batch_invariant",),),
 )
 _CANDIDATES, _MAX_TRIES = 1000, 20_000
 _LARGE_FINITE = 3e4

@@ -137,6 +137,9 @@ class _Maker:
         arguments["q"] = self._rows(live_q, self.heads, dim_qk, self.dtype)
         if self.has("paged"):
             arguments |= self._pages(live_kv)
+            if case.claims_a_prefix:
+                halves = [self.keys.longest // 2] * self.batch_size
+                arguments["seqlens_prefix"] = self._int32(halves)
         else:
             arguments["k"] = self._rows(live_kv, self.heads_kv, dim_qk, case.kv_dtype)
             arguments["v"] = self._rows(live_kv, self.heads_kv, dim_v, case.kv_dtype)
@@ -212,6 +215,7 @@ class _Maker:
     def _modifiers(self) -> dict[str, Any]:
         modifiers: dict[str, Any] = {
             "deterministic": self.has("deterministic") or None,
+            "batch_invariant": self.has("batch_invariant"),
             "return_lse": self.has("lse_grad") or self.case.returns_plain_lse,
             "return_max_logit": self.has("max_logit"),
             "softcap": self.form.choice([2.0, 30.0]) if self.has("softcap") else None,
