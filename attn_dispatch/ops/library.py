@@ -50,6 +50,11 @@ def _save(
     ctx.mark_non_differentiable(max_logit, rng_state, *(() if request.return_lse else (lse,)))
 
 
+def _differentiate(ctx: Any, *grads: Any) -> autograd.Grads:
+    """PyTorch drops defaults from the end of the arguments, and takes no gradients for those."""
+    return autograd.differentiate(ctx, *grads)[: len(ctx.needs_input_grad)]
+
+
 def _call_backward_op(
     pair: Pair,
     op: Any,
@@ -112,9 +117,7 @@ def _define(name: str, signature: str, kernel: Any, fake: Any, *tags: torch.Tag)
 def _define_forward(name: str, pair: Pair, backward_op: Any, *tags: torch.Tag) -> Any:
     real, fake = (partial(_forward, pair, run) for run in (kernels.forward, fakes.forward))
     definition = _define(name, pair.forward, real, fake, *tags)
-    definition.register_autograd(
-        autograd.differentiate, setup_context=partial(_save, pair, backward_op)
-    )
+    definition.register_autograd(_differentiate, setup_context=partial(_save, pair, backward_op))
     op = getattr(torch.ops.attn_dispatch, name).default
     for device in ("cpu", "cuda"):
         _rules.impl(name, partial(_autocast, pair, op, device), f"Autocast{device.upper()}")
