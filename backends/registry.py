@@ -34,7 +34,10 @@ NEWER_THAN_PROFILES = frozenset({"hopper"})
 """These backends came after the first release that stored tuned profiles."""
 WRITTEN_IN_TRITON = frozenset({"triton", "hopper"})
 BUILT_ON = {"hopper": "triton"}
-"""Each of these backends runs another's kernels too, so it is disabled along with that one."""
+"""Each of these backends runs another's kernels too, so it is disabled along with that one.
+
+Under batch invariance the two give the same bits.
+"""
 
 
 @cache

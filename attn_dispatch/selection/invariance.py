@@ -1,10 +1,12 @@
 """Under batch invariance, all of a layer's calls get one forward backend, or are refused.
 
-Two backends that are each batch invariant still round differently from each other.
+Two backends that are each batch invariant still round differently from each other, unless one
+is built on the other to give its bits.
 """
 
 from collections.abc import Mapping, Sequence
 
+from attn_dispatch.backends.registry import BUILT_ON
 from attn_dispatch.selection.decision import Reason
 from attn_dispatch.selection.traits import OF_THE_LAYER, Traits
 
@@ -20,7 +22,8 @@ def passed_over(
         return {}
     note = f"{fit[0]} has this layer's batch-invariant calls, and another's bits would differ"
     reason = Reason("batch_invariant_backend", fit[0], "one backend for each layer", note)
-    return {name: (reason,) for name in fit[1:] if not rejected[name]}
+    others = (name for name in fit if BUILT_ON.get(name, name) != BUILT_ON.get(fit[0], fit[0]))
+    return {name: (reason,) for name in others if not rejected[name]}
 
 
 def _is_about_one_call(reason: Reason) -> bool:

@@ -114,7 +114,8 @@ def preference(
 
 def _for_the_layer(own: Sequence[Route]) -> Preference:
     """Order the backends by nothing that may differ between two calls of one layer."""
-    last = Route(forward=registry.names(), reason="it is batch invariant, at every size")
+    names = *registry.BUILT_ON, *registry.names()
+    last = Route(forward=names, reason="it is batch invariant, at every size")
     routes = [*(route for route in own if route.when.keys() <= OF_THE_LAYER), last]
     order = _forward(routes)
     return Preference(order, order, _reasons(routes), settled=order, measured=(), is_shipped=False)

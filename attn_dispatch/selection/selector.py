@@ -28,7 +28,7 @@ DECISION_CACHE_SIZE = 2048
 _VARIABLE = "ATTN_DISPATCH_BACKEND"
 _WITHOUT_INVARIANCE = (
     "batch_invariant or ATTN_DISPATCH_BATCH_INVARIANT is on, which of the built-in backends only "
-    "triton serves. Turn it off, or see to it that triton's reasons no longer hold."
+    "ours serve. Turn it off, or see to it that triton's reasons no longer hold."
 )
 
 Occasion = Literal["inquiry", "call"]

@@ -4,31 +4,44 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.backends.contract import Forward, Gradients, may_take_deltas_from_output
-from attn_dispatch.backends.hopper import descriptors, gradients, schedule
+from attn_dispatch.backends.hopper import descriptors, gradients, schedule, steps
 from attn_dispatch.backends.hopper.device.matrices import ROWS
 from attn_dispatch.backends.hopper.kernels.forward import forward_kernel
 from attn_dispatch.backends.hopper.launch import launch_persistent
-from attn_dispatch.backends.hopper.tiles import forward_shape, is_wide
+from attn_dispatch.backends.hopper.tiles import WIDEST_HEAD, forward_shape, is_wide
 from attn_dispatch.backends.triton import passes as portable
 from attn_dispatch.backends.triton.arguments import Arguments, is_key_mask
 from attn_dispatch.backends.triton.device.addressing import view_of
 from attn_dispatch.backends.triton.device.fp8 import descales_of
+from attn_dispatch.backends.triton.kernels import prefixes
 from attn_dispatch.backends.triton.kernels.backward import FEW_KEYS
+from attn_dispatch.backends.triton.kernels.decode import has_few_queries, may_be_mixed
+from attn_dispatch.backends.triton.tiles import invariant_tile_of
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.features import features_of
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.params import AttentionParams
 
+INVARIANT_FEATURES = frozenset(
+    {"batch_invariant", "lengths", "packed", "softcap", "alibi", "sinks", "deterministic", "lse"}
+)
 _FP8_DEPTH = 32
 """A product in FP8 takes this many columns at a time."""
 
 
 def forward(call: Call) -> Forward:
-    if not _can_load(call):
+    if prefixes.are_read_once(call):
+        return prefixes.forward(call, forward)
+    can_load, is_step = _can_load(call), has_few_queries(call) or may_be_mixed(call)
+    if (is_step or not can_load) and steps.can_run(call):
+        return steps.forward(call)
+    if not can_load or (call.params.batch_invariant and (is_step or not _has_same_bits(call))):
         return portable.forward(call)
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     call = _widened(call)
     shape = forward_shape(call)
     shared = Arguments(call).for_tiled_kernel(shape.tile, owns_keys=False)
+    shared["enable_fp_fusion"] = not call.params.batch_invariant
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     order = schedule.forward_order(call, shape.tile.own)
     counter = (lse.new_zeros if order.is_dynamic else lse.new_empty)(1, dtype=torch.int32)
@@ -40,6 +53,13 @@ def forward(call: Call) -> Forward:
     launch_persistent(forward_kernel, shape, sources, results, order, counter, shared)
     portable.clear_between_sequences(call.queries, call.keys, [out], lse)
     return Forward(out, lse, max_logit=max_logit, has_sinks=True)
+
+
+def _has_same_bits(call: Call) -> bool:
+    """Tell whether the forward kernel can repeat the portable batch-invariant one's arithmetic."""
+    tile = invariant_tile_of(call)
+    is_alike = tile.own == tile.other == ROWS.value and call.k.element_size() == 2
+    return is_alike and features_of(call) <= INVARIANT_FEATURES
 
 
 def _widened(call: Call) -> Call:
@@ -64,7 +84,8 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
 def _can_load(call: Call, *more: Tensor) -> bool:
     """TMA cannot leave out single keys, and those behind a key mask may hold NaN."""
     tensors = call.q, call.k, call.v, *more
-    return not is_key_mask(call.hidden) and all(map(descriptors.can_describe, tensors))
+    fits = call.page_table is None and max(call.q.size(3), call.v.size(3)) <= WIDEST_HEAD
+    return fits and not is_key_mask(call.hidden) and all(map(descriptors.can_describe, tensors))
 
 
 def suits_five_products(params: AttentionParams, has_more_keys: bool) -> bool:

@@ -7,14 +7,20 @@ import triton.language as tl
 
 from attn_dispatch.backends.hopper.gluon import IS_THRIFTY_WITH_REGISTERS
 from attn_dispatch.backends.triton import arguments
-from attn_dispatch.backends.triton.tiles import Tile
+from attn_dispatch.backends.triton.kernels import invariant, splits
+from attn_dispatch.backends.triton.tiles import Tile, invariant_tile_of
 from attn_dispatch.core.call import Call
 
 UNSPECIALIZED = (
     *arguments.UNSPECIALIZED,
     *("q_step", "k_step", "v_step", "count", "per_bundle", "in_last", "is_dynamic"),
 )
+UNSPECIALIZED_FOR_STEPS = *arguments.UNSPECIALIZED, *splits.UNSPECIALIZED
 HELPER_REGISTERS, DQ_REGISTERS = tl.constexpr(24), tl.constexpr(72)
+STEP_REGISTERS = tl.constexpr((216, 72))
+"""In a kernel for steps, each thread that computes has the first, and each that gathers the last."""
+WIDEST_HEAD = 256
+"""Only the latent kernel takes wider ones."""
 
 _REGISTERS_PER_CORE, _WARPGROUP_THREADS = 65536, 128
 _SHORT_WINDOW = 512
@@ -34,6 +40,8 @@ class Roles(NamedTuple):
     """Products then read the own rows from there, which spares shared memory's bandwidth."""
     HAS_DQ_WARPGROUP: tl.constexpr
     """A further warpgroup then owns no rows, and computes dQ for those that own keys."""
+    SEGMENT_STEPS: tl.constexpr
+    """Unless it is 0, steps go in order and in segments, as in the batch-invariant kernel."""
 
 
 class Shape(NamedTuple):
@@ -51,6 +59,7 @@ def _shape(
     programs: int = 1,
     in_registers: bool = False,
     has_dq: bool = False,
+    segment: int = 0,
 ) -> Shape:
     # A program starts with equal shares, and its helpers then give most of theirs away.
     shares = warpgroups + 1 + has_dq
@@ -58,7 +67,9 @@ def _shape(
     of_others = HELPER_REGISTERS.value + has_dq * DQ_REGISTERS.value
     registers = (at_start * shares - of_others) // warpgroups
     roles = Roles._make(
-        map(tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers, has_dq))
+        map(
+            tl.constexpr, (warpgroups, registers, own_stages, stages, in_registers, has_dq, segment)
+        )
     )
     return Shape(Tile(64 * warpgroups, other, 4, 1, at_start), roles, programs)
 
@@ -69,6 +80,9 @@ def forward_shape(call: Call) -> Shape:
     Those programs share their code too. Where tiles are short or the softmax sets the pace, that
     is faster, as two warpgroups each have a copy, and together overflow the instruction cache.
     """
+    if call.params.batch_invariant:
+        keys = invariant_tile_of(call).other
+        return _shape(1, keys, 2, stages=2, programs=2, segment=invariant.SEGMENT_KEYS // keys)
     dim_qk, dim_v = call.q.size(3), call.v.size(3)
     has_extras = _has_extras(call)
     is_short = sum(call.params.band.reach(_SHORT_WINDOW)) < _SHORT_WINDOW

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View, view_of
 from attn_dispatch.backends.triton.device.pairs import Pairs, pairs_of
-from attn_dispatch.backends.triton.device.products import precision_of
+from attn_dispatch.backends.triton.device.products import BY_ROW, precision_of
+from attn_dispatch.backends.triton.device.ptx import INTERPRETED
 from attn_dispatch.backends.triton.device.schedule import Summary
 from attn_dispatch.backends.triton.device.scoring import scoring_of
 from attn_dispatch.backends.triton.mods.argument import Sums, argument_of
@@ -153,7 +154,8 @@ class Arguments:
         masks = call.bias, call.hidden, call.padding_kv
         has_extent = params.has_mask_mod or any(x is not None for x in masks)
         group = params.num_heads // params.num_gqa_groups
-        precision = precision_of(call.q, is_decoding)
+        is_by_row = INTERPRETED and is_decoding and params.batch_invariant
+        precision = BY_ROW.value if is_by_row else precision_of(call.q, is_decoding)
         return {
             "scoring": self._scoring,
             "bias": self._bias(owns_keys),
@@ -173,7 +175,8 @@ class Arguments:
             "num_warps": tile.warps,
             "num_stages": tile.stages,
             "maxnreg": tile.registers,
-            "enable_fp_fusion": True,
+            # Left to itself, the compiler might fuse other pairs of operations in each kernel.
+            "enable_fp_fusion": not (params.batch_invariant and is_decoding),
         }
 
 

@@ -14,9 +14,10 @@ from attn_dispatch.backends.triton.device.fp8 import descales_of
 from attn_dispatch.backends.triton.device.row_terms import RowTerms
 from attn_dispatch.backends.triton.device.schedule import program_count
 from attn_dispatch.backends.triton.device.scoring import is_in_base_e
+from attn_dispatch.backends.triton.kernels import invariant, prefixes
 from attn_dispatch.backends.triton.kernels.backward import dkdv_kernel, dq_kernel
 from attn_dispatch.backends.triton.kernels.bias_gradient import bias_gradient
-from attn_dispatch.backends.triton.kernels.clear import clear_rows
+from attn_dispatch.backends.triton.kernels.clear import NO_BAND, clear_rows
 from attn_dispatch.backends.triton.kernels.decode import decode, is_decoding
 from attn_dispatch.backends.triton.kernels.forward import forward_kernel
 from attn_dispatch.backends.triton.kernels.shares import add_shares, empty_shares, share_count
@@ -25,22 +26,23 @@ from attn_dispatch.backends.triton.mods.argument import Sums
 from attn_dispatch.backends.triton.tiles import Tile, Tiles, tiles_of
 from attn_dispatch.core.call import Call, Sequences
 from attn_dispatch.core.layout import empty_rows
-from attn_dispatch.core.mask import OPEN, Band
-
-_NO_BAND = Band(OPEN, OPEN, False)
 
 KeyGradients = Callable[[Arguments, Tensor, RowTerms, Tensor, Tensor], None]
 """It takes the output's gradient and the dQ kernel's terms, and fills dK and dV."""
 
 
 def forward(call: Call, tiles: Tiles | None = None) -> Forward:
-    decodes = tiles is None and is_decoding(call)
-    arguments = Arguments(call if decodes else widened(call))
+    if prefixes.are_read_once(call):
+        return prefixes.forward(call, forward)
+    is_invariant, decodes = call.params.batch_invariant, tiles is None and is_decoding(call)
+    arguments = Arguments(call if is_invariant or decodes else widened(call))
     call = arguments.call
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     max_logit = lse.new_full((lse.size(1),), -torch.inf) if call.params.return_max_logit else None
     results = arguments.query_view(out), lse, readable(call.sinks)
-    if decodes:
+    if is_invariant:
+        invariant.forward(arguments, *results)
+    elif decodes:
         decode(arguments, *results)
     else:
         tile = (tiles or tiles_of(call)).forward
@@ -101,7 +103,7 @@ def clear_between_sequences(
 ) -> None:
     """Write the rows of packed results that belong to no sequence, which no tile covers."""
     if own.starts is not None:
-        clear_rows(own, other, _NO_BAND, tensors, lse)
+        clear_rows(own, other, NO_BAND, tensors, lse)
 
 
 def readable(sinks: Tensor | None) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 
 from attn_dispatch import configs
 from attn_dispatch.backends.triton.device.addressing import tile_width
+from attn_dispatch.backends.triton.device.group_steps import leading_columns
 from attn_dispatch.backends.triton.device.pairs import has_unaligned_rows
 from attn_dispatch.backends.triton.device.scoring import is_in_base_e
 from attn_dispatch.backends.triton.prepass.bias_copy import is_worth_copying
@@ -107,7 +108,8 @@ def decode_tile_of(call: Call) -> tuple[Tile, int]:
     tile, per_core = _look_up_decode(
         architecture(q.device),
         rows=call.queries.max_length * q.size(2) // k.size(2),
-        widths=(tile_width(q.size(3)), tile_width(call.v.size(3))),
+        widths=_widths(call),
+        is_latent=has_values_in_keys(call),
         element_size=q.element_size() if is_fp32 else k.element_size(),
         is_plain=not is_fp32 and call.bias is None and call.hidden is None and call.mods is None,
         is_indirect=_has_many_pages(call) or call.has_block_mask,
@@ -121,6 +123,7 @@ def _look_up_decode(
     *,
     rows: int,
     widths: tuple[int, int],
+    is_latent: bool,
     element_size: int,
     is_plain: bool,
     is_indirect: bool,
@@ -131,17 +134,47 @@ def _look_up_decode(
         if sm in row.get("sm", [sm])
         and sum(widths) * max(element_size, 2) <= row.get("key_bytes", math.inf)
         and min(widths) >= row.get("narrowest_head", 0)
+        and (is_latent or not row.get("latent"))
         and (is_plain or not row.get("plain"))
         and ((is_indirect and element_size == 2) or not row.get("paged_16_bits"))
     ]
     fitting = [row for row in fitting if row.get("sm") == fitting[0].get("sm")]
     row = next((row for row in fitting if rows <= row["rows"]), fitting[-1])
-    keys = row["kib_in_flight"] * 1024 // (sum(widths) * element_size)
+    keys = row["kib_in_flight"] * 1024 // ((widths[0] if is_latent else sum(widths)) * element_size)
     buffers = row.get("buffers", _BUFFERS)
     step = max(min(1 << (keys // buffers).bit_length() >> 1, row["keys"]), _SHORTEST_STEP)
     # Looking pages or listed tiles up takes half of a pipeline's stages.
     stages = 1 + min(keys // step, buffers) * (1 + is_indirect)
     return Tile(row["rows"], step, row["warps"], stages), row["programs"]
+
+
+def invariant_tile_of(call: Call) -> Tile:
+    """Return the batch-invariant kernel's tile. Only its stages, which change no bit, may vary."""
+    sm, key_bytes = architecture(call.q.device), sum(_widths(call)) * max(call.q.element_size(), 2)
+    row = next(
+        row
+        for row in table("invariant")
+        if sm in row.get("sm", [sm])
+        and key_bytes <= row.get("key_bytes", math.inf)
+        and min(_widths(call)) >= row.get("narrowest_head", 0)
+        and (call.q.dtype != torch.float32 or not row.get("half"))
+    )
+    buffers = row["buffers"] if call.bias is None else 1
+    return Tile(row["rows"], row["keys"], row["warps"], 1 + buffers * (1 + _has_many_pages(call)))
+
+
+def has_values_in_keys(call: Call) -> bool:
+    """Tell whether v is the first part of k, as in latent attention, so that one read has both."""
+    k, v = call.k, call.v
+    is_view = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.dtype == k.dtype
+    return is_view and v.size(3) == leading_columns(k.size(3))
+
+
+def _widths(call: Call) -> tuple[int, int]:
+    """Return the columns that a tile of a KV group has for a key, and for a value."""
+    dim, leading = call.q.size(3), leading_columns(call.q.size(3))
+    rest = tile_width(dim - leading) if dim > leading else 0
+    return tile_width(leading) + rest, tile_width(call.v.size(3))
 
 
 def _has_many_pages(call: Call) -> bool:

@@ -72,11 +72,11 @@ class _Roles:
             raise self.error
 
     def _run(self, rank, work):
-        vars(_own).update(roles=self, rank=rank, products=[], additions=[])
+        vars(_own).update(roles=self, rank=rank, products=[], additions=[], copies=[])
         try:
             self._sleep()
             work()
-            assert not _own.products + _own.additions, "a role ended with work in flight"
+            assert not _own.products + _own.additions + _own.copies, "a role ended with work in flight"
             del self.ready[rank]
             self._hand_on()
         except BaseException as error:
@@ -216,6 +216,28 @@ def _tma_load(descriptor, corner, barrier, buffer):
     state.settle()
 
 
+def _async_copy(buffer, pointers, inside, _cache):
+    values = tl.load(pointers, mask=inside, other=0.0).handle.data
+    buffer.array[...] = _poison(buffer.dtype)
+    _own.copies.append((buffer, values))
+
+
+def _async_wait(pending):
+    assert _plain(pending) == 0
+    while _own.copies:
+        buffer, values = _own.copies.pop()
+        buffer.array[...] = values
+
+
+def _arrive_after_copies(barrier, increment_count):
+    """Each of the warpgroup's threads arrives."""
+    assert not increment_count
+    state = barrier.array[0]
+    state.loads, _own.copies = state.loads + _own.copies, []
+    state.arrived += 127
+    _arrive(barrier)
+
+
 def _tma_add(descriptor, corner, buffer):
     _own.additions.append((*descriptor.box(corner), buffer))
 
@@ -263,7 +285,7 @@ class _Language:
     arange = staticmethod(lambda start, end, _layout: tl.arange(start, end))
     full = staticmethod(lambda shape, value, dtype, _layout: tl.full(shape, value, dtype))
     num_warps = staticmethod(lambda: 4)
-    convert_layout = staticmethod(lambda values, *_: values)
+    convert_layout = set_auto_layout = staticmethod(lambda values, *_: values)
 
     def __getattr__(self, name):
         if name.endswith("Layout"):
@@ -300,6 +322,11 @@ def install():
         warpgroup_mma=_warpgroup_mma,
         warpgroup_mma_wait=_warpgroup_mma_wait,
         tma_load=_tma_load,
+        async_copy=_async_copy,
+        async_commit=lambda: None,
+        async_wait=_async_wait,
+        arrive_after_copies=_arrive_after_copies,
+        launch_dependents=lambda: None,
         tma_add=_tma_add,
         tma_store_wait=_tma_store_wait,
     )

@@ -20,7 +20,6 @@ from triton.backends.nvidia import compiler
 
 from attn_dispatch import AttentionParams, BlockMask
 from attn_dispatch.backends.triton import passes, tiles
-from attn_dispatch.backends.triton.kernels import splits
 from attn_dispatch.block_mask import mods_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.fp8 import E4M3
@@ -59,7 +58,7 @@ def compile_instead_of_launching(sm, compiled):
 
     triton.runtime.driver.set_active(Driver(sm))
     triton.JITFunction.run = compile_only
-    tiles.architecture = splits.architecture = lambda _device: sm
+    tiles.architecture = lambda _device: sm
 
 
 @contextmanager
@@ -101,6 +100,7 @@ def make_call(
         softcap=30.0 if "softcap" in extras else None,
         attention_dropout=0.1 * ("dropout" in extras),
         core_attention_bias_requires_grad=True,
+        batch_invariant="invariant" in extras,
     )
     sizes = (HEADS, dims[0]), (groups, dims[0]), (groups, dims[1])
     q, k, v = (torch.empty(1, rows, *size, dtype=dtype) for size in sizes)
@@ -126,6 +126,8 @@ def make_call(
     if "paged" in extras:
         k, v = k.view(-1, 16, *sizes[1]), v.view(-1, 16, *sizes[2])
         fields["page_table"] = torch.zeros(1, rows // 16, dtype=torch.int32)
+    if "latent" in extras:
+        v = k[..., : dims[1]]
     return Call(params, 0.1, q, k, v, **fields)
 
 

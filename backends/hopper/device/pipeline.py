@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from attn_dispatch.backends.hopper.gluon import Buffer, gl, jit, mbarrier
+from attn_dispatch.backends.hopper.gluon import Buffer, fence_async_shared, gl, jit, mbarrier
+from attn_dispatch.backends.triton.device.ptx import named_barrier
 
 FIRST_BARRIER = tl.constexpr(8)
 """Warpgroups meet at named barriers from this number on. Triton has 0 to 4."""
-BOTH_WARPGROUPS = tl.constexpr(256)
+WARPGROUP_THREADS, BOTH_WARPGROUPS = tl.constexpr(128), tl.constexpr(256)
 
 
 class Gate(NamedTuple):
@@ -22,11 +23,11 @@ class Gate(NamedTuple):
 
 
 @jit
-def new_gate(STAGES: tl.constexpr, CONSUMERS: tl.constexpr) -> Gate:
+def new_gate(STAGES: tl.constexpr, CONSUMERS: tl.constexpr, PRODUCERS: tl.constexpr = 1) -> Gate:
     full = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(tl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for STAGE in tl.static_range(STAGES):
-        mbarrier.init(full.index(STAGE), 1)
+        mbarrier.init(full.index(STAGE), PRODUCERS)
         mbarrier.init(empty.index(STAGE), CONSUMERS)
     return Gate(full, empty)
 
@@ -56,6 +57,25 @@ def acquire(gate: Gate, turn: tl.tensor) -> tl.tensor:
 
 
 @jit
+def acquire_copies(gate: Gate, turn: tl.tensor) -> tl.tensor:
+    """Acquire a stage that threads have filled. The tensor cores see that only after a fence."""
+    stage = acquire(gate, turn)
+    fence_async_shared()
+    return stage
+
+
+@jit
 def release(gate: Gate, turn: tl.tensor) -> None:
     """One thread arrives for its warpgroup, so all of its threads must have finished reading."""
     mbarrier.arrive(gate.empty.index(stage_of(gate, turn)))
+
+
+@jit
+def wait_for_turn(RANK: tl.constexpr) -> None:
+    """Two warpgroups take turns at starting products, once the second has passed the first turn."""
+    named_barrier(FIRST_BARRIER + RANK, BOTH_WARPGROUPS, True)
+
+
+@jit
+def pass_turn(RANK: tl.constexpr) -> None:
+    named_barrier(FIRST_BARRIER + 1 - RANK, BOTH_WARPGROUPS, False)

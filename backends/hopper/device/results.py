@@ -26,15 +26,21 @@ def _store_layout(columns: int, exchanges: int) -> Any:
 
 
 @jit
+def in_store_layout(total: tl.tensor, view: View) -> tl.tensor:
+    values = total.to(view.data.dtype.element_ty)
+    # Triton shuffles for one exchange, but would go through shared memory for two at once.
+    for EXCHANGES in tl.static_range(1, 3):
+        values = gl.convert_layout(values, _store_layout(values.shape[1], EXCHANGES))
+    return values
+
+
+@jit
 def store_matrix(
     view: View, sequence: Sequence, head: tl.tensor, first: tl.tensor, totals: Matrix,
     DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     for PART in tl.static_range(len(totals)):
-        values = totals[PART].to(view.data.dtype.element_ty)
-        # Triton shuffles for one exchange, but would go through shared memory for two at once.
-        for EXCHANGES in tl.static_range(1, 3):
-            values = gl.convert_layout(values, _store_layout(values.shape[1], EXCHANGES))
+        values = in_store_layout(totals[PART], view)
         store_rows(view, sequence, head, first, values, DIM, part_start(DIM, PART))
 
 

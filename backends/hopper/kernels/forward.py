@@ -30,14 +30,14 @@ from attn_dispatch.backends.hopper.device.matrices import (
     zeros,
 )
 from attn_dispatch.backends.hopper.device.pipeline import (
-    BOTH_WARPGROUPS,
-    FIRST_BARRIER,
     Gate,
     acquire,
     new_gate,
+    pass_turn,
     release,
     reserve,
     stage_of,
+    wait_for_turn,
 )
 from attn_dispatch.backends.hopper.device.results import store_matrix
 from attn_dispatch.backends.hopper.device.work import (
@@ -72,7 +72,7 @@ from attn_dispatch.backends.triton.device.dropout import (
 from attn_dispatch.backends.triton.device.fp8 import Descales, score_descale, value_descale
 from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
-from attn_dispatch.backends.triton.device.ptx import named_barrier, unhoisted
+from attn_dispatch.backends.triton.device.ptx import unhoisted
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     any_step_row,
@@ -80,7 +80,12 @@ from attn_dispatch.backends.triton.device.schedule import (
     step_row,
 )
 from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
-from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, online_softmax
+from attn_dispatch.backends.triton.device.softmax import (
+    add_sink,
+    finalize,
+    join_rows,
+    online_softmax,
+)
 
 _QUEUE_STAGES = tl.constexpr(2)
 """Tiles can be short, so the next one is picked while the last is loaded."""
@@ -187,7 +192,10 @@ def _load(
                 )  # fmt: skip
             busy += 1
         for step in range(work.steps):
-            key = any_step_row(work.tiles, problem.summary, step, config)
+            if roles.SEGMENT_STEPS:
+                key = (work.tiles.begin + step) * config.OTHER
+            else:
+                key = any_step_row(work.tiles, problem.summary, step, config)
             _fetch(k_source, shared.k, shared.k_gate, turn, work, key, config, config.DIM_QK)
             turn += 1
             _fetch(v_source, shared.v, shared.v_gate, turn, work, key, config, config.DIM_V)
@@ -217,11 +225,13 @@ def _attend(
     of which nothing is stored.
     """
     if RANK == 1:
-        _pass_turn(roles, RANK)
+        pass_turn(RANK)
     taken, busy, turn = 0, 0, 0
     zero = tl.cast(0, tl.int32)
     last = find_work(problem, results.out, zero, zero, 1, problem.rows_q, config)
     out, rows = new_totals(config.DIM_V), _new_rows(config)
+    if roles.SEGMENT_STEPS:
+        total, total_rows = out, rows
     kept = to_pairs(zeros(config.OTHER).to(shared.v.dtype))
     index, head, first = receive(shared.queue, taken)
     while index != DONE:
@@ -242,39 +252,77 @@ def _attend(
                 problem.dropout, work.queries, head, problem.heads, first + RANK * ROWS, ROWS, False
             )
             descale = score_descale(results.descales, head // config.GROUP)
-            edges = step_count(work.tiles, True)
-            # The first step shares the loop of the edges, as each copy of a step is long code.
-            for step in range(tl.maximum(edges, 1)):
-                opens = unhoisted(step) == 0
-                out, row_scale, kept, new_rows = _step(
-                    problem, results.out, shared, work, turn,
-                    any_step_row(work.tiles, problem.summary, step, config), edges > 0,
-                    q, descale, q_words, out, kept, _reset_if(opens, rows, config),
-                    config, roles, RANK, True,
-                )  # fmt: skip
-                if opens:
-                    _store(problem, results, last, out, rows, config, RANK)
-                    out = new_totals(config.DIM_V)
-                else:
+            if roles.SEGMENT_STEPS:
+                for step in range(work.steps):
+                    tile, opens = work.tiles.begin + step, unhoisted(step) == 0
+                    is_edge = (tile < work.tiles.inner_begin) | (tile >= work.tiles.inner_end)
+                    closes = opens | (tile % roles.SEGMENT_STEPS == 0)
+                    out, row_scale, kept, new_rows = _step(
+                        problem, results.out, shared, work, turn, tile * config.OTHER, is_edge,
+                        q, descale, q_words, out, kept, _reset_if(closes, rows, config),
+                        config, roles, RANK, True,
+                    )  # fmt: skip
+                    if closes:
+                        total, total_rows = _joined(total, total_rows, out, rows, problem.scoring)
+                        if opens:
+                            _store(problem, results, last, total, total_rows, config, RANK)
+                            total, total_rows = new_totals(config.DIM_V), _new_rows(config)
+                        out = new_totals(config.DIM_V)
+                    else:
+                        out = scale_rows(out, row_scale)
+                    rows = new_rows
+                    turn += 1
+            else:
+                edges = step_count(work.tiles, True)
+                # The first step shares the loop of the edges, as each copy of a step is long code.
+                for step in range(tl.maximum(edges, 1)):
+                    opens = unhoisted(step) == 0
+                    out, row_scale, kept, new_rows = _step(
+                        problem, results.out, shared, work, turn,
+                        any_step_row(work.tiles, problem.summary, step, config), edges > 0,
+                        q, descale, q_words, out, kept, _reset_if(opens, rows, config),
+                        config, roles, RANK, True,
+                    )  # fmt: skip
+                    if opens:
+                        _store(problem, results, last, out, rows, config, RANK)
+                        out = new_totals(config.DIM_V)
+                    else:
+                        out = scale_rows(out, row_scale)
+                    rows = new_rows
+                    turn += 1
+                for step in range((edges == 0).to(tl.int32), step_count(work.tiles, False)):
+                    out, row_scale, kept, rows = _step(
+                        problem, results.out, shared, work, turn,
+                        step_row(work.tiles, problem.summary, step, config, False), False,
+                        q, descale, q_words, out, kept, rows, config, roles, RANK, False,
+                    )  # fmt: skip
                     out = scale_rows(out, row_scale)
-                rows = new_rows
-                turn += 1
+                    turn += 1
             last = work
-            for step in range((edges == 0).to(tl.int32), step_count(work.tiles, False)):
-                out, row_scale, kept, rows = _step(
-                    problem, results.out, shared, work, turn,
-                    step_row(work.tiles, problem.summary, step, config, False), False,
-                    q, descale, q_words, out, kept, rows, config, roles, RANK, False,
-                )  # fmt: skip
-                out = scale_rows(out, row_scale)
-                turn += 1
             if not roles.OWN_IN_REGISTERS:
                 release(shared.q_gate, busy)
             busy += 1
         taken += 1
         index, head, first = receive(shared.queue, taken)
     out = finish_all(_start_output(shared, turn, out, kept, config), 0)
+    if roles.SEGMENT_STEPS:
+        out, rows = _joined(total, total_rows, out, rows, problem.scoring)
     _store(problem, results, last, out, rows, config, RANK)
+
+
+@jit
+def _joined(
+    total: Matrix, total_rows: _Rows, out: Matrix, rows: _Rows, scoring: Scoring
+) -> tuple[Matrix, _Rows]:
+    """Add a segment to those before it."""
+    old, new, row_max, row_sum = join_rows(
+        total_rows.max, total_rows.sum, rows.max, rows.sum, scoring
+    )
+    total, out = scale_rows(total, old), scale_rows(out, new)
+    sums: Matrix = ()
+    for PART in tl.static_range(len(out)):
+        sums += (total[PART] + out[PART],)
+    return sums, _Rows(row_max, row_sum)
 
 
 @jit
@@ -289,18 +337,6 @@ def _new_rows(config: Config) -> _Rows:
 def _reset_if(opens: tl.tensor, rows: _Rows, config: Config) -> _Rows:
     new = _new_rows(config)
     return _Rows(tl.where(opens, new.max, rows.max), tl.where(opens, new.sum, rows.sum))
-
-
-@jit
-def _wait_for_turn(roles: Roles, RANK: tl.constexpr) -> None:
-    if roles.WARPGROUPS == 2:
-        named_barrier(FIRST_BARRIER + RANK, BOTH_WARPGROUPS, True)
-
-
-@jit
-def _pass_turn(roles: Roles, RANK: tl.constexpr) -> None:
-    if roles.WARPGROUPS == 2:
-        named_barrier(FIRST_BARRIER + 1 - RANK, BOTH_WARPGROUPS, False)
 
 
 @jit
@@ -331,10 +367,12 @@ def _step(
     head_kv, heads_kv = work.head // config.GROUP, problem.heads // config.GROUP
     k_words = load_words(problem.dropout, work.keys, head_kv, heads_kv, key, config.OTHER, True)
     k = matrix_in(shared.k, acquire(shared.k_gate, turn), config.DIM_QK)
-    _wait_for_turn(roles, RANK)
+    if roles.WARPGROUPS == 2:
+        wait_for_turn(RANK)
     products = start_row_products(q, k)
     weighted = _start_output(shared, turn, out, kept, config)
-    _pass_turn(roles, RANK)
+    if roles.WARPGROUPS == 2:
+        pass_turn(RANK)
 
     scores = finish(products, part_count(config.DIM_V))
     release(shared.k_gate, turn)

@@ -132,7 +132,7 @@ def _unsigned(stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_units(view: View, stride: tl.tensor) -> tl.tensor:
+def in_units(view: View, stride: tl.tensor) -> tl.tensor:
     """Rewrite a stride so that the compiler learns that it can widen the loads."""
     return stride if view.stride_unit is None else stride // view.stride_unit * view.stride_unit
 
@@ -146,8 +146,8 @@ def row_pointers(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    batch_stride, row_stride = _in_units(view, view.batch_stride), _in_units(view, view.row_stride)
-    corner = head.to(tl.int64) * _in_units(view, view.head_stride)
+    batch_stride, row_stride = in_units(view, view.batch_stride), in_units(view, view.row_stride)
+    corner = head.to(tl.int64) * in_units(view, view.head_stride)
     if view.page_size is None:
         batch = sequence.batch
         if view.page_table is not None:
@@ -181,10 +181,13 @@ def load_rows(
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
     EDGE: tl.constexpr,
+    COLUMN: tl.constexpr = 0,
 ) -> tl.tensor:
-    """Load a [ROWS, tile_width(DIM)] tile. In an EDGE tile, rows that are not live read as 0."""
+    """Load `DIM` columns from `COLUMN` on. In an EDGE tile, rows that are not live read as 0."""
     WIDTH: tl.constexpr = tile_width(DIM)
     pointers = row_pointers(view, sequence, head, first, ROWS, WIDTH)
+    if COLUMN:
+        pointers += COLUMN * view.column_stride
     if EDGE or DIM != WIDTH:
         inside = arange(0, WIDTH)[None, :] < DIM
         if EDGE:
@@ -249,41 +252,3 @@ def even_rows(rows: int, starts: Tensor | None) -> int:
 def even_offset(sequence: Sequence, head: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """Locate a sequence's first row in a contiguous [batch, heads, even rows] tensor."""
     return 2 * ((sequence.batch * heads + head) * sequence.pairs + sequence.first_pair)
-
-
-@triton.jit
-def token_and_head(
-    rows: tl.tensor, head_kv: tl.tensor, GROUP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    return rows // GROUP, head_kv * GROUP + rows % GROUP
-
-
-@triton.jit
-def row_offsets(view: View, sequence: Sequence, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    corner = sequence.batch * view.batch_stride + head.to(tl.int64) * view.head_stride
-    return corner + (sequence.start + token) * view.row_stride
-
-
-@triton.jit
-def live_tokens(view: View, sequence: Sequence, token: tl.tensor) -> tl.tensor:
-    live = token < sequence.length
-    if view.padding is not None:
-        padding = view.padding + sequence.number * sequence.longest + token
-        live = tl.load(padding, mask=live, other=1) == 0
-    return live
-
-
-@triton.jit
-def group_pointers(
-    view: View,
-    sequence: Sequence,
-    token: tl.tensor,
-    head: tl.tensor,
-    wanted: tl.tensor,
-    DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the pointers to a tile of a KV group's queries, and the mask for them."""
-    columns = arange(0, tile_width(DIM))[None, :]
-    rows = row_offsets(view, sequence, token, head)[:, None]
-    pointers = view.data + (rows + columns.to(tl.int64) * view.column_stride)
-    return pointers, wanted[:, None] & (columns < DIM)

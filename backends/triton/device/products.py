@@ -13,6 +13,8 @@ from torch import Tensor
 from attn_dispatch.backends.triton.device.ptx import INTERPRETED
 
 IN_PARTS = tl.constexpr("fp16x3")
+BY_ROW = tl.constexpr("by_row")
+"""This is for the interpreter, whose matrix product rounds each row by its place in the tile."""
 
 _EXPONENT_BITS = tl.constexpr(0x7F800000)
 _HEADROOM = tl.constexpr(14 << 23)
@@ -38,6 +40,8 @@ def row_products(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> t
         other_high, other_low, other_unit = _cut(other)
         products = _of_parts(own_high, own_low, tl.trans(other_high), tl.trans(other_low))
         products *= own_unit[:, None] * other_unit[None, :]  # one after the other could overflow
+    elif PRECISION == BY_ROW:
+        products = tl.sum(own.to(tl.float32)[:, None, :] * other.to(tl.float32)[None, :, :], 2)
     else:
         products = tl.dot(own, tl.trans(other), input_precision=PRECISION)
     return products
@@ -52,6 +56,8 @@ def add_weighted(
         rows_high, rows_low, rows_unit = _cut(rows)
         high, low, unit = _cut(weights * rows_unit[None, :])
         total += _of_parts(high, low, rows_high, rows_low) * unit[:, None]
+    elif PRECISION == BY_ROW:
+        total += row_products(weights.to(rows.dtype), tl.trans(rows), PRECISION)
     else:
         total = tl.dot(weights.to(rows.dtype), rows, total, input_precision=PRECISION)
     return total

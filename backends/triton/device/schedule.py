@@ -63,11 +63,15 @@ def assign_tile(
     heads: tl.tensor,
     BLOCK: tl.constexpr,
     LAST_ROWS_FIRST: tl.constexpr,
+    GROUP: tl.constexpr = 1,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return this program's sequence, head and first row. Long causal tiles start first."""
+    """Return this program's sequence, head and first row. Long causal tiles start first.
+
+    Each token has `GROUP` rows.
+    """
     return numbered_tile(
         tl.program_id(0), tl.num_programs(0), _BUNDLE_PROGRAMS,
-        seqlens, rows, sequences, heads, BLOCK, LAST_ROWS_FIRST,
+        seqlens, rows * GROUP, sequences, heads, BLOCK, LAST_ROWS_FIRST, None, GROUP,
     )  # fmt: skip
 
 
@@ -76,6 +80,7 @@ def numbered_tile(
     number: tl.tensor, count: tl.tensor, per_bundle: tl.tensor,
     seqlens: Seqlens, rows: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
     BLOCK: tl.constexpr, LAST_ROWS_FIRST: tl.constexpr, in_last: tl.tensor = None,
+    GROUP: tl.constexpr = 1,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Return the sequence, head and first row of one of `count` tiles, in the order of starting."""
     tiles = tl.cdiv(rows, BLOCK) if seqlens.starts is None else rows // BLOCK + sequences
@@ -101,9 +106,9 @@ def numbered_tile(
         end = sequences
         while end - index > 1:
             middle = (index + end) // 2
-            reached = tl.load(seqlens.starts + middle) // BLOCK + middle <= tile
+            reached = tl.load(seqlens.starts + middle) * GROUP // BLOCK + middle <= tile
             index, end = tl.where(reached, middle, index), tl.where(reached, end, middle)
-        tile -= tl.maximum(tl.load(seqlens.starts + index), 0) // BLOCK + index
+        tile -= tl.maximum(tl.load(seqlens.starts + index) * GROUP, 0) // BLOCK + index
         tile = tl.where(tile < 0, tiles, tile)
     return index, lane % heads, tile * BLOCK
 

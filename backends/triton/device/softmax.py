@@ -31,7 +31,11 @@ def to_logit(exponent: tl.tensor, scoring: Scoring) -> tl.tensor:
 
 @triton.jit
 def tile_weights(scores: tl.tensor, scoring: Scoring, shift: tl.tensor) -> tl.tensor:
-    return power(exponents(scores, scoring) - shift, scoring)
+    if scoring.in_base_e is None:
+        shifted = tl.fma(scores, logit_scale(scoring) * _LOG2_E, shift * -1.0)
+    else:
+        shifted = scores - shift
+    return power(shifted, scoring)
 
 
 @triton.jit
@@ -50,6 +54,16 @@ def online_softmax(
     weights = tile_weights(scores, scoring, shift[:, None])
     row_scale = power(row_max - shift, scoring)
     return weights, row_scale, new_max, row_sum * row_scale + tl.sum(weights, 1)
+
+
+@triton.jit
+def join_rows(
+    row_max: tl.tensor, row_sum: tl.tensor, its_max: tl.tensor, its_sum: tl.tensor, scoring: Scoring
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Join two softmaxes. Return the scale for each one's output, and the row max and row sum."""
+    new_max = tl.maximum(row_max, its_max)
+    old, new = power(row_max - finite(new_max), scoring), power(its_max - finite(new_max), scoring)
+    return old, new, new_max, row_sum * old + its_sum * new
 
 
 @triton.jit

@@ -18,9 +18,10 @@ from attn_dispatch.backends.triton.device.addressing import (
 from attn_dispatch.backends.triton.device.masking import find_band
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Sequences
-from attn_dispatch.core.mask import Band
+from attn_dispatch.core.mask import OPEN, Band
 from attn_dispatch.core.recording import run_or_replay
 
+NO_BAND = Band(OPEN, OPEN, False)
 _PROGRAMS = 2048
 _ELEMENTS_PER_STEP = 4096
 

@@ -1,8 +1,12 @@
-"""Sharing a decode step's work evenly among the programs that fill the GPU, and merging results.
+"""Sharing a step's work evenly among the programs that fill the GPU.
 
-An item is one tile of one sequence's queries. It takes a unit of work to start, and one for each
-step over its keys. The units of all items lie end to end, and each program takes an equal share. So
-it may finish an item that others began, do some whole, and begin one more.
+Each KV head of a sequence has some tiles of queries. A few neighbouring programs, the *lanes*, take
+that many of these at once, and together those are an *item*. So lanes read the heads of the same
+keys where a sequence has one tile, and the very same keys where it has many.
+
+An item takes a unit of work to start, and one for each step over its keys. The units of all items
+lie end to end, and each set of lanes takes an equal *share*. So it may finish an item that others
+began, do some whole, and begin one more. What a program does of one tile is a *split*.
 
 The lengths live on the device, where every program works out its share. The launch depends only on
 bounds, so a CUDA graph stays balanced as the lengths change.
@@ -10,188 +14,251 @@ bounds, so a CUDA graph stays balanced as the lengths change.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
-from attn_dispatch.backends.triton.device.addressing import (
-    Seqlens,
-    View,
-    find_sequence,
-    row_offsets,
-    statistics_offset,
-    tile_width,
-    token_and_head,
-)
-from attn_dispatch.backends.triton.device.softmax import finite
-from attn_dispatch.backends.triton.launch import launch
-from attn_dispatch.backends.triton.tiles import Tile, architecture
+from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, Sequence, find_sequence
+from attn_dispatch.backends.triton.device.groups import GroupTile, key_range
+from attn_dispatch.backends.triton.device.masking import SequenceBand, find_band
+from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 
-MAX_ITEMS = tl.constexpr(1024)
-"""More items than this fill any GPU without being split."""
+UNSPECIALIZED = "lanes", "shares", "items", "smallest_share", "part_rows"
+"""These are the fields of `SplitSchedule`, which a kernel takes one by one."""
+MOST_SHARES = tl.constexpr(512)
+
 # A smaller share would not pay for writing its result and reading it back.
-_MIN_KEYS, _MIN_KEYS_PER_ROW = 256, 8
+_MIN_KEYS, _MIN_KEYS_PER_ROW = 256, 4
 _FEW_KEYS = 2048
 """Among sequences this short, none can keep the others waiting for long."""
 _FULL_WAVES = 0.85
-_MERGE_ROWS = 1024
+_ENOUGH_SHARES = 0.93
+"""This part of the shares is enough, if it spares equal sequences some of their cuts."""
+_ALL_UNITS = tl.constexpr(2**30)
 
 
 class SplitSchedule(NamedTuple):
-    tiles: int
-    """The number of query tiles of each sequence."""
+    lanes: int
     shares: int
-    """The number of shares of each KV head. With 0, each item has a program of its own."""
+    """With 0, each item has programs of its own."""
+    items: int
+    """No sequence has more items than this."""
     smallest_share: int
     part_rows: int
 
-
-class Parts(NamedTuple):
-    """The results of items that are cut. See `slot_of`."""
-
-    out: Any
-    """The outputs are fp32 [slots, KV heads, part rows, d_v]."""
-    lse: Any
-    """Each LSE and its rounding error are fp32 [slots, KV heads, part rows, 2]."""
-    cuts: Any
-    """It is int32 [shares, 2]: the item that each share begins, and the share that ends it."""
+    def programs(self, call: Call) -> int:
+        return (self.shares or call.params.batch_size * self.items) * self.lanes
 
 
-def schedule_for(call: Call, tile: Tile, programs: int) -> SplitSchedule:
+def schedule_for(call: Call, tile: Tile, programs: int, most_lanes: int) -> SplitSchedule:
     params, tokens = call.params, call.queries.max_length
-    rows = tokens * params.num_heads // params.num_gqa_groups
-    tiles, shares = -(-rows // tile.own), programs // params.num_gqa_groups
-    items, keys = params.batch_size * tiles, params.keys_per_query
+    heads_kv, group = params.num_gqa_groups, params.num_heads // params.num_gqa_groups
+    tiles = -(-tokens * group // tile.own)
+    is_mixed = tiles > 1 and 4 * call.q.shape[:2].numel() <= 3 * params.batch_size * tokens
+    usual = heads_kv * (-(-group // tile.own) if is_mixed else tiles)
+    lanes = next(count for count in range(most_lanes, 0, -1) if usual % count == 0)
+    items, shares = -(-heads_kv * tiles // lanes), min(programs // lanes, MOST_SHARES.value)
     fewest_keys = max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own)
-    if shares < 2 or keys < 2 * fewest_keys or items > MAX_ITEMS.value:
-        shares = 0
-    elif keys <= _FEW_KEYS or not params.is_ragged:
-        shares *= items < _FULL_WAVES * shares * -(-items // shares)
-    return SplitSchedule(tiles, shares, -(-fewest_keys // tile.other), min(rows, tile.own))
+    if not is_mixed:
+        is_even = not params.is_ragged or (params.keys_per_query <= _FEW_KEYS and tiles == 1)
+        is_short = params.keys_per_query < 2 * fewest_keys
+        shares = 0 if is_short else _shares_for(params.batch_size * items, shares, is_even)
+    smallest = -(-fewest_keys // tile.other)
+    return SplitSchedule(lanes, shares, items, smallest, min(tokens * group, tile.own))
 
 
-def empty_parts(call: Call, schedule: SplitSchedule) -> Parts:
-    slots = schedule.shares + min(schedule.shares, call.params.batch_size * schedule.tiles)
-    rows = slots * call.k.size(2) * schedule.part_rows
-    return Parts(
-        call.q.new_empty(rows * call.v.size(3), dtype=torch.float32),
-        call.q.new_empty(2 * rows, dtype=torch.float32),
-        call.q.new_empty(2 * schedule.shares, dtype=torch.int32),
-    )
+def _shares_for(items: int, most: int, is_even: bool) -> int:
+    """Return the number of shares, for sequences that each have about as many queries."""
+    if most < 2 or (is_even and items >= _FULL_WAVES * most * -(-items // most)):
+        return 0
+    fewer = range(most, int(_ENOUGH_SHARES * most), -1)
+    return next((n for n in fewer if n % items == 0 or items % n == 0), most)
+
+
+class Batch(NamedTuple):
+    """The kernel's arguments that say which queries meet which keys."""
+
+    starts_q: Any
+    used_q: Any
+    starts_kv: Any
+    used_kv: Any
+    rows_q: tl.tensor
+    rows_kv: tl.tensor
+    longest_q: tl.tensor
+    longest_kv: tl.tensor
+    sequences: tl.tensor
+    heads: tl.tensor
+    left: tl.tensor
+    right: tl.tensor
+    bottom_right: tl.tensor
+    lanes: tl.tensor
+
+
+class Share(NamedTuple):
+    """A program's units, from `begin` to `end` of the `total` that `count` shares have."""
+
+    begin: tl.tensor
+    end: tl.tensor
+    total: tl.tensor
+    count: tl.tensor
+    first_sequence: tl.tensor
+    stop_sequence: tl.tensor
+    first_unit: tl.tensor
+    """The unit at which the first sequence starts."""
+    first_item: tl.tensor
+    stop_item: tl.tensor
+    """These bound each sequence's items, for a program that has one item and no share."""
+
+
+class Items(NamedTuple):
+    """The items of one sequence."""
+
+    queries: Sequence
+    keys: Sequence
+    band: SequenceBand
+    tiles: tl.tensor
+    each: tl.tensor
+    """Every item counts for as many units as the middle tile takes."""
+    units: tl.tensor
+
+
+class Split(NamedTuple):
+    tile: GroupTile
+    lowest: tl.tensor
+    steps: tl.tensor
+    """The whole tile takes this many steps from the key `lowest` on."""
+    begin: tl.tensor
+    end: tl.tensor
+    """The split has the fractions of those from `begin` to `end`."""
+    begins_it: tl.tensor
+    is_whole: tl.tensor
+    last_unit: tl.tensor
+
+
+@triton.jit
+def find_items(batch: Batch, index: tl.tensor, config: Config) -> Items:
+    """`index` is one sequence's number, or a tensor of them."""
+    seqlens_q, count = Seqlens(batch.starts_q, batch.used_q), batch.sequences
+    queries = find_sequence(seqlens_q, index, count, batch.rows_q, batch.longest_q)
+    seqlens_kv = Seqlens(batch.starts_kv, batch.used_kv)
+    keys = find_sequence(seqlens_kv, index, count, batch.rows_kv, batch.longest_kv)
+    band = find_band(batch.left, batch.right, batch.bottom_right, queries.length, keys.length)
+    # A padded sequence always has its first tile, which spares a decode step a launch to clear it.
+    tiles = tl.cdiv(queries.length * config.GROUP, config.OWN)
+    tiles = tl.maximum(tiles, 1) if batch.starts_q is None else tiles
+    lowest, stop = key_range(band, tiles // 2 * config.OWN, config)
+    each = tl.cdiv(stop - lowest, config.OTHER) + 1
+    count = tl.cdiv(tiles * (batch.heads // config.GROUP), batch.lanes)
+    return Items(queries, keys, band, tiles, each, count * each)
+
+
+@triton.jit
+def whole_item(batch: Batch, items: tl.tensor) -> Share:
+    """Return the work of a program that has one item to itself."""
+    number = tl.program_id(0) // batch.lanes
+    zero, index, item = 0 * number, number // items, number % items
+    end = zero + _ALL_UNITS
+    return Share(zero, end, end, zero + 1, index, index + 1, zero, item, item + 1)
 
 
 @triton.jit
 def find_share(
-    share: tl.tensor, units: tl.tensor, shares: tl.tensor, smallest: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Return a share's range of items, where the first starts relative to it, and its size."""
-    size = tl.maximum(tl.cdiv(tl.sum(units), shares), smallest)
-    ends = tl.cumsum(units) - share * size
-    done, reached = (units > 0) & (ends <= 0), (units > 0) & (ends - units < size)
-    start = tl.sum(tl.where(done, units, 0)) - share * size
-    return tl.sum(done.to(tl.int32)), tl.sum(reached.to(tl.int32)), start, size
+    batch: Batch, shares: tl.tensor, smallest: tl.tensor, some: tl.tensor, ARE_ALL: tl.constexpr,
+    config: Config,
+) -> Share:  # fmt: skip
+    """Return a program's share. `some` counts up to how many sequences are looked at at once."""
+    AT_ONCE: tl.constexpr = some.shape[0]
+    units = _units(batch, some, config)
+    total = tl.sum(units, 0)
+    if not ARE_ALL:
+        for more in range(AT_ONCE, batch.sequences, AT_ONCE):
+            total += tl.sum(_units(batch, more + some, config), 0)
+    number, count = tl.program_id(0) // batch.lanes, tl.minimum(tl.cdiv(total, smallest), shares)
+    begin, end = _first_unit(number, total, count), _first_unit(number + 1, total, count)
+    zero = 0 * number
+    first, first_unit, stop = _locate(units, some, zero, begin, end)
+    if not ARE_ALL:
+        passed = tl.sum(units, 0)
+        for more in range(AT_ONCE, batch.sequences, AT_ONCE):
+            units = _units(batch, more + some, config)
+            done, their_units, reached = _locate(units, more + some, passed, begin, end)
+            first, first_unit = first + done, first_unit + their_units
+            stop, passed = tl.maximum(stop, reached), passed + tl.sum(units, 0)
+    return Share(begin, end, total, count, first, stop, first_unit, zero, zero + _ALL_UNITS)
 
 
 @triton.jit
-def slot_of(
-    share: tl.tensor, item: tl.tensor, begins_it: tl.tensor, shares: tl.tensor, items: tl.tensor
-) -> tl.tensor:
-    """Return the slot for a partial result.
-
-    A share continues one item at most. Beginnings are counted by item or by share, whichever there
-    are fewer of.
-    """
-    return tl.where(begins_it, shares + tl.where(items < shares, item, share), share)
+def _units(batch: Batch, indices: tl.tensor, config: Config) -> tl.tensor:
+    units = find_items(batch, tl.minimum(indices, batch.sequences - 1), config).units
+    return tl.where(indices < batch.sequences, units, 0)
 
 
 @triton.jit
-def store_part(
-    parts: Parts,
-    lane: tl.tensor,
-    part_rows: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    remainder: tl.tensor,
-    DIM: tl.constexpr,
-) -> None:
-    """Store a partial result for the merge. `lane` counts slots times KV heads."""
-    rows, columns = tl.arange(0, out.shape[0]), tl.arange(0, out.shape[1])[None, :]
-    at, inside = lane * part_rows + rows, rows < part_rows
-    tl.store(parts.out + at[:, None] * DIM + columns, out, mask=inside[:, None] & (columns < DIM))
-    tl.store(parts.lse + 2 * at, lse, mask=inside)
-    tl.store(parts.lse + 2 * at + 1, remainder, mask=inside)
+def _first_unit(number: tl.tensor, total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Compute `number * total // count` in 32 bits. Shares beyond the count are empty."""
+    count = tl.maximum(count, 1)
+    number = tl.minimum(number, count)
+    return number * (total // count) + number * (total % count) // count
 
 
-def overlaps_launches(call: Call) -> bool:
-    """Tell whether the merge can be launched while the decode kernel still runs."""
-    return architecture(call.q.device) >= 90
+@triton.jit
+def share_of_unit(share: Share, unit: tl.tensor) -> tl.tensor:
+    return (((unit + 1).to(tl.int64) * share.count - 1) // share.total).to(tl.int32)
 
 
-def merge(
-    call: Call, schedule: SplitSchedule, tile: Tile, parts: Parts, out: View, lse: Tensor
-) -> None:
-    """Merge split-KV results.
-
-    With no splits, only compile the kernel, so that no later step does.
-    """
-    heads, heads_kv, overlaps = call.q.size(2), call.k.size(2), overlaps_launches(call)
-    seqlens_q = Seqlens(call.starts_q, call.used_q)
-    launch(
-        _merge_kernel,
-        (schedule.part_rows, heads_kv, schedule.shares),
-        *(parts, out, lse, seqlens_q, call.q.size(1), call.queries.max_length),
-        sequences=call.params.batch_size,
-        GROUP=heads // heads_kv,
-        DIM=call.v.size(3),
-        OWN=tile.own,
-        AT_ONCE=_MERGE_ROWS // tile.own,
-        OVERLAPS=overlaps,
-        num_warps=max(64 // tile.own, 1),
-        launch_pdl=overlaps,
-    )
+@triton.jit
+def _locate(
+    units: tl.tensor, indices: tl.tensor, passed: tl.tensor, begin: tl.tensor, end: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Count the sequences that end before a share and their units, and find the last in it."""
+    ends = passed + tl.cumsum(units, 0)
+    done, reached = ends <= begin, (units > 0) & (ends - units < end)
+    stop = tl.max(tl.where(reached, indices + 1, 0), 0)
+    return tl.sum(done.to(tl.int32), 0), tl.sum(tl.where(done, units, 0), 0), stop
 
 
-@triton.jit(do_not_specialize=("rows_q", "tokens", "sequences"))
-def _merge_kernel(
-    parts: Parts, out_view: View, lse: tl.tensor, seqlens_q: Seqlens,
-    rows_q: int, tokens: int, sequences: int,
-    GROUP: tl.constexpr, DIM: tl.constexpr, OWN: tl.constexpr, AT_ONCE: tl.constexpr,
-    OVERLAPS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Merge one row of the item that one share begins."""
-    row, head_kv, first = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    if OVERLAPS:
-        gdc_wait()
-    item, last = tl.load(parts.cuts + 2 * first), tl.load(parts.cuts + 2 * first + 1)
-    if last == first:
-        return
+@triton.jit
+def item_range(
+    batch: Batch, share: Share, items: Items, first_unit: tl.tensor, config: Config
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the items of a sequence in which this program has a split."""
+    lane = tl.program_id(0) % batch.lanes
+    count = tl.cdiv(items.tiles * (batch.heads // config.GROUP) - lane, batch.lanes)
+    first = tl.maximum((share.begin - first_unit) // items.each, share.first_item)
+    stop = tl.minimum(tl.cdiv(share.end - first_unit, items.each), share.stop_item)
+    return first, tl.minimum(stop, count)
 
-    columns, tiles = tl.arange(0, tile_width(DIM)), tl.cdiv(tokens * GROUP, OWN)
-    row_max, row_sum = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
-    out = tl.zeros([tile_width(DIM)], tl.float32)
-    for some in range(first, last + 1, AT_ONCE):
-        shares = some + tl.arange(0, AT_ONCE)
-        slots = slot_of(shares, item, shares == first, tl.num_programs(2), sequences * tiles)
-        at = (slots * tl.num_programs(1) + head_kv) * tl.num_programs(0) + row
-        inside = (shares <= last)[:, None] & (columns < DIM)[None, :]
-        outs = tl.load(parts.out + at[:, None] * DIM + columns[None, :], mask=inside, other=0.0)
-        lses = tl.load(parts.lse + 2 * at, mask=shares <= last, other=float("-inf"))
-        remainders = tl.load(parts.lse + 2 * at + 1, mask=shares <= last, other=0.0)
-        new_max = tl.maximum(row_max, tl.max(lses))
-        weights = tl.exp(lses - finite(new_max) + remainders)
-        row_scale = tl.exp(row_max - finite(new_max))
-        out = out * row_scale + tl.sum(outs * weights[:, None], 0)
-        row_max, row_sum = new_max, row_sum * row_scale + tl.sum(weights)
 
-    queries = find_sequence(seqlens_q, item // tiles, sequences, rows_q, rows_q)
-    token, head = token_and_head(item % tiles * OWN + row, head_kv, GROUP)
-    if token < queries.writable:
-        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-        target = out_view.data + row_offsets(out_view, queries, token, head)
-        values = (out / row_sum).to(out_view.data.dtype.element_ty)
-        tl.store(target + columns.to(tl.int64) * out_view.column_stride, values, mask=columns < DIM)
-        lse += statistics_offset(queries, head, GROUP * tl.num_programs(1))
-        tl.store(lse + token, row_max + tl.log(row_sum))
+@triton.jit
+def find_split(
+    batch: Batch, share: Share, items: Items, first_unit: tl.tensor, item: tl.tensor, config: Config
+) -> Split:
+    number = item * batch.lanes + tl.program_id(0) % batch.lanes
+    head_kv, place = number // items.tiles, number % items.tiles
+    # Under a causal mask tiles grow, so they are taken from both ends in turn to even out a share.
+    turn, turns = place // batch.lanes, items.tiles // batch.lanes
+    moved = tl.where(turn % 2 == 0, turn // 2, turns - 1 - turn // 2)
+    first = (place + tl.where(turn < turns, moved - turn, 0) * batch.lanes) * config.OWN
+    lowest, stop = key_range(items.band, first, config)
+
+    start = first_unit + item * items.each
+    begins_it, ends_it = share.begin <= start, start + items.each <= share.end
+    per_unit = 1.0 / tl.maximum(items.each - 1, 1).to(tl.float32)
+    begin = tl.where(begins_it, 0.0, (share.begin - start - 1) * per_unit)
+    end = tl.where(ends_it, 1.0, (share.end - start - 1) * per_unit)
+    return Split(
+        GroupTile(items.queries, items.keys, items.band, head_kv, first),
+        lowest, tl.cdiv(stop - lowest, config.OTHER), begin, end,
+        begins_it, begins_it & ends_it, start + items.each - 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def step_range(split: Split, steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return the split's part of this many steps. Neighbours round their common end alike."""
+    return _nearest(split.begin, steps), _nearest(split.end, steps)
+
+
+@triton.jit
+def _nearest(fraction: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    return tl.where(fraction < 1, tl.fma(fraction, steps.to(tl.float32), 0.5).to(tl.int32), steps)

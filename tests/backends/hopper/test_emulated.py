@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 from attn_dispatch.backends.hopper import gradients, launch, schedule
 from attn_dispatch.backends.hopper.backend import BACKEND
 from attn_dispatch.backends.hopper.kernels import forward
+from attn_dispatch.backends.triton.kernels import invariant
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton compiles in this process")
 
@@ -112,6 +113,15 @@ def test_nan_behind_a_key_mask_stays_out(launched):
     arguments["k"][:, 1::3] = arguments["v"][:, 1::3] = torch.nan
     assert attention(**arguments, backend="triton").isfinite().all()
     assert not launched
+
+
+@pytest.mark.parametrize("window", [None, (200, 0)])
+def test_batch_invariant_segments_are_joined_across_tiles(window, launched, monkeypatch):
+    """Only a GPU shows that the bits are the portable kernel's."""
+    monkeypatch.setattr(invariant, "SEGMENT_KEYS", 128)
+    arguments = packed([300, 0, 70], h=1, d=64, dtype=HALF) | {"batch_invariant": True}
+    assert_right("triton", arguments | {"attn_mask_type": "causal", "window_size": window}, None)
+    assert launched == ["forward_kernel"]
 
 
 def test_a_missing_release_is_reported_and_does_not_hang(monkeypatch):

@@ -1,0 +1,68 @@
+"""The host's side of the kernels for steps."""
+
+import triton.language as tl
+
+from attn_dispatch.backends.adapters.alignment import is_aligned
+from attn_dispatch.backends.contract import Forward
+from attn_dispatch.backends.hopper.device.matrices import ROWS, matrix_bytes
+from attn_dispatch.backends.hopper.kernels.latent import latent_kernel
+from attn_dispatch.backends.hopper.kernels.step import step_kernel
+from attn_dispatch.backends.hopper.tiles import STEP_REGISTERS, WIDEST_HEAD, is_wide
+from attn_dispatch.backends.triton import passes as portable
+from attn_dispatch.backends.triton.arguments import Arguments
+from attn_dispatch.backends.triton.device.addressing import view_of
+from attn_dispatch.backends.triton.kernels import merge, splits
+from attn_dispatch.backends.triton.launch import launch
+from attn_dispatch.backends.triton.tiles import Tile, cores, has_values_in_keys
+from attn_dispatch.core.call import Call
+from attn_dispatch.core.features import features_of
+from attn_dispatch.core.layout import empty_rows
+
+FEATURES = frozenset(
+    {"paged", "lengths", "packed", "softcap", "alibi", "sinks", "shared_prefix"}
+    | {"deterministic", "lse"}
+)
+_SHARED_BYTES, _MOST_STAGES = 224 << 10, 5
+_LANES = 4
+"""Four tiles that share their keys keep the tensor cores busy, and four divides the cores."""
+
+
+def can_run(call: Call) -> bool:
+    tensors = call.q, call.k, call.v
+    fits = is_latent(call) or max(call.q.size(3), call.v.size(3)) <= WIDEST_HEAD
+    is_readable = all(x.element_size() == 2 and is_aligned(x) for x in tensors)
+    return fits and is_readable and features_of(call) <= FEATURES
+
+
+def forward(call: Call) -> Forward:
+    arguments, tile = Arguments(call), step_tile(call)
+    out, lse = empty_rows(call.q, call.v.size(3)), call.empty_lse()
+    schedule = splits.schedule_for(call, tile, cores(lse.device), _LANES)
+    parts = merge.empty_parts(call, schedule)
+    launch(
+        latent_kernel if is_latent(call) else step_kernel,
+        (schedule.programs(call),),
+        *(*arguments.qkv, view_of(out), lse, portable.readable(call.sinks), parts, *schedule),
+        STAGES=tile.stages,
+        **arguments.for_kernel(tile, owns_keys=False, is_decoding=True),
+    )
+    merge.merge(call, schedule, tile, parts, view_of(out), lse)
+    portable.clear_between_sequences(call.queries, call.keys, [out], lse)
+    return Forward(out, lse, has_sinks=True)
+
+
+def is_latent(call: Call) -> bool:
+    """Tell whether the keys are values of 256 or 512 columns, and up to 64 more."""
+    return has_values_in_keys(call) and 0 < call.q.size(3) - call.v.size(3) <= ROWS.value
+
+
+def step_tile(call: Call) -> Tile:
+    """Return the tile of a kernel for steps, with as many stages as fit."""
+    of_q, of_v = (matrix_bytes(1, x.size(3), tl.float16) for x in (call.q, call.v))
+    if is_latent(call):
+        own, other, of_q, of_v = ROWS.value, ROWS.value, 2 * (call.v.size(3) + ROWS.value), 0
+    else:
+        own, other = 2 * ROWS.value, 64 if is_wide(call) or call.alibi_slopes is not None else 128
+    stages = min((_SHARED_BYTES - own * of_q) // (other * (of_q + of_v)), _MOST_STAGES)
+    of_computing, of_gathering = STEP_REGISTERS.value
+    return Tile(own, other, 4, stages, (2 * of_computing + of_gathering) // 3)
