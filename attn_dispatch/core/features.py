@@ -23,7 +23,7 @@ _NOT_FEATURES = {
     *("mods", "captured", "score_mod_requires_grad"),
 }
 _FIELDS_OF = {
-    "lengths": ("has_seqlens", "used_q", "used_kv"),
+    "lengths": ("has_seqlens", "has_seqlens_q", "used_q", "used_kv"),
     "packed": ("starts_q", "starts_kv"),
     "paged": ("page_table",),
     "shared_prefix": ("has_shared_prefix", "prefix_lengths"),

@@ -98,6 +98,8 @@ class AttentionParams:
     """
     has_shared_prefix: bool = False
     """Whether a paged call says how many leading keys its sequences share."""
+    has_seqlens_q: bool = False
+    """Whether the lengths that are passed include those of the queries."""
 
     def __post_init__(self) -> None:
         fields = self.__dict__

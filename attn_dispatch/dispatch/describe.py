@@ -78,6 +78,7 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
         bottom_right_diagonal=as_flag("bottom_right_diagonal", request.bottom_right_diagonal),
         mask_tensor=masks.kind,
         has_seqlens=has_seqlens,
+        has_seqlens_q=given_q.has_lengths,
         same_seqlens=same_seqlens and masks.diagonal_is_kept,
         pad_between_seqs=packed and (queries.used is not None or keys.used is not None),
         is_paged=pages is not None,

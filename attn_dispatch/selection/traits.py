@@ -47,6 +47,8 @@ class Traits(NamedTuple):
     descale_per_head: bool
     shared_prefix: bool
     """Whether `seqlens_prefix` is passed. It is only a hint, so any backend may ignore it."""
+    mixed_step: bool
+    """Whether the keys are paged, and each sequence has its own number of queries."""
 
     is_training: bool
     deterministic: bool
@@ -129,6 +131,7 @@ def traits_of(params: AttentionParams) -> Traits:
         varying_seqlens=params.varying_seqlens and not repeatable,
         descale_per_head=params.descale_per_head,
         shared_prefix=params.has_shared_prefix,
+        mixed_step=params.is_paged and (params.is_packed or params.has_seqlens_q),
         is_training=is_training,
         deterministic=deterministic,
         lse_grad=params.return_lse and is_training,

@@ -11,9 +11,9 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia import ampere, hopper
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy as copies
 from triton.experimental.gluon.nvidia import hopper as host
-from triton.language.extra.cuda import gdc_launch_dependents
 
 
 @builtin
@@ -63,8 +63,6 @@ warpgroup_mma_wait = hopper.warpgroup_mma_wait
 tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
 tma_add = getattr(hopper.tma, "async_atomic_add", _tma_add)
 tma_store_wait = hopper.tma.store_wait
-async_copy = getattr(ampere.async_copy, "async_load", None)
-async_copy = async_copy or ampere.async_copy.async_copy_global_to_shared
-async_commit, async_wait = ampere.async_copy.commit_group, ampere.async_copy.wait_group
-arrive_after_copies = ampere.async_copy.mbarrier_arrive
-launch_dependents = gdc_launch_dependents
+async_copy = getattr(copies, "async_load", None) or copies.async_copy_global_to_shared
+async_commit, async_wait = copies.commit_group, copies.wait_group
+arrive_after_copies = copies.mbarrier_arrive

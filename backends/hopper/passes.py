@@ -34,7 +34,8 @@ def forward(call: Call) -> Forward:
         return prefixes.forward(call, forward)
     can_load, is_step = _can_load(call), has_few_queries(call) or may_be_mixed(call)
     if (is_step or not can_load) and steps.can_run(call):
-        return steps.forward(call)
+        is_portable = has_few_queries(call) and steps.has_few_rows(call)
+        return portable.forward(call) if is_portable else steps.forward(call)
     if not can_load or (call.params.batch_invariant and (is_step or not _has_same_bits(call))):
         return portable.forward(call)
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()

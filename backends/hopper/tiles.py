@@ -18,7 +18,7 @@ UNSPECIALIZED = (
 UNSPECIALIZED_FOR_STEPS = *arguments.UNSPECIALIZED, *splits.UNSPECIALIZED
 HELPER_REGISTERS, DQ_REGISTERS = tl.constexpr(24), tl.constexpr(72)
 STEP_REGISTERS = tl.constexpr((216, 72))
-"""In a kernel for steps, each thread that computes has the first, and each that gathers the last."""
+"""In a kernel for steps, a thread that computes has the first, and one that loads the last."""
 WIDEST_HEAD = 256
 """Only the latent kernel takes wider ones."""
 

@@ -47,7 +47,8 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
     else:
         tile = (tiles or tiles_of(call)).forward
         _launch(forward_kernel, arguments, tile, *results, max_logit, descales_of(call))
-    clear_between_sequences(call.queries, call.keys, [out], lse)
+    if is_invariant or not decodes:
+        clear_between_sequences(call.queries, call.keys, [out], lse)
     return Forward(out, lse, max_logit=max_logit, has_sinks=True)
 
 

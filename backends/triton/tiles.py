@@ -177,6 +177,11 @@ def _widths(call: Call) -> tuple[int, int]:
     return tile_width(leading) + rest, tile_width(call.v.size(3))
 
 
+def overlap_options(call: Call) -> dict[str, bool]:
+    """Return the options of a kernel that may start while the one before it runs, from sm90 on."""
+    return dict.fromkeys(("OVERLAPS", "launch_pdl"), architecture(call.q.device) >= 90)
+
+
 def _has_many_pages(call: Call) -> bool:
     return call.page_table is not None and call.page_table.size(1) > 1
 

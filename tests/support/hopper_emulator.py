@@ -76,7 +76,9 @@ class _Roles:
         try:
             self._sleep()
             work()
-            assert not _own.products + _own.additions + _own.copies, "a role ended with work in flight"
+            assert not _own.products + _own.additions + _own.copies, (
+                "a role ended with work in flight"
+            )
             del self.ready[rank]
             self._hand_on()
         except BaseException as error:
@@ -326,7 +328,6 @@ def install():
         async_commit=lambda: None,
         async_wait=_async_wait,
         arrive_after_copies=_arrive_after_copies,
-        launch_dependents=lambda: None,
         tma_add=_tma_add,
         tma_store_wait=_tma_store_wait,
     )

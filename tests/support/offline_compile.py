@@ -182,6 +182,16 @@ def largest_forward_calls(sm):
         yield make_call((dim, dim), extras=extras)
 
 
+def serving_calls():
+    """Latent caches, and the largest heads of each batch-invariant tile."""
+    for extras in (["latent"], ["latent", "paged"], ["latent", "paged", "fp8"], ["paged", "bias"]):
+        yield make_call((576, 512), extras=extras, tokens=4)
+    for dim, extras in product((32, 128, 256, 512), (["paged"], ["bias", "fp32_bias"])):
+        for dtype in (torch.bfloat16, torch.float32):
+            yield make_call((dim, dim), dtype, ["invariant", *extras], rows=4096, tokens=1)
+    yield make_call((576, 512), extras=["invariant", "paged"], rows=4096, tokens=1)
+
+
 def runs(sm):
     for row, call in largest_calls(sm):
         yield row, partial(both_passes, call)
@@ -192,6 +202,9 @@ def runs(sm):
         if form not in seen:
             seen.add(form)
             yield {"form": str(form)}, partial(passes.forward, call)
+    for call in serving_calls():
+        form = call.q.size(3), call.k.dtype, call.params.batch_invariant, call.bias is None
+        yield {"form": str(form)}, partial(passes.forward, call)
 
 
 def needs(sm, compiled):

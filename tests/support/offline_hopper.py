@@ -15,8 +15,9 @@ from unittest.mock import patch
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas
 
-from attn_dispatch.backends.hopper import passes
+from attn_dispatch.backends.hopper import passes, steps
 from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
+from attn_dispatch.backends.triton import passes as portable
 from attn_dispatch.backends.triton import rehearsal
 from tests.support.offline_compile import (
     compares_a_negation,
@@ -39,6 +40,15 @@ CALLS = [
     ((256, 256), EVERYTHING, "packed"),
     ((128, 128), ["bias", "fp32_bias"], "dense"),
     ((128, 128), ["fp8", "fp8_queries"], "dense"),
+]
+STEPS = [
+    ((128, 128), ["paged"], "packed"),
+    ((128, 128), [], "dense"),
+    ((256, 256), ["paged", "softcap"], "padded"),
+    ((192, 128), ["paged"], "packed"),
+    ((40, 24), ["paged", "alibi"], "packed"),
+    ((576, 512), ["paged", "latent"], "packed"),
+    ((288, 256), ["latent"], "dense"),
 ]
 
 
@@ -77,23 +87,47 @@ def step_loops(lines):
     ]
 
 
+def need_of(kernel, programs, *call):
+    log, lines = assembled(kernel)
+    return {
+        "call": call,
+        "kernel": kernel.name,
+        "programs": programs,
+        "threads": 32 * kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+        "spills": [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in step_loops(lines)],
+        "warnings": re.findall(r"\(C75\d\d\).*", log),
+        "compares_a_negation": compares_a_negation(kernel),
+    }
+
+
 def needs(compiled):
     for dims, extras, sequences in CALLS:
         compiled.clear()
         both_passes(call := make_call(dims, extras=extras, sequences=sequences))
         for kernel in (x for x in compiled if x.name in SHAPES):
-            (log, lines), shape = assembled(kernel), SHAPES[kernel.name](call)
-            yield {
-                "call": [dims, extras, sequences],
-                "kernel": kernel.name,
-                "programs": shape.programs_per_core,
-                "threads": 32 * kernel.metadata.num_warps,
-                "shared": kernel.metadata.shared,
-                "registers": int(re.search(r"Used (\d+) registers", log)[1]),
-                "spills": [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in step_loops(lines)],
-                "warnings": re.findall(r"\(C75\d\d\).*", log),
-                "compares_a_negation": compares_a_negation(kernel),
-            }
+            programs = SHAPES[kernel.name](call).programs_per_core
+            yield need_of(kernel, programs, dims, extras, sequences)
+    for dims, extras, sequences in STEPS:
+        compiled.clear()
+        steps.forward(make_call(dims, extras=extras, sequences=sequences, tokens=40))
+        yield need_of(compiled[0], 1, dims, sorted({*extras} - {"paged", "latent"}), sequences)
+
+
+def row_sums(compiled):
+    """The layout of each batch-invariant kernel's sum over a step's weights, which sets its order."""
+    for run, extras in (
+        (passes, []),
+        (portable, []),
+        (portable, ["paged"]),
+        (portable, ["padding"]),
+    ):
+        compiled.clear()
+        run.forward(make_call((128, 128), extras=["invariant", *extras]))
+        code = compiled[0].asm["ttgir"]
+        (name,) = set(re.findall(r"\}\) : \(tensor<64x64xf32, (#\w+)>\) -> tensor<64xf32", code))
+        yield compiled[0].name, re.search(f"{name} = (.*)", code)[1]
 
 
 def recompiled_for_new_lengths(compiled):
@@ -121,5 +155,10 @@ def rehearsed(compiled):
 
 if __name__ == "__main__":
     compile_instead_of_launching(90, kernels := [])
-    answers = {"needs": needs, "recompiled": recompiled_for_new_lengths, "rehearsed": rehearsed}
+    answers = {
+        "needs": needs,
+        "recompiled": recompiled_for_new_lengths,
+        "rehearsed": rehearsed,
+        "row_sums": row_sums,
+    }
     print(json.dumps([*answers[sys.argv[1]](kernels)]))

@@ -10,6 +10,7 @@ from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.request import Request
 from attn_dispatch.functional import attend
 from attn_dispatch.integrations import SCOPES
+from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 from attn_dispatch.integrations.native import takes_native_sdpa
 from attn_dispatch.integrations.transformers.native import attend_natively, fits_native_sdpa
 from attn_dispatch.integrations.transformers.packing import (
@@ -60,6 +61,7 @@ def attention_forward(
     structure, bias = attention_mask, position_bias
     if not isinstance(structure, Structure):
         if structure is not None and structure.is_floating_point():
+            refuse_if_batch_invariant(ADDITIVE_MASK)
             bias = structure if bias is None else bias + structure
         structure = _structure_of(module, structure, kwargs)
     elif structure.cut_from is not None:

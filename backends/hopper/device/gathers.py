@@ -12,7 +12,7 @@ import triton.language as tl
 from attn_dispatch.backends.hopper.device.columns import box_count, box_width
 from attn_dispatch.backends.hopper.device.matrices import ROWS, swizzled
 from attn_dispatch.backends.hopper.gluon import Buffer, async_copy, gl, jit
-from attn_dispatch.backends.triton.device.addressing import View, live_rows, row_pointers
+from attn_dispatch.backends.triton.device.addressing import View, row_pointers
 from attn_dispatch.backends.triton.device.groups import GroupTile, group_pointers
 
 
@@ -24,9 +24,9 @@ class KeyRows(NamedTuple):
 
 
 @triton.constexpr_function
-def _copy_layout() -> Any:
+def _copy_layout(rows: int) -> Any:
     """Eight threads take 128 bytes of a row."""
-    return gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([rows // 16, 8], [4, 8], [4, 1], [1, 0])
 
 
 @jit
@@ -40,11 +40,12 @@ def new_boxes(view: View, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, DIM: tl.con
 @jit
 def locate_keys(view: View, tile: GroupTile, key: tl.tensor, HEIGHT: tl.constexpr) -> KeyRows:
     """Call it before waiting for a buffer, so that the pages are looked up meanwhile."""
+    # Each thread finds one row for all. Otherwise this takes as many instructions as a softmax.
     starts = row_pointers(view, tile.keys, tile.head_kv, key, HEIGHT, 1)
-    live = live_rows(view, tile.keys, key, HEIGHT)[:, None]
-    return KeyRows(
-        gl.set_auto_layout(starts, _copy_layout()), gl.set_auto_layout(live, _copy_layout())
-    )
+    starts = gl.set_auto_layout(starts, gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1]))
+    LAYOUT: tl.constexpr = _copy_layout(HEIGHT)
+    live = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT)) < tile.keys.length - key
+    return KeyRows(gl.convert_layout(starts, LAYOUT), live[:, None])
 
 
 @jit
@@ -53,7 +54,7 @@ def gather_keys(
 ) -> None:
     """Start to copy `DIM` columns, from `START` on, of a step's keys or values."""
     for BOX in tl.static_range(box_count(DIM)):
-        columns = gl.arange(0, box_width(DIM), gl.SliceLayout(0, _copy_layout()))[None, :]
+        columns = gl.arange(0, box_width(DIM), gl.SliceLayout(0, rows.starts.type.layout))[None, :]
         columns += BOX * box_width(DIM)
         box = buffers.index(slot * box_count(DIM) + BOX)
         async_copy(box, rows.starts + (START + columns), rows.live & (columns < DIM), ".cg")
@@ -72,7 +73,7 @@ def gather_queries(
         )
         async_copy(
             buffers.index(slot * box_count(DIM) + BOX),
-            gl.set_auto_layout(pointers, _copy_layout()),
-            gl.set_auto_layout(inside, _copy_layout()),
+            gl.set_auto_layout(pointers, _copy_layout(ROWS)),
+            gl.set_auto_layout(inside, _copy_layout(ROWS)),
             ".cg",
         )

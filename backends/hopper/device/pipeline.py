@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from attn_dispatch.backends.hopper.gluon import Buffer, fence_async_shared, gl, jit, mbarrier
+from attn_dispatch.backends.hopper.gluon import Buffer, gl, jit, mbarrier
 from attn_dispatch.backends.triton.device.ptx import named_barrier
 
 FIRST_BARRIER = tl.constexpr(8)
@@ -54,14 +54,6 @@ def acquire(gate: Gate, turn: tl.tensor) -> tl.tensor:
     """Wait until a turn's stage is full, and return its number."""
     mbarrier.wait(gate.full.index(stage_of(gate, turn)), _phase_of(gate, turn))
     return stage_of(gate, turn)
-
-
-@jit
-def acquire_copies(gate: Gate, turn: tl.tensor) -> tl.tensor:
-    """Acquire a stage that threads have filled. The tensor cores see that only after a fence."""
-    stage = acquire(gate, turn)
-    fence_async_shared()
-    return stage
 
 
 @jit

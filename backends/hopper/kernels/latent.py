@@ -31,7 +31,7 @@ from attn_dispatch.backends.hopper.device.pipeline import (
     FIRST_BARRIER,
     WARPGROUP_THREADS,
     Gate,
-    acquire_copies,
+    acquire,
     new_gate,
     release,
     reserve,
@@ -52,7 +52,6 @@ from attn_dispatch.backends.hopper.gluon import (
     fence_async_shared,
     gl,
     jit,
-    launch_dependents,
     specialize,
     warpgroup_barrier,
     warpgroup_mma,
@@ -61,7 +60,11 @@ from attn_dispatch.backends.hopper.tiles import STEP_REGISTERS, UNSPECIALIZED_FO
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View
 from attn_dispatch.backends.triton.device.dropout import Dropout
 from attn_dispatch.backends.triton.device.pairs import Pairs
-from attn_dispatch.backends.triton.device.ptx import named_barrier
+from attn_dispatch.backends.triton.device.ptx import (
+    await_earlier_kernels,
+    let_next_kernel_start,
+    named_barrier,
+)
 from attn_dispatch.backends.triton.device.scoring import Scoring
 from attn_dispatch.backends.triton.kernels.merge import Parts
 from attn_dispatch.backends.triton.kernels.splits import Batch, Split, step_range
@@ -94,7 +97,8 @@ def latent_kernel(
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
 ) -> None:  # fmt: skip
-    launch_dependents()
+    await_earlier_kernels()
+    let_next_kernel_start()
     batch = Batch(
         seqlens_q.starts, seqlens_q.used, seqlens_kv.starts, seqlens_kv.used,
         rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right, lanes,
@@ -177,7 +181,7 @@ def _attend(
     out = new_totals(HALF)
     row_max, row_sum = new_rows(config)
     for number in range(first_step, stop_step):
-        stage = acquire_copies(shared.gate, turn)
+        stage = acquire(shared.gate, turn)
         v, terms = matrix_in(shared.k.halves, 2 * stage + RANK, HALF), stage * _ROW_TERMS
         if RANK == 0:
             q, k = _matrix_in(shared.q, 0, config), _matrix_in(shared.k, stage, config)

@@ -1,6 +1,7 @@
 """The kernel for steps: each of two warpgroups owns 64 of the rows of a KV group's tile.
 
-It overlaps its softmax and its products as the forward kernel does. A third warpgroup gathers keys.
+It overlaps its softmax and its products as the forward kernel does. A third warpgroup gathers keys
+from their pages. Keys that are not in pages come by TMA, which leaves more time to the other two.
 """
 
 from typing import NamedTuple
@@ -17,9 +18,12 @@ from attn_dispatch.backends.hopper.device.gathers import (
 from attn_dispatch.backends.hopper.device.matrices import (
     ROWS,
     Matrix,
+    Source,
     finish,
     finish_all,
     from_pairs,
+    load_matrix,
+    matrix_bytes,
     matrix_in,
     new_totals,
     scale_rows,
@@ -30,7 +34,7 @@ from attn_dispatch.backends.hopper.device.matrices import (
 from attn_dispatch.backends.hopper.device.pipeline import (
     WARPGROUP_THREADS,
     Gate,
-    acquire_copies,
+    acquire,
     new_gate,
     pass_turn,
     release,
@@ -50,16 +54,19 @@ from attn_dispatch.backends.hopper.device.steps import (
 )
 from attn_dispatch.backends.hopper.gluon import (
     Buffer,
+    Descriptor,
     arrive_after_copies,
     jit,
-    launch_dependents,
+    mbarrier,
     specialize,
     warpgroup_barrier,
 )
 from attn_dispatch.backends.hopper.tiles import STEP_REGISTERS, UNSPECIALIZED_FOR_STEPS
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View
 from attn_dispatch.backends.triton.device.dropout import Dropout
+from attn_dispatch.backends.triton.device.groups import GroupTile
 from attn_dispatch.backends.triton.device.pairs import Pairs
+from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.device.scoring import Scoring
 from attn_dispatch.backends.triton.kernels.merge import Parts
 from attn_dispatch.backends.triton.kernels.splits import Batch, Split, step_range
@@ -73,8 +80,17 @@ class _Shared(NamedTuple):
     v_gate: Gate
 
 
-@jit(do_not_specialize=UNSPECIALIZED_FOR_STEPS)
+class _Loader(NamedTuple):
+    shared: _Shared
+    k: Source
+    v: Source
+    END: tl.constexpr
+    """It ends in a constant, for the reason that `Problem` gives."""
+
+
+@jit(do_not_specialize=(*UNSPECIALIZED_FOR_STEPS, "k_step", "v_step"))
 def step_kernel(
+    k_descriptor: Descriptor, v_descriptor: Descriptor, k_step: int, v_step: int,
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, parts: Parts,
     lanes: int, shares: int, items: int, smallest_share: int, part_rows: int, STAGES: tl.constexpr,
@@ -83,18 +99,20 @@ def step_kernel(
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
 ) -> None:  # fmt: skip
-    launch_dependents()
+    await_earlier_kernels()
+    let_next_kernel_start()
     batch = Batch(
         seqlens_q.starts, seqlens_q.used, seqlens_kv.starts, seqlens_kv.used,
         rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right, lanes,
     )  # fmt: skip
     share = share_of(batch, shares, items, smallest_share, parts, config)
+    PRODUCERS: tl.constexpr = WARPGROUP_THREADS if k_descriptor is None else 1
     shared = _Shared(
         new_boxes(q_view, 2, ROWS, config.DIM_QK),
         new_boxes(k_view, STAGES, config.OTHER, config.DIM_QK),
         new_boxes(v_view, STAGES, config.OTHER, config.DIM_V),
-        new_gate(STAGES, 2, WARPGROUP_THREADS),
-        new_gate(STAGES, 2, WARPGROUP_THREADS),
+        new_gate(STAGES, 2, PRODUCERS),
+        new_gate(STAGES, 2, PRODUCERS),
     )
     specialize(
         _compute,
@@ -105,32 +123,44 @@ def step_kernel(
             ),
             shared, config,
         ),
-        ((), ()), (), STEP_REGISTERS, ((_gather,),),
+        ((), ()), (), STEP_REGISTERS,
+        ((_load, Source(k_descriptor, k_step), Source(v_descriptor, v_step)),),
     )  # fmt: skip
 
 
 @jit
-def _gather(step: Step, shared: _Shared, config: Config) -> None:
-    walk(step, shared, config, _gather_split, 0)
+def _load(step: Step, shared: _Shared, config: Config, k_source: Source, v_source: Source) -> None:
+    walk(step, _Loader(shared, k_source, v_source, 0), config, _load_split, 0)
 
 
 @jit
-def _gather_split(
-    step: Step, shared: _Shared, split: Split, turn: tl.tensor, config: Config, _RANK: tl.constexpr
+def _load_split(
+    step: Step, loader: _Loader, split: Split, turn: tl.tensor, config: Config, _RANK: tl.constexpr
 ) -> tl.tensor:
+    shared, tile = loader.shared, split.tile
     first_step, stop_step = step_range(split, split.steps)
     for number in range(first_step, stop_step):
-        key, stage = split.lowest + number * config.OTHER, stage_of(shared.k_gate, turn)
-        rows = locate_keys(step.k, split.tile, key, config.OTHER)
-        full = reserve(shared.k_gate, turn)
-        gather_keys(rows, shared.k, stage, 0, config.DIM_QK)
-        arrive_after_copies(full, False)
-        rows = locate_keys(step.v, split.tile, key, config.OTHER)
-        full = reserve(shared.v_gate, turn)
-        gather_keys(rows, shared.v, stage, 0, config.DIM_V)
-        arrive_after_copies(full, False)
+        key = split.lowest + number * config.OTHER
+        _fetch(step.k, loader.k, shared.k, shared.k_gate, turn, tile, key, config.DIM_QK)
+        _fetch(step.v, loader.v, shared.v, shared.v_gate, turn, tile, key, config.DIM_V)
         turn += 1
     return turn
+
+
+@jit
+def _fetch(
+    view: View, source: Source, buffers: Buffer, gate: Gate, turn: tl.tensor, tile: GroupTile,
+    key: tl.tensor, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    if source.descriptor is None:
+        rows = locate_keys(view, tile, key, buffers.shape[1])
+        full = reserve(gate, turn)
+        gather_keys(rows, buffers, stage_of(gate, turn), 0, DIM)
+        arrive_after_copies(full, False)
+    else:
+        full = reserve(gate, turn)
+        mbarrier.expect(full, matrix_bytes(buffers.shape[1], DIM, buffers.dtype))
+        load_matrix(source, buffers, stage_of(gate, turn), full, tile.keys, tile.head_kv, key, DIM)
 
 
 @jit
@@ -153,7 +183,7 @@ def _attend(
         gather_queries(step.q, own, shared.q, RANK, step.GROUP, 0, config.DIM_QK)
         await_queries()
         q = matrix_in(shared.q, RANK, config.DIM_QK)
-        k = matrix_in(shared.k, acquire_copies(shared.k_gate, turn), config.DIM_QK)
+        k = matrix_in(shared.k, acquire(shared.k_gate, turn), config.DIM_QK)
         wait_for_turn(RANK)
         products = start_row_products(q, k)
         pass_turn(RANK)
@@ -164,7 +194,7 @@ def _attend(
         )
         kept = to_pairs(weights.to(shared.v.dtype))
         for number in range(first_step + 1, stop_step):
-            k = matrix_in(shared.k, acquire_copies(shared.k_gate, turn + 1), config.DIM_QK)
+            k = matrix_in(shared.k, acquire(shared.k_gate, turn + 1), config.DIM_QK)
             wait_for_turn(RANK)
             products = start_row_products(q, k)
             weighted = _start_output(shared, turn, out, kept, config)
@@ -189,5 +219,5 @@ def _attend(
 def _start_output(
     shared: _Shared, turn: tl.tensor, out: Matrix, kept: tl.tensor, config: Config
 ) -> Matrix:
-    v = matrix_in(shared.v, acquire_copies(shared.v_gate, turn), config.DIM_V)
+    v = matrix_in(shared.v, acquire(shared.v_gate, turn), config.DIM_V)
     return start_weighted(out, from_pairs(kept, shared.v.dtype), v)

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 WORD_BITS = tl.constexpr(32)
@@ -183,3 +184,17 @@ def gather(data: tl.tensor, byte_offsets: tl.tensor) -> tl.tensor:
             bits = tl.inline_asm_elementwise(_LOAD_64, "=l,l", at, tl.int64, True, 1)
         values = bits.to(DTYPE, bitcast=True)
     return values
+
+
+@triton.jit
+def let_next_kernel_start() -> None:
+    """Let a kernel that was launched with `launch_pdl` start before this one has ended."""
+    if not INTERPRETED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_earlier_kernels() -> None:
+    """Wait for their results, as a kernel must that was launched with `launch_pdl`."""
+    if not INTERPRETED:
+        gdc_wait()

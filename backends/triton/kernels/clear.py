@@ -16,6 +16,7 @@ from attn_dispatch.backends.triton.device.addressing import (
     view_of,
 )
 from attn_dispatch.backends.triton.device.masking import find_band
+from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.mask import OPEN, Band
@@ -27,22 +28,35 @@ _ELEMENTS_PER_STEP = 4096
 
 
 def clear_rows(
-    own: Sequences, other: Sequences, band: Band, tensors: abc.Sequence[Tensor], lse: Tensor | None
+    own: Sequences,
+    other: Sequences,
+    band: Band,
+    tensors: abc.Sequence[Tensor],
+    lse: Tensor | None,
+    overlaps: bool = False,
 ) -> None:
-    """Write 0 to the dead rows of `tensors`, one or two of them, and -inf to those of `lse`."""
+    """Write 0 to the dead rows of `tensors`, one or two of them, and -inf to those of `lse`.
+
+    If it `overlaps`, it may start while the kernel before it runs, which must not write those rows.
+    """
     longest, other_longest = own.max_length, other.max_length
 
     def run(*given: Any) -> None:
         *tensors, lse, starts, used, other_starts, other_used = given
         sides = Sequences(starts, used, longest), Sequences(other_starts, other_used, other_longest)
-        _clear(*sides, band, tensors, lse)
+        _clear(*sides, band, tensors, lse, overlaps)
 
     inputs = *tensors, lse, own.starts, own.used, other.starts, other.used
-    run_or_replay((band, other_longest, len(tensors)), inputs, run)
+    run_or_replay((band, other_longest, len(tensors), overlaps), inputs, run)
 
 
 def _clear(
-    own: Sequences, other: Sequences, band: Band, tensors: abc.Sequence[Tensor], lse: Tensor | None
+    own: Sequences,
+    other: Sequences,
+    band: Band,
+    tensors: abc.Sequence[Tensor],
+    lse: Tensor | None,
+    overlaps: bool,
 ) -> None:
     first, second = tensors[0], tensors[-1]
     batch, rows, heads, _ = first.shape
@@ -68,6 +82,8 @@ def _clear(
         first.size(3),
         second.size(3),
         block,
+        overlaps,
+        launch_pdl=overlaps,
     )
 
 
@@ -93,8 +109,10 @@ def _zero(
 def _clear_kernel(
     first_view: View, second_view: View, lse: tl.tensor, seqlens: Seqlens, other_seqlens: Seqlens,
     rows: int, other_rows: int, heads: tl.tensor, behind: int, ahead: int, bottom_right: int,
-    FIRST_DIM: tl.constexpr, SECOND_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    FIRST_DIM: tl.constexpr, SECOND_DIM: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
+    if OVERLAPS:
+        let_next_kernel_start()
     index, sequences = tl.program_id(0), tl.num_programs(0)
     own = find_sequence(seqlens, index, sequences, rows, rows)
     other = find_sequence(other_seqlens, index, sequences, other_rows, other_rows)
@@ -122,3 +140,5 @@ def _clear_kernel(
             _zero(second_view, own.batch, row, head, dead, SECOND_DIM)
         if lse is not None:
             tl.store(lse + (own.batch * heads + head) * rows + row, float("-inf"), mask=dead)
+    if OVERLAPS:  # The next kernel waits only for this one.
+        await_earlier_kernels()

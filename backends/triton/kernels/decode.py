@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
 from attn_dispatch.backends.triton.device.addressing import NO_VIEW, Config, Seqlens, View, view_of
@@ -21,6 +20,7 @@ from attn_dispatch.backends.triton.device.groups import (
     token_and_head,
 )
 from attn_dispatch.backends.triton.device.pairs import Pairs
+from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     TileRange,
@@ -48,7 +48,12 @@ from attn_dispatch.backends.triton.kernels.splits import (
     whole_item,
 )
 from attn_dispatch.backends.triton.launch import launch
-from attn_dispatch.backends.triton.tiles import Tile, decode_tile_of, has_values_in_keys
+from attn_dispatch.backends.triton.tiles import (
+    Tile,
+    decode_tile_of,
+    has_values_in_keys,
+    overlap_options,
+)
 from attn_dispatch.core.call import Call
 
 _MAX_TOKENS = 127
@@ -103,7 +108,7 @@ def decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -
         decode_kernel,
         (schedule.programs(call),),
         *(q, k, values_for(arguments, tile), out, lse, sinks, descales_of(call), parts, *schedule),
-        OVERLAPS=merge.overlaps_launches(call),
+        **overlap_options(call),
         summary=arguments.summary_of_step(tile),
         **arguments.for_kernel(tile, owns_keys=False, is_decoding=True),
     )
@@ -133,7 +138,8 @@ def decode_kernel(
     left: int, right: int, bottom_right: int, config: Config,
 ) -> None:  # fmt: skip
     if OVERLAPS:
-        gdc_launch_dependents()
+        await_earlier_kernels()
+        let_next_kernel_start()
     batch = Batch(
         seqlens_q.starts, seqlens_q.used, seqlens_kv.starts, seqlens_kv.used,
         rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right, lanes,

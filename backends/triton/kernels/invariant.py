@@ -150,9 +150,10 @@ def invariant_kernel(
             its_max = tl.load(segments.rows + 2 * at, mask=live, other=0.0)
             its_sum = tl.load(segments.rows + 2 * at + 1, mask=live, other=0.0)
         else:
+            begin = tl.maximum(first_step, segment * STEPS)
+            end = tl.minimum(stop_step, (segment + 1) * STEPS)
             its_out, its_max, its_sum = attend_steps(
-                q_view, k_view, v_view, tile, origin,
-                tl.maximum(first_step, segment * STEPS), tl.minimum(stop_step, (segment + 1) * STEPS),
+                q_view, k_view, v_view, tile, origin, begin, end,
                 None, None, descales, scoring, mods, bias, hidden, config,
             )  # fmt: skip
         if TASK == _STORES:

@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from attn_dispatch.backends.triton import tiles
 from attn_dispatch.backends.triton.device.addressing import (
@@ -19,9 +18,9 @@ from attn_dispatch.backends.triton.device.groups import (
     GroupTile,
     store_lse,
     store_output,
-    token_and_head,
 )
 from attn_dispatch.backends.triton.device.masking import find_band
+from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.device.scoring import Scoring
 from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, finite
 from attn_dispatch.backends.triton.device.tensors import arange
@@ -136,19 +135,14 @@ def store_part_lse(
     tl.store(parts.lse + 2 * at + 1, remainder, mask=inside)
 
 
-def overlaps_launches(call: Call) -> bool:
-    """Tell whether the merge can be launched while the kernel before it still runs."""
-    return tiles.architecture(call.q.device) >= 90
-
-
 def merge(
     call: Call, schedule: SplitSchedule, tile: tiles.Tile, parts: Parts, out: View, lse: Tensor
 ) -> None:
-    """Merge split-KV results, and clear the tiles that hold only padding.
+    """Merge split-KV results, and clear the rows that no tile covers.
 
     With no splits, only compile the kernel, so that no later step does.
     """
-    heads, dim, overlaps = call.q.size(2), call.v.size(3), overlaps_launches(call)
+    heads, dim, overlaps = call.q.size(2), call.v.size(3), tiles.overlap_options(call)
     rows = tile.own // _PROGRAMS_PER_TILE
     items = call.params.batch_size * schedule.items
     by_row = rows > 1 and schedule.shares > _MANY_SPLITS * items
@@ -163,11 +157,11 @@ def merge(
         DIM=dim,
         ROWS=rows,
         AT_ONCE=_ELEMENTS // min(rows, 2) // tile_width(max(dim, 128)),
-        OVERLAPS=overlaps,
-        launch_pdl=overlaps,
+        **overlaps,
     )
-    is_padded = call.starts_q is None and call.used_q is not None
-    if is_padded and call.q.size(1) * heads > tile.own * call.k.size(2):
+    if call.starts_q is not None:
+        clear_rows(call.queries, call.keys, NO_BAND, [out.data], lse, overlaps["OVERLAPS"])
+    elif call.used_q is not None and call.q.size(1) * heads > tile.own * call.k.size(2):
         clear_rows(call.queries, call.keys, NO_BAND, [out.data], lse)
 
 
@@ -183,7 +177,8 @@ def _merge_kernel(
     Where few tiles have many splits each, programs take single rows and go by the tiles' order.
     """
     if OVERLAPS:
-        gdc_wait()
+        let_next_kernel_start()
+        await_earlier_kernels()
     if ROWS == 1 or by_row == 0:
         _merge_rows(
             parts, part_rows, tl.program_id(2), out_view, lse, seqlens_q, rows_q, sequences, heads,

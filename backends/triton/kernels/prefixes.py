@@ -6,11 +6,12 @@ last kernel merges the two. All of it is worked out on the device, from the page
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attn_dispatch.backends.contract import Forward, ForwardPass
 from attn_dispatch.backends.triton.device.addressing import (
@@ -23,8 +24,10 @@ from attn_dispatch.backends.triton.device.addressing import (
     view_of,
 )
 from attn_dispatch.backends.triton.device.groups import row_offsets
+from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.device.softmax import finite
 from attn_dispatch.backends.triton.launch import launch
+from attn_dispatch.backends.triton.tiles import overlap_options
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.mask import OPEN
@@ -63,32 +66,33 @@ def are_read_once(call: Call) -> bool:
 
 def forward(call: Call, attend: ForwardPass) -> Forward:
     """`attend` runs the two calls, which have no prefixes."""
-    q, params, table = call.q, call.params, call.page_table
-    assert table is not None and call.prefix_lengths is not None
-    table, sequences = table.contiguous(), params.batch_size
-    tokens = min(call.queries.max_length, MOST_TOKENS.value)
+    q, params, table = call.q, call.params, cast(Tensor, call.page_table).contiguous()
+    sequences, tokens = params.batch_size, min(call.queries.max_length, MOST_TOKENS.value)
     groups = Groups(*(q.new_empty(sequences + n, dtype=torch.int32) for n in (0, 0, 0, 0, 1)))
-    own_table = torch.empty_like(table)
+    # It is written while other kernels run, so it must not take the place of their scratch.
+    gathered = q.new_empty(1, min(q.shape[:2].numel(), sequences * tokens), *q.shape[2:])
+    own_table, overlaps = torch.empty_like(table), overlap_options(call)
     of_queries = Seqlens(call.starts_q, call.used_q), q.size(1), tokens
     launch(
         _find_groups_kernel,
         (sequences,),
         *(groups, table, own_table, call.prefix_lengths, Seqlens(None, call.used_kv)),
         *(table.size(1), call.k.size(1), int(params.band.right != OPEN), *of_queries),
+        OVERLAPS=overlaps["OVERLAPS"],
     )
-    gathered = q.new_empty(1, min(q.shape[:2].numel(), sequences * tokens), *q.shape[2:])
-    sizes = gathered.size(1), q.size(2)
-    views = view_of(q), view_of(gathered)
-    launch(_gather_kernel, (sequences, tokens), groups, *views, *of_queries, *sizes, q.size(3))
-
     params = replace(params, has_shared_prefix=False)
     alone = call._replace(params=params, prefix_lengths=None)
     own = attend(alone._replace(page_table=own_table, used_kv=groups.own_keys))
+
+    grid, sizes = (sequences, tokens), (*of_queries, gathered.size(1), q.size(2))
+    launch(
+        _gather_kernel, grid, groups, view_of(q), view_of(gathered), *sizes, q.size(3), **overlaps
+    )
     of_groups = {"starts_q": groups.starts, "used_q": None, "used_kv": groups.shared_keys}
     params = replace(params, qkv_format="thd", max_seqlen_q=gathered.size(1), **_UNMASKED)
     shared = attend(alone._replace(params=params, q=gathered, sinks=None, **of_groups))
     results = view_of(own.out), own.lse, view_of(shared.out), shared.lse
-    launch(_join_kernel, (sequences, tokens), groups, *results, *of_queries, *sizes, call.v.size(3))
+    launch(_join_kernel, grid, groups, *results, *sizes, call.v.size(3), **overlaps)
     return own
 
 
@@ -118,9 +122,11 @@ def _claims(
 def _find_groups_kernel(
     groups: Groups, table: tl.tensor, own_table: tl.tensor, prefixes: tl.tensor,
     seqlens_kv: Seqlens, width: int, page_size: int, is_causal: int,
-    seqlens_q: Seqlens, rows_q: int, tokens: int,
+    seqlens_q: Seqlens, rows_q: int, tokens: int, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Find one sequence's leader, and write the table of the pages after its prefix."""
+    if OVERLAPS:
+        let_next_kernel_start()
     index, sequences, some = tl.program_id(0), tl.num_programs(0), tl.arange(0, _AT_ONCE)
     pages, last, keys = _claims(
         index, table, prefixes, seqlens_kv, width, page_size, is_causal, seqlens_q, rows_q, tokens
@@ -171,9 +177,11 @@ def _all_groups(rows: tl.tensor) -> Sequence:
 @triton.jit(do_not_specialize=("rows_q", "tokens", "rows", "heads"))
 def _gather_kernel(
     groups: Groups, q_view: View, gathered: View, seqlens_q: Seqlens, rows_q: int, tokens: int,
-    rows: int, heads: int, DIM: tl.constexpr,
+    rows: int, heads: int, DIM: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy one token's queries to its group, where the groups follow their leaders' order."""
+    if OVERLAPS:
+        let_next_kernel_start()
     index, token, sequences = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     leader, place, end = tl.load(groups.leaders + index), 0, 0
     for first in range(0, sequences, _AT_ONCE):
@@ -198,14 +206,19 @@ def _gather_kernel(
                 gathered, _all_groups(rows), place + token, head, heads, DIM
             )
             tl.store(targets, tl.load(sources, mask=inside), mask=inside)
+    if OVERLAPS:  # It needs nothing of the call before it, but the next kernel waits only for this.
+        await_earlier_kernels()
 
 
 @triton.jit(do_not_specialize=("rows_q", "tokens", "rows", "heads"))
 def _join_kernel(
     groups: Groups, out_view: View, lse: tl.tensor, shared_out: View, shared_lse: tl.tensor,
     seqlens_q: Seqlens, rows_q: int, tokens: int, rows: int, heads: int, DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge one token's result over its prefix into that over its own keys."""
+    if OVERLAPS:
+        await_earlier_kernels()
     index, token = tl.program_id(0), tl.program_id(1)
     queries = find_sequence(seqlens_q, index, tl.num_programs(0), rows_q, rows_q)
     leader, place = tl.load(groups.leaders + index), tl.load(groups.places + index) + token

@@ -22,6 +22,7 @@ from attn_dispatch.backends.triton.device.groups import GroupTile, key_range
 from attn_dispatch.backends.triton.device.masking import SequenceBand, find_band
 from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.params import AttentionParams
 
 UNSPECIALIZED = "lanes", "shares", "items", "smallest_share", "part_rows"
 """These are the fields of `SplitSchedule`, which a kernel takes one by one."""
@@ -50,27 +51,38 @@ class SplitSchedule(NamedTuple):
         return (self.shares or call.params.batch_size * self.items) * self.lanes
 
 
+def is_mixed(call: Call, tile: Tile) -> bool:
+    """Tell whether a packed step has too few tokens for its sequences to have as many tiles."""
+    params, tokens = call.params, call.queries.max_length
+    has_tiles = tokens * params.num_heads > tile.own * params.num_gqa_groups
+    return has_tiles and 4 * call.q.shape[:2].numel() <= 3 * params.batch_size * tokens
+
+
 def schedule_for(call: Call, tile: Tile, programs: int, most_lanes: int) -> SplitSchedule:
     params, tokens = call.params, call.queries.max_length
     heads_kv, group = params.num_gqa_groups, params.num_heads // params.num_gqa_groups
     tiles = -(-tokens * group // tile.own)
-    is_mixed = tiles > 1 and 4 * call.q.shape[:2].numel() <= 3 * params.batch_size * tokens
-    usual = heads_kv * (-(-group // tile.own) if is_mixed else tiles)
+    usual = heads_kv * (-(-group // tile.own) if is_mixed(call, tile) else tiles)
     lanes = next(count for count in range(most_lanes, 0, -1) if usual % count == 0)
     items, shares = -(-heads_kv * tiles // lanes), min(programs // lanes, MOST_SHARES.value)
     fewest_keys = max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own)
-    if not is_mixed:
-        is_even = not params.is_ragged or (params.keys_per_query <= _FEW_KEYS and tiles == 1)
-        is_short = params.keys_per_query < 2 * fewest_keys
-        shares = 0 if is_short else _shares_for(params.batch_size * items, shares, is_even)
+    if not is_mixed(call, tile):
+        shares = _shares_for(params, tiles, params.batch_size * items, shares, fewest_keys)
     smallest = -(-fewest_keys // tile.other)
     return SplitSchedule(lanes, shares, items, smallest, min(tokens * group, tile.own))
 
 
-def _shares_for(items: int, most: int, is_even: bool) -> int:
+def _shares_for(
+    params: AttentionParams, tiles: int, items: int, most: int, fewest_keys: int
+) -> int:
     """Return the number of shares, for sequences that each have about as many queries."""
-    if most < 2 or (is_even and items >= _FULL_WAVES * most * -(-items // most)):
+    keys = params.keys_per_query
+    if most < 2 or keys < 2 * fewest_keys:
         return 0
+    if not params.is_ragged or (keys <= _FEW_KEYS and tiles == 1):
+        waves = -(-items // most)
+        if items >= _FULL_WAVES * most * waves or keys * (waves - items / most) < 2 * fewest_keys:
+            return 0
     fewer = range(most, int(_ENOUGH_SHARES * most), -1)
     return next((n for n in fewer if n % items == 0 or items % n == 0), most)
 

@@ -18,6 +18,8 @@ def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
         "forward_kernel",
         "backward_kernel",
         "wide_kernel",
+        "step_kernel",
+        "latent_kernel",
     }
     for need in found:
         assert need["programs"] * (need["shared"] + RESERVED_BYTES) <= SHARED_BYTES, need
@@ -26,8 +28,15 @@ def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
         assert not need["warnings"], need
         assert not need["compares_a_negation"], need
         _, extras, _ = need["call"]
-        assert len(need["spills"]) >= 2, need  # Edges and inner tiles each have a loop.
+        assert len(need["spills"]) >= 2, need  # Each has loops for edges, or for two warpgroups.
         assert extras or max(need["spills"]) <= SPILLS_PER_STEP, need
+
+
+def test_the_batch_invariant_kernels_sum_a_row_in_the_same_order():
+    """It is the one part of their arithmetic that the compiler chooses."""
+    names, layouts = zip(*compile_offline("offline_hopper", "row_sums"), strict=True)
+    assert set(names) == {"forward_kernel", "invariant_kernel"}
+    assert len(set(layouts)) == 1
 
 
 def test_new_lengths_compile_nothing():
