@@ -9,7 +9,6 @@ from attn_dispatch import attention
 from attn_dispatch.testing.accuracy import Reference, evaluate
 from tests.support.helpers import (
     EVERY,
-    PAGED,
     RAGGED,
     assert_acceptable,
     assert_right,
@@ -85,7 +84,7 @@ def test_a_cpus_gradients_at_very_low_scores(size):
     [
         on_gpu(backend, pages, label=f"-{pages}")
         for backend in RAGGED
-        for pages in ((0, 1, 4) if backend in PAGED else (0,))
+        for pages in ((0, 1, 4) if backend in RAGGED else (0,))
     ],
 )
 def test_lengths_beyond_the_keys_stay_in_bounds(backend, device, pages):

@@ -19,7 +19,7 @@ from attn_dispatch.core.fp8 import E4M3, round_to_fp8
 from attn_dispatch.testing.accuracy import Reference
 from tests.support.helpers import (
     HAS_GPU,
-    PAGED,
+    RAGGED,
     assert_acceptable,
     assert_near,
     half,
@@ -85,7 +85,7 @@ def check_core(module, schedule, device, page_size, qkv_format, spare=0, fp8=Fal
         assert_acceptable(reference.compare({"out": outputs[name].view(whole["q"].shape)}))
 
 
-@targets(*PAGED)
+@targets(*RAGGED)
 @cache_kinds
 @pytest.mark.parametrize("qkv_format", ["bshd", "sbhd", "bhsd", "thd"])
 @examples
@@ -139,7 +139,7 @@ def test_window_and_sinks_on_the_vendors(backend, device, is_paged, ran, data):
     assert set(ran) <= {(backend, "forward")}
 
 
-@targets(*PAGED)
+@targets(*RAGGED)
 @cache_kinds
 @pytest.mark.parametrize("qkv_format", ["bshd", "sbhd", "thd"])
 @settings(max_examples=3)
@@ -177,7 +177,7 @@ def test_a_stack_of_layers(backend, device, is_paged, qkv_format, ran, data):
             )
 
 
-@targets(*PAGED)
+@targets(*RAGGED)
 @cache_kinds
 @torch.no_grad()
 def test_a_freed_slot_does_not_affect_its_next_user(backend, device, is_paged, ran):
@@ -196,7 +196,7 @@ def test_a_freed_slot_does_not_affect_its_next_user(backend, device, is_paged, r
     assert backend is None or set(ran) == {(backend, "forward")}
 
 
-@targets(*PAGED)
+@targets(*RAGGED)
 @cache_kinds
 @torch.no_grad()
 def test_nan_stays_in_its_own_sequence(backend, device, is_paged, ran):

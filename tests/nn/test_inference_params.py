@@ -22,7 +22,7 @@ from attn_dispatch.bench import growing
 from attn_dispatch.core.fp8 import E4M3
 from attn_dispatch.nn.page_pool import PagePool
 from tests.support.helpers import (
-    PAGED,
+    RAGGED,
     assert_near,
     half,
     int32,
@@ -281,7 +281,7 @@ def serving_steps(long):
     yield from [{"d": 1, "c": 1, "a": 1, "b": 1}, {"c": 1}, {"e": 1, "c": 1, "f": 0}] * 2
 
 
-@on_gpus(*PAGED)
+@on_gpus(*RAGGED)
 @cache_kinds
 @pytest.mark.parametrize("qkv_format", ["bshd", "thd"])
 @torch.no_grad()

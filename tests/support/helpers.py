@@ -24,8 +24,7 @@ FLASH = registry.FAMILIES["flash"]
 EVERY = (None, *registry.BUILT_IN)
 """None stands for automatic routing."""
 RAGGED = tuple(name for name in EVERY if name != "cudnn_torch")
-PAGED = RAGGED
-"""These read pages, as which even a contiguous cache is given."""
+"""These take lengths, and read pages, as which even a contiguous cache is given."""
 
 traced = partial(torch.compile, fullgraph=True, backend="aot_eager")
 

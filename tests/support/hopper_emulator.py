@@ -76,9 +76,7 @@ class _Roles:
         try:
             self._sleep()
             work()
-            assert not _own.products + _own.additions + _own.copies, (
-                "a role ended with work in flight"
-            )
+            assert not _own.products + _own.additions + _own.copies, "a role left work in flight"
             del self.ready[rank]
             self._hand_on()
         except BaseException as error:

@@ -116,13 +116,8 @@ def needs(compiled):
 
 
 def row_sums(compiled):
-    """The layout of each batch-invariant kernel's sum over a step's weights, which sets its order."""
-    for run, extras in (
-        (passes, []),
-        (portable, []),
-        (portable, ["paged"]),
-        (portable, ["padding"]),
-    ):
+    """The layout in which each batch-invariant kernel sums a step's weights."""
+    for run, extras in ((passes, []), *((portable, x) for x in ([], ["paged"], ["padding"]))):
         compiled.clear()
         run.forward(make_call((128, 128), extras=["invariant", *extras]))
         code = compiled[0].asm["ttgir"]
@@ -155,10 +150,6 @@ def rehearsed(compiled):
 
 if __name__ == "__main__":
     compile_instead_of_launching(90, kernels := [])
-    answers = {
-        "needs": needs,
-        "recompiled": recompiled_for_new_lengths,
-        "rehearsed": rehearsed,
-        "row_sums": row_sums,
-    }
+    answers = {"needs": needs, "recompiled": recompiled_for_new_lengths}
+    answers |= {"rehearsed": rehearsed, "row_sums": row_sums}
     print(json.dumps([*answers[sys.argv[1]](kernels)]))
