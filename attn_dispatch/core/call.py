@@ -8,6 +8,9 @@ from torch import Tensor
 from attn_dispatch.core.mods.recorded import Mods
 from attn_dispatch.core.params import FP8_DTYPES, AttentionParams
 
+MOST_SHARING_TOKENS = 16
+"""A sequence with more new tokens has enough work for each key, and reads any prefix by itself."""
+
 
 class Sequences(NamedTuple):
     """The location of the query or key sequences in a [batch, rows, ...] tensor."""

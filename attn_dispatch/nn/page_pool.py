@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from attn_dispatch.core.call import MOST_SHARING_TOKENS
 from attn_dispatch.core.errors import as_integer
 from attn_dispatch.nn.shared_prefixes import choose_prefixes
 
@@ -265,7 +266,7 @@ class PagePool:
         readers = {
             slot: length
             for slot, count, length in zip(slots, new, total, strict=True)
-            if count and others(page_at(slot, 0))
+            if 0 < count <= MOST_SHARING_TOKENS and others(page_at(slot, 0))
         }
         if self._groups is None or self._groups.prefixes.keys() != readers.keys():
             # A reader has just copied any shared page that it had not filled, so these are whole.

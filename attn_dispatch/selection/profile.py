@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 _OF_NO_COST = ("qkv_format", "odd_dropout_rate")
 _NOT_PROFILED = ("score_mod", "score_mod_grad", "mask_mod", "batch_invariant")
 """Batch invariance leaves only the backward pass to a profile, and does not change its cost."""
-_SINCE_VERSION_2 = {"shared_prefix": (False,)}
+_SINCE_VERSION_2 = {"shared_prefix": (False,), "mixed_step": (False, True)}
 """What held for every call that a file of version 1 measured."""
 
 

@@ -27,8 +27,8 @@ from attn_dispatch.selection.traits import Traits, facts_of, traits_of
 DECISION_CACHE_SIZE = 2048
 _VARIABLE = "ATTN_DISPATCH_BACKEND"
 _WITHOUT_INVARIANCE = (
-    "batch_invariant or ATTN_DISPATCH_BATCH_INVARIANT is on, which of the built-in backends only "
-    "ours serve. Turn it off, or see to it that triton's reasons no longer hold."
+    "batch_invariant or ATTN_DISPATCH_BATCH_INVARIANT is on. Turn it off, or change the call so "
+    "that triton or hopper can serve it."
 )
 
 Occasion = Literal["inquiry", "call"]

@@ -170,6 +170,7 @@ def round_down(size: int) -> int:
 def _may_be_trained(params: AttentionParams) -> bool:
     """Tell a call that might be repeated with gradients from FP8 and from a latent decode step."""
     is_step = params.is_paged or params.max_seqlen_q < params.max_seqlen_kv
+    is_step |= bool(params.batch_invariant)  # Its prefill can have no other kernel than its steps.
     is_latent_step = is_step and params.head_dim_qk > _WIDEST_TRAINED_HEAD
     return params.kv_dtype.itemsize > 1 and (params.attention_dropout > 0 or not is_latent_step)
 

@@ -263,6 +263,8 @@ class _Maker:
     def _arbitrary_mask(self) -> Tensor:
         """Draw a mask of hidden, visible and mixed blocks, so kernels meet each kind of tile."""
         shape = self._broadcast(self.form.choice(["11ss", "b1ss", "1hss", "bhss", "bh1s", "b1s1"]))
+        if tuple(shape[1:3]) == (1, 1):  # With one query, that would be a padding mask.
+            shape = self._broadcast("bhss")
         block = self.random.choice([32, 128, 160] if max(shape) > 128 else [16, 32, 64])
         levels = self._normal(*shape[:2], *(-(-size // block) for size in shape[2:]))
         levels = levels.round().clamp(-1, 1).repeat_interleave(block, 2).repeat_interleave(block, 3)

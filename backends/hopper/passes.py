@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-from attn_dispatch.backends.contract import Forward, Gradients, may_take_deltas_from_output
+from attn_dispatch.backends.contract import (
+    Forward,
+    ForwardPass,
+    Gradients,
+    may_take_deltas_from_output,
+)
 from attn_dispatch.backends.hopper import descriptors, gradients, schedule, steps
 from attn_dispatch.backends.hopper.device.matrices import ROWS
 from attn_dispatch.backends.hopper.kernels.forward import forward_kernel
@@ -32,12 +37,22 @@ _FP8_DEPTH = 32
 def forward(call: Call) -> Forward:
     if prefixes.are_read_once(call):
         return prefixes.forward(call, forward)
-    can_load, is_step = _can_load(call), has_few_queries(call) or may_be_mixed(call)
-    if (is_step or not can_load) and steps.can_run(call):
-        is_portable = has_few_queries(call) and steps.has_few_rows(call)
-        return portable.forward(call) if is_portable else steps.forward(call)
-    if not can_load or (call.params.batch_invariant and (is_step or not _has_same_bits(call))):
-        return portable.forward(call)
+    return _forward_pass_for(call)(call)
+
+
+def _forward_pass_for(call: Call) -> ForwardPass:
+    suits_forward_kernel = _can_load(call) and not (has_few_queries(call) or may_be_mixed(call))
+    if call.params.batch_invariant:
+        return _forward if suits_forward_kernel and _has_same_bits(call) else portable.forward
+    if suits_forward_kernel:
+        return _forward
+    if not steps.can_run(call):
+        return _forward if _can_load(call) else portable.forward
+    is_small = has_few_queries(call) and steps.has_few_rows(call)
+    return portable.forward if is_small else steps.forward
+
+
+def _forward(call: Call) -> Forward:
     out, lse = empty_rows(call.q, call.v.size(3), call.out_dtype), call.empty_lse()
     call = _widened(call)
     shape = forward_shape(call)

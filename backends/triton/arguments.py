@@ -8,8 +8,7 @@ from torch import Tensor
 
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, View, view_of
 from attn_dispatch.backends.triton.device.pairs import Pairs, pairs_of
-from attn_dispatch.backends.triton.device.products import BY_ROW, precision_of
-from attn_dispatch.backends.triton.device.ptx import INTERPRETED
+from attn_dispatch.backends.triton.device.products import invariant_precision_of, precision_of
 from attn_dispatch.backends.triton.device.schedule import Summary
 from attn_dispatch.backends.triton.device.scoring import scoring_of
 from attn_dispatch.backends.triton.mods.argument import Sums, argument_of
@@ -154,8 +153,10 @@ class Arguments:
         masks = call.bias, call.hidden, call.padding_kv
         has_extent = params.has_mask_mod or any(x is not None for x in masks)
         group = params.num_heads // params.num_gqa_groups
-        is_by_row = INTERPRETED and is_decoding and params.batch_invariant
-        precision = BY_ROW.value if is_by_row else precision_of(call.q, is_decoding)
+        is_invariant = is_decoding and params.batch_invariant
+        precision = (
+            invariant_precision_of(call.q) if is_invariant else precision_of(call.q, is_decoding)
+        )
         return {
             "scoring": self._scoring,
             "bias": self._bias(owns_keys),
@@ -176,7 +177,7 @@ class Arguments:
             "num_stages": tile.stages,
             "maxnreg": tile.registers,
             # Left to itself, the compiler might fuse other pairs of operations in each kernel.
-            "enable_fp_fusion": not (params.batch_invariant and is_decoding),
+            "enable_fp_fusion": not is_invariant,
         }
 
 

@@ -12,7 +12,7 @@ def schedules(monkeypatch):
     monkeypatch.setattr(
         splits, "schedule_for", lambda *args: made.append(schedule_for(*args)) or made[-1]
     )
-    for name, value in {"_MIN_KEYS": 1, "_MIN_KEYS_PER_ROW": 0, "_FULL_WAVES": 2}.items():
+    for name, value in {"_MIN_KEYS": 0, "_MIN_KEYS_PER_ROW": 0, "_FULL_WAVES": 2}.items():
         monkeypatch.setattr(splits, name, value)
     forget_plans()
     return made

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from attn_dispatch import NoBackendError, Platform, last_decision
-from attn_dispatch.core.tensors import is_padding_mask
 from attn_dispatch.testing import conformance
-from tests.support.helpers import CPU_BACKENDS, HAS_GPU, OURS, VENDORS, both_passes, on_gpu
+from tests.support.helpers import CPU_BACKENDS, HAS_GPU, VENDORS, both_passes, on_gpu
 
 SEED = 1 + int(os.environ.get("CONFORMANCE_SEED", "0"))
 KINDS = {
@@ -31,14 +30,6 @@ LONGEST = {"cpu": (8, 40, 80), "cuda": (8, 70, 300, 1100)}
 
 def is_near_miss(deviation):
     return deviation.name in ("dq", "dk") and 1 < deviation.error / deviation.allowed < 1.5
-
-
-def may_refuse(backend, arguments):
-    """A vendor's limits go by size too. `hopper` takes no padding mask, and one query makes one."""
-    if backend == "hopper":
-        mask = arguments.get("attention_mask")
-        return mask is not None and is_padding_mask(mask, arguments["attn_mask_type"])
-    return backend not in (*OURS, "unfused", None)
 
 
 def kinds(device):
@@ -67,7 +58,7 @@ def test_random_calls(backend, device, case, ran, record_property):
         try:
             found = conformance.deviations(backend, inputs)
         except NoBackendError:
-            assert may_refuse(backend, inputs.arguments)
+            assert backend in VENDORS  # Their limits go by size too.
             continue
         served += 1
         assert set(ran) == set(both_passes(backend)[: 1 if inputs.grad_out is None else 2])

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from attn_dispatch import attention, quantize_fp8
+from attn_dispatch import BlockMask, NoBackendError, attention, quantize_fp8
 from tests.support.helpers import HAS_GPU, assert_right, int32, on_gpu
 from tests.support.paged import step
 from tests.support.spies import launches_of, replace_passes
@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 from attn_dispatch.backends.hopper import steps
 from attn_dispatch.backends.hopper.backend import BACKEND
-from attn_dispatch.backends.triton.kernels import decode, prefixes
+from attn_dispatch.backends.triton.kernels import decode, prefixes, splits
 
 KERNEL = {"triton": "decode_kernel", "hopper": "step_kernel"}
 SCALE = 12 if HAS_GPU else 1
@@ -117,6 +117,28 @@ def test_other_forms_of_a_latent_cache(kernels, backend, device, form, launched)
     assert set(launched) == {"decode_kernel" if is_portable else "latent_kernel"}
 
 
+@our_kernels
+def test_items_count_for_fewer_steps_before_units_overflow(
+    kernels, backend, device, schedules, monkeypatch
+):
+    schedule_for = splits.schedule_for
+    monkeypatch.setattr(splits, "schedule_for", lambda *x: schedule_for(*x)._replace(most_steps=2))
+    arguments = step([70, 1], [600, 900], device, 2, 1, 64 if HAS_GPU else 16, page_size=64)
+    assert_right(backend, arguments, None)
+    assert schedules[0].shares > 1
+    assert schedules[0].most_steps * schedules[0].items * 2 < 2**30
+
+
+def test_a_latent_prefill_keeps_all_rows_of_a_block_mask():
+    device = "cuda" if HAS_GPU else "cpu"
+    q, k = torch.randn(2, 1, 200, 1, 576, device=device).half()
+    block_mask = BlockMask.from_mask_mod(lambda b, h, i, j: j <= i, 200, 200, device=device)
+    arguments = {"q": q, "k": k, "v": k[..., :512], "block_mask": block_mask}
+    assert_right(None, arguments, None)
+    with pytest.raises(NoBackendError, match="at most 127 queries"):
+        attention(**arguments, backend="triton")
+
+
 def forked(device, new=(1, 2, 1, 1, 3, 20, 0, 1), **options):
     """Sequences 0, 3, 4 and 5 share five pages, and 1, 6 and 7 two others."""
     shared = [(3, 0, 5), (4, 0, 5), (5, 0, 5), (6, 1, 2), (7, 1, 2)]
@@ -155,6 +177,7 @@ def test_a_wrong_prefix_changes_no_result(kernels, backend, device, fault, launc
         arguments["page_table"][3, 1] = arguments["page_table"][2, 1]
     elif fault == "all_keys":
         arguments["seqlens_kv"][3], arguments["attn_mask_type"] = 80, "padding"
+        arguments["sinks"] = torch.full((8,), 4.0, device=device)
     elif fault == "window":
         arguments["window_size"] = 30, 0
     assert_right(backend, arguments, None)

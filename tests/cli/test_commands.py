@@ -62,8 +62,8 @@ def test_explain():
 
 
 def test_explain_batch_invariance_and_shared_prefixes():
-    table = run("explain --gpu h100 --kv-heads 8 --batch-invariant")
-    assert "triton forward, hopper backward" in table
+    table = run("explain --gpu h100 --batch-invariant --deterministic --seqlen 8192 --head-dim 128")
+    assert "hopper forward, flash4 backward" in table
     assert "runs backward" in table
     found = run("explain --gpu h100 --paged --shared-prefix --inference --json")
     assert found["params"]["has_shared_prefix"]

@@ -50,13 +50,13 @@ def routes(tmp_path, monkeypatch):
 
 @pytest.fixture
 def _a_second_backend(monkeypatch):
-    """`hopper` stands for a plug-in that declares the feature too, and reads no pages."""
+    """`flash4` stands for a plug-in that declares the feature too, and reads no pages."""
     real = matrix.capabilities
-    cuda = real("hopper").devices["cuda"]
+    cuda = real("flash4").devices["cuda"]
     features = *(x for x in cuda.features if x != "paged"), "batch_invariant"
     devices = {"cuda": cuda.model_copy(update={"features": features})}
-    changed = real("hopper").model_copy(update={"devices": devices})
-    monkeypatch.setattr(matrix, "capabilities", lambda x: changed if x == "hopper" else real(x))
+    changed = real("flash4").model_copy(update={"devices": devices})
+    monkeypatch.setattr(matrix, "capabilities", lambda x: changed if x == "flash4" else real(x))
     selector._answer.cache_clear()
     yield
     selector._answer.cache_clear()
@@ -64,30 +64,39 @@ def _a_second_backend(monkeypatch):
 
 @pytest.mark.parametrize("is_warm", [False, True])
 @pytest.mark.parametrize("gpu", ["a100", "h100", "b200"])
-def test_triton_runs_forward_and_the_usual_backend_backward(gpu, is_warm, monkeypatch):
+def test_our_kernels_run_forward_and_the_usual_backend_backward(gpu, is_warm, monkeypatch):
     monkeypatch.setattr(slow_start, "_is_warm", is_warm)
     platform, backward_backends = Platform.named(gpu), set()
     for call in [*CALLS, STEP]:
         _, usual = routed(platform, **call, batch_invariant=False)
-        assert routed(platform, **call) == ("triton", usual)
+        assert routed(platform, **call) == ("hopper" if gpu == "h100" else "triton", usual)
         backward_backends.add(usual)
     assert backward_backends > {None, "triton"}
 
 
+def test_triton_stands_in_for_hopper_as_their_bits_are_the_same():
+    assert routed(mask_tensor="padding")[0] == "triton"
+
+
+def test_a_latent_prefill_without_gradients_may_be_deterministic_too():
+    latent = {"num_gqa_groups": 1, "head_dim_qk": 576, "head_dim_v": 512}
+    assert routed(**latent, deterministic=True, is_training=False) == ("hopper", None)
+
+
 def test_a_forced_list_serves_each_pass_by_its_first_that_can(monkeypatch):
-    for forced, backward in (("hopper,triton", "hopper"), ("triton,hopper", "triton")):
+    for forced, backward in (("flash4,triton", "flash4"), ("triton,flash4", "triton")):
         monkeypatch.setenv("ATTN_DISPATCH_BACKEND", forced)
         assert routed() == ("triton", backward)
-    monkeypatch.setenv("ATTN_DISPATCH_BACKEND", "hopper")
-    with pytest.raises(NoBackendError, match="could run on triton: change ATTN_DISPATCH_BACKEND"):
+    monkeypatch.setenv("ATTN_DISPATCH_BACKEND", "flash4")
+    with pytest.raises(NoBackendError, match="could run on triton, hopper: change ATTN_DISPATCH_B"):
         routed()
 
 
 def test_the_variable_decides_unless_the_argument_does(monkeypatch):
-    assert routed(batch_invariant=None)[0] == "hopper"
+    assert routed(**STEP, batch_invariant=None)[0] == "triton"
     monkeypatch.setenv("ATTN_DISPATCH_BATCH_INVARIANT", "On")
-    assert routed(batch_invariant=None) == ("triton", "hopper")
-    assert routed(batch_invariant=False)[0] == "hopper"
+    assert routed(**STEP, batch_invariant=None)[0] == "hopper"
+    assert routed(**STEP, batch_invariant=False)[0] == "triton"
     monkeypatch.setenv("ATTN_DISPATCH_BATCH_INVARIANT", "mostly")
     with pytest.raises(ValueError, match="ATTN_DISPATCH_BATCH_INVARIANT is 'mostly'"):
         routed()
@@ -121,18 +130,18 @@ def test_context_parallelism_refuses_it(mode, monkeypatch):
     ["seqlen_q = { min = 1024 }", "batch_size = 4", "is_training = true", 'sequences = "dense"'],
 )
 def test_a_route_that_tells_a_layers_calls_apart_orders_only_the_backward_pass(when, routes):
-    routes(f'{{ when = {{ {when} }}, forward = "hopper", backward = "flash_torch" }}')
-    assert routed() == ("triton", "flash_torch")
+    routes(f'{{ when = {{ {when} }}, forward = "flash4", backward = "flash_torch" }}')
+    assert routed() == ("hopper", "flash_torch")
 
 
 @pytest.mark.usefixtures("_a_second_backend")
 def test_a_layers_backend_refuses_a_call_and_no_other_takes_it(routes):
-    assert {routed(**call)[0] for call in [*CALLS, STEP]} == {"triton"}
-    routes('{ when = { head_dim = { min = 128 }, batch_invariant = true }, forward = "hopper" }')
-    assert routed()[0] == "hopper"
-    with pytest.raises(NoBackendError, match="hopper has this layer's batch-invariant calls"):
+    assert {routed(**call)[0] for call in [*CALLS, STEP]} == {"hopper"}
+    routes('{ when = { head_dim = { min = 128 }, batch_invariant = true }, forward = "flash4" }')
+    assert routed()[0] == "flash4"
+    with pytest.raises(NoBackendError, match="flash4 has this layer's batch-invariant calls"):
         routed(**STEP)
-    assert routed(**STEP, head_dim_qk=64, head_dim_v=64)[0] == "triton"
+    assert routed(**STEP, head_dim_qk=64, head_dim_v=64)[0] == "hopper"
     # It serves no call of a layer in fp32, so all of those go to the next backend.
     assert routed(qkv_dtype=torch.float32, kv_dtype=torch.float32)[0] == "triton"
 
@@ -144,10 +153,10 @@ def test_a_profile_orders_only_the_backward_pass(profile, monkeypatch):
     local = replace(H100, local_device=torch.device("cpu"))
     measurement = Measurement(
         when=condition_for(traits_of(LLAMA)),
-        forward={"hopper": 1, "flash_torch": 2, "triton": 3},
-        backward={"flash_torch": 1, "hopper": 2, "triton": 3},
-        failed=("flash4", "cudnn_frontend", "cudnn_torch"),
+        forward={"flash4": 1, "flash_torch": 2, "hopper": 3},
+        backward={"flash_torch": 1, "flash4": 2, "hopper": 3},
+        failed=("triton", "cudnn_frontend", "cudnn_torch"),
     )
     store(profile, local, measurement, replace=True)
-    assert routed(local, batch_invariant=False) == ("hopper", "flash_torch")
-    assert routed(local) == ("triton", "flash_torch")
+    assert routed(local, batch_invariant=False) == ("flash4", "flash_torch")
+    assert routed(local) == ("hopper", "flash_torch")

@@ -229,13 +229,16 @@ def test_a_file_of_version_1_says_nothing_of_shared_prefixes_and_is_rewritten_wh
     shared = replace(paged, has_shared_prefix=True)
     store(profile, CPU, measured(paged), replace=True)
     old = json.loads(profile.read_text()) | {"format_version": 1}
-    del old["platforms"][0]["measurements"][0]["when"]["shared_prefix"]
+    for trait in ("shared_prefix", "mixed_step"):
+        del old["platforms"][0]["measurements"][0]["when"][trait]
     profile.write_text(json.dumps(old))
-    assert [routed(x)[2] for x in (paged, shared)] == ["measurement", "rule"]
+    mixed = replace(paged, has_seqlens_q=True)
+    assert [routed(x)[2] for x in (paged, mixed, shared)] == ["measurement", "measurement", "rule"]
+    (upgraded,) = read_profile(profile).platforms[0].measurements
 
     store(profile, CPU, measured(shared), replace=True)
     assert json.loads(profile.read_text())["format_version"] == 2
-    assert read_profile(profile).platforms[0].measurements == (measured(paged), measured(shared))
+    assert read_profile(profile).platforms[0].measurements == (upgraded, measured(shared))
 
 
 def test_a_decision_stored_before_it_had_a_source_opens():

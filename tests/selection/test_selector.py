@@ -265,7 +265,7 @@ def test_a_paged_cache_is_not_routed_to_a_copy(gpu, qkv_format):
         sizes = {"max_seqlen_q": queries, "max_seqlen_kv": keys, "head_dim_qk": dim}
         params = AttentionParams(**sizes, qkv_format=qkv_format, is_paged=True, is_training=False)
         backend = get_attention_backend(params, Platform.named(gpu)).backend
-        assert backend == "triton" or (backend, dim) == ("flash4", 128)
+        assert backend == "triton" or (backend in ("flash4", "hopper") and dim == 128)
 
 
 @pytest.mark.parametrize(
@@ -292,3 +292,26 @@ def test_a_shared_prefix_rejects_no_backend_and_a_route_may_test_it(tmp_path, mo
     monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(config))
     assert decide(**paged, has_shared_prefix=True).backend == "unfused"
     assert decide(**paged).backend != "unfused"
+
+
+LATENT = {"num_gqa_groups": 1, "head_dim_qk": 576, "head_dim_v": 512}
+
+
+@pytest.mark.parametrize(
+    ("changes", "on_h100", "on_b200"),
+    [
+        ({"max_seqlen_q": 1}, "triton", "triton"),
+        ({"max_seqlen_q": 64}, "hopper", "triton"),
+        ({"has_seqlens_q": True}, "hopper", "flash4"),
+        ({"max_seqlen_q": 1, "has_shared_prefix": True}, "hopper", "triton"),
+        ({"has_shared_prefix": True}, "flash4", "flash4"),  # Long chunks share nothing.
+        (LATENT | {"max_seqlen_q": 1}, "hopper", "triton"),
+    ],
+)
+def test_the_routes_of_a_servers_steps(changes, on_h100, on_b200):
+    sizes = {"batch_size": 16, "num_heads": 32, "num_gqa_groups": 8, "head_dim_qk": 128}
+    sizes |= {"max_seqlen_q": 512, "max_seqlen_kv": 8192, **changes}
+    step = {"attn_mask_type": "causal_bottom_right", "is_paged": True, "is_training": False}
+    params = AttentionParams(**sizes, **step)
+    found = [get_attention_backend(params, Platform.named(x)).backend for x in ("h100", "b200")]
+    assert found == [on_h100, on_b200]

@@ -91,7 +91,8 @@ class _Shared(NamedTuple):
 def latent_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, parts: Parts,
-    lanes: int, shares: int, items: int, smallest_share: int, part_rows: int, STAGES: tl.constexpr,
+    lanes: int, shares: int, items: int, smallest_share: int, most_steps: int, part_rows: int,
+    STAGES: tl.constexpr,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -101,7 +102,8 @@ def latent_kernel(
     let_next_kernel_start()
     batch = Batch(
         seqlens_q.starts, seqlens_q.used, seqlens_kv.starts, seqlens_kv.used,
-        rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right, lanes,
+        rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
+        lanes, most_steps,
     )  # fmt: skip
     share = share_of(batch, shares, items, smallest_share, parts, config)
     unswizzled: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])

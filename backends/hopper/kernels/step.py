@@ -93,7 +93,8 @@ def step_kernel(
     k_descriptor: Descriptor, v_descriptor: Descriptor, k_step: int, v_step: int,
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, parts: Parts,
-    lanes: int, shares: int, items: int, smallest_share: int, part_rows: int, STAGES: tl.constexpr,
+    lanes: int, shares: int, items: int, smallest_share: int, most_steps: int, part_rows: int,
+    STAGES: tl.constexpr,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -103,7 +104,8 @@ def step_kernel(
     let_next_kernel_start()
     batch = Batch(
         seqlens_q.starts, seqlens_q.used, seqlens_kv.starts, seqlens_kv.used,
-        rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right, lanes,
+        rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
+        lanes, most_steps,
     )  # fmt: skip
     share = share_of(batch, shares, items, smallest_share, parts, config)
     PRODUCERS: tl.constexpr = WARPGROUP_THREADS if k_descriptor is None else 1

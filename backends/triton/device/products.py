@@ -23,6 +23,13 @@ _SMALLEST_NORMAL = tl.constexpr(1 << 23)
 _RECIPROCAL = tl.constexpr(254 << 23)
 
 
+def invariant_precision_of(q: Tensor) -> str | None:
+    """Return a precision that no switch changes, as a trainer's and a sampler's may differ."""
+    if INTERPRETED:
+        return BY_ROW.value
+    return "bf16x6" if q.dtype == torch.float32 else None
+
+
 def precision_of(q: Tensor, is_decoding: bool = False) -> str | None:
     """Triton's own cuts into bf16 serve where torch allows TF32, and where memory sets the pace."""
     if q.dtype != torch.float32 or INTERPRETED:

@@ -55,6 +55,13 @@ from attn_dispatch.backends.triton.tiles import (
     overlap_options,
 )
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.features import features_of
+
+MIXED_FEATURES = frozenset(
+    {"paged", "lengths", "packed", "softcap", "alibi", "sinks", "qk_descale", "v_descale"}
+    | {"shared_prefix", "deterministic", "batch_invariant", "lse"}
+)
+"""With any other, long chunks are better off in the forward kernel."""
 
 _MAX_TOKENS = 127
 _MAX_MASKED_TOKENS = 63
@@ -81,12 +88,12 @@ def has_few_queries(call: Call) -> bool:
 
 
 def may_be_mixed(call: Call) -> bool:
-    """Tell whether sequences each add their own number of tokens to those that they have."""
+    """Tell whether sequences may each add their own number of tokens to a cache of many keys."""
     params = call.params
-    is_masked = call.hidden is not None or call.padding_kv is not None or params.has_mask_mod
-    has_own_lengths = call.starts_q is not None or call.used_q is not None
-    is_step = has_own_lengths and (params.band.bottom_right or params.is_paged)
-    return is_step and not (is_masked or params.attention_dropout or params.return_max_logit)
+    is_uneven = call.used_q is not None if call.starts_q is None else splits.has_few_tokens(call)
+    has_long_keys = params.band.bottom_right and params.max_seqlen_kv >= 2 * params.max_seqlen_q
+    is_step = params.batch_size > 1 and is_uneven and (params.is_paged or has_long_keys)
+    return is_step and call.q.element_size() <= 2 and features_of(call) <= MIXED_FEATURES
 
 
 def values_for(arguments: Arguments, tile: Tile) -> View:
@@ -130,7 +137,7 @@ def _in_pairs(v: Tensor, query_dtype: torch.dtype) -> Tensor:
 def decode_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, descales: Descales, parts: Parts,
-    lanes: int, shares: int, items: int, smallest_share: int, part_rows: int,
+    lanes: int, shares: int, items: int, smallest_share: int, most_steps: int, part_rows: int,
     OVERLAPS: tl.constexpr, summary: Summary,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
@@ -142,7 +149,8 @@ def decode_kernel(
         let_next_kernel_start()
     batch = Batch(
         seqlens_q.starts, seqlens_q.used, seqlens_kv.starts, seqlens_kv.used,
-        rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right, lanes,
+        rows_q, rows_kv, longest_q, longest_kv, sequences, heads, left, right, bottom_right,
+        lanes, most_steps,
     )  # fmt: skip
     if shares == 0:
         share = whole_item(batch, items)

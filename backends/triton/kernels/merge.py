@@ -33,7 +33,7 @@ from attn_dispatch.backends.triton.kernels.splits import (
     share_of_unit,
 )
 from attn_dispatch.backends.triton.launch import launch
-from attn_dispatch.core.call import Call
+from attn_dispatch.core.call import Call, Sequences
 
 _CUT_WORDS = tl.constexpr(4)
 _ELEMENTS = 8192
@@ -159,10 +159,11 @@ def merge(
         AT_ONCE=_ELEMENTS // min(rows, 2) // tile_width(max(dim, 128)),
         **overlaps,
     )
+    keys = Sequences(None, None, 1)  # Rows without keys have tiles, and so count as live.
     if call.starts_q is not None:
-        clear_rows(call.queries, call.keys, NO_BAND, [out.data], lse, overlaps["OVERLAPS"])
+        clear_rows(call.queries, keys, NO_BAND, [out.data], lse, overlaps["OVERLAPS"])
     elif call.used_q is not None and call.q.size(1) * heads > tile.own * call.k.size(2):
-        clear_rows(call.queries, call.keys, NO_BAND, [out.data], lse)
+        clear_rows(call.queries, keys, NO_BAND, [out.data], lse)
 
 
 @triton.jit(do_not_specialize=("rows_q", "sequences", "heads", "shares", "part_rows", "by_row"))

@@ -28,7 +28,7 @@ from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_
 from attn_dispatch.backends.triton.device.softmax import finite
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import overlap_options
-from attn_dispatch.core.call import Call
+from attn_dispatch.core.call import MOST_SHARING_TOKENS, Call
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.mask import OPEN
 
@@ -38,8 +38,6 @@ FEATURES = frozenset(
 )
 """With only these, a score depends on neither the key's position nor the query's sequence."""
 
-MOST_TOKENS = tl.constexpr(16)
-"""A sequence with more new tokens has enough work for each key that it reads, and stays alone."""
 _AT_ONCE, _HEADS_AT_ONCE = tl.constexpr(256), tl.constexpr(16)
 _ALONE = tl.constexpr(2**30)
 
@@ -67,7 +65,7 @@ def are_read_once(call: Call) -> bool:
 def forward(call: Call, attend: ForwardPass) -> Forward:
     """`attend` runs the two calls, which have no prefixes."""
     q, params, table = call.q, call.params, cast(Tensor, call.page_table).contiguous()
-    sequences, tokens = params.batch_size, min(call.queries.max_length, MOST_TOKENS.value)
+    sequences, tokens = params.batch_size, min(call.queries.max_length, MOST_SHARING_TOKENS)
     groups = Groups(*(q.new_empty(sequences + n, dtype=torch.int32) for n in (0, 0, 0, 0, 1)))
     # It is written while other kernels run, so it must not take the place of their scratch.
     gathered = q.new_empty(1, min(q.shape[:2].numel(), sequences * tokens), *q.shape[2:])
@@ -113,7 +111,8 @@ def _claims(
     sequences, capacity = tl.num_programs(0), width * page_size
     new = find_sequence(seqlens_q, index, sequences, rows_q, rows_q).length
     keys = find_sequence(seqlens_kv, index, sequences, capacity, capacity).length
-    seen_by_all = tl.minimum(tl.load(prefixes + index), keys - is_causal * new)
+    # A sequence keeps a key of its own, as the LSE of a row without keys may leave out the sink.
+    seen_by_all = tl.minimum(tl.load(prefixes + index), keys - tl.maximum(is_causal * new, 1))
     pages = tl.where((new > 0) & (new <= tokens), tl.maximum(seen_by_all, 0) // page_size, 0)
     return pages, tl.load(table + index.to(tl.int64) * width + tl.maximum(pages - 1, 0)), keys
 

@@ -24,7 +24,7 @@ from attn_dispatch.backends.triton.tiles import Tile
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.params import AttentionParams
 
-UNSPECIALIZED = "lanes", "shares", "items", "smallest_share", "part_rows"
+UNSPECIALIZED = "lanes", "shares", "items", "smallest_share", "most_steps", "part_rows"
 """These are the fields of `SplitSchedule`, which a kernel takes one by one."""
 MOST_SHARES = tl.constexpr(512)
 
@@ -45,17 +45,23 @@ class SplitSchedule(NamedTuple):
     items: int
     """No sequence has more items than this."""
     smallest_share: int
+    most_steps: int
+    """No item counts for more steps than this, so that all units fit in 32 bits."""
     part_rows: int
 
     def programs(self, call: Call) -> int:
         return (self.shares or call.params.batch_size * self.items) * self.lanes
 
 
+def has_few_tokens(call: Call) -> bool:
+    """Tell whether a packed call has too few tokens for all its sequences to be nearly as long."""
+    return 4 * call.q.shape[:2].numel() <= 3 * call.params.batch_size * call.queries.max_length
+
+
 def is_mixed(call: Call, tile: Tile) -> bool:
-    """Tell whether a packed step has too few tokens for its sequences to have as many tiles."""
-    params, tokens = call.params, call.queries.max_length
-    has_tiles = tokens * params.num_heads > tile.own * params.num_gqa_groups
-    return has_tiles and 4 * call.q.shape[:2].numel() <= 3 * params.batch_size * tokens
+    """Tell whether some sequences must have fewer tiles than others may have."""
+    rows = call.queries.max_length * call.params.num_heads // call.params.num_gqa_groups
+    return rows > tile.own and has_few_tokens(call)
 
 
 def schedule_for(call: Call, tile: Tile, programs: int, most_lanes: int) -> SplitSchedule:
@@ -68,8 +74,10 @@ def schedule_for(call: Call, tile: Tile, programs: int, most_lanes: int) -> Spli
     fewest_keys = max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own)
     if not is_mixed(call, tile):
         shares = _shares_for(params, tiles, params.batch_size * items, shares, fewest_keys)
-    smallest = -(-fewest_keys // tile.other)
-    return SplitSchedule(lanes, shares, items, smallest, min(tokens * group, tile.own))
+    smallest = max(fewest_keys // tile.other, 1)
+    all_tiles = call.q.shape[:2].numel() * group // tile.own + params.batch_size
+    most_steps = _ALL_UNITS.value // (2 * heads_kv * all_tiles)
+    return SplitSchedule(lanes, shares, items, smallest, most_steps, min(tokens * group, tile.own))
 
 
 def _shares_for(
@@ -81,7 +89,8 @@ def _shares_for(
         return 0
     if not params.is_ragged or (keys <= _FEW_KEYS and tiles == 1):
         waves = -(-items // most)
-        if items >= _FULL_WAVES * most * waves or keys * (waves - items / most) < 2 * fewest_keys:
+        idle_keys = keys * (waves - items / most)  # Cuts would save each program this many.
+        if items >= _FULL_WAVES * most * waves or idle_keys < 2 * fewest_keys:
             return 0
     fewer = range(most, int(_ENOUGH_SHARES * most), -1)
     return next((n for n in fewer if n % items == 0 or items % n == 0), most)
@@ -104,6 +113,7 @@ class Batch(NamedTuple):
     right: tl.tensor
     bottom_right: tl.tensor
     lanes: tl.tensor
+    most_steps: tl.tensor
 
 
 class Share(NamedTuple):
@@ -159,7 +169,7 @@ def find_items(batch: Batch, index: tl.tensor, config: Config) -> Items:
     tiles = tl.cdiv(queries.length * config.GROUP, config.OWN)
     tiles = tl.maximum(tiles, 1) if batch.starts_q is None else tiles
     lowest, stop = key_range(band, tiles // 2 * config.OWN, config)
-    each = tl.cdiv(stop - lowest, config.OTHER) + 1
+    each = tl.minimum(tl.cdiv(stop - lowest, config.OTHER), batch.most_steps) + 1
     count = tl.cdiv(tiles * (batch.heads // config.GROUP), batch.lanes)
     return Items(queries, keys, band, tiles, each, count * each)
 

@@ -128,4 +128,4 @@ def test_a_missing_release_is_reported_and_does_not_hang(monkeypatch):
     """This shows that the emulator would notice such a fault."""
     monkeypatch.setattr(forward, "release", lambda *_: None)
     with pytest.raises(Exception, match="wait for each other"):
-        attention(**qkv(b=1, sq=64, skv=320, h=1, d=16, dtype=HALF), backend="triton")
+        attention(**qkv(b=1, sq=128, skv=320, h=1, d=16, dtype=HALF), backend="triton")

@@ -55,7 +55,7 @@ def test_the_short_and_the_long_plan(schedules, sequences):
 def few_queries():
     cases = conformance.random_cases("triton", Platform.current(DEVICE), seed=5)
     wanted = (x for x in cases if "few_queries" in x.features)
-    usable = (x for x in wanted if not {"dropout", "max_logit"} & set(x.features))
+    usable = (x for x in wanted if not {"dropout", "max_logit", "batch_invariant"} & set(x.features))
     return list(islice(usable, 48 if HAS_GPU else 14))
 
 
