@@ -28,6 +28,8 @@ EXTRAS = (
     "unaligned",
 )
 """These features make a kernel need more registers or shared memory."""
+WARPGROUP_ROWS = 64
+"""A tile with this many rows takes Hopper's larger products, and arithmetic may set its pace."""
 _INTERPRETER_CORES = 8
 _SHORTEST_STEP, _BUFFERS = 16, 2
 
@@ -175,6 +177,14 @@ def _widths(call: Call) -> tuple[int, int]:
     dim, leading = call.q.size(3), leading_columns(call.q.size(3))
     rest = tile_width(dim - leading) if dim > leading else 0
     return tile_width(leading) + rest, tile_width(call.v.size(3))
+
+
+def finds_edges(call: Call, tile: Tile) -> bool:
+    """Tell whether a tile of a KV group skips the mask in steps that need none.
+
+    Off Hopper, that branch would change how Triton spreads the scores over warps, and so the bits.
+    """
+    return tile.own >= WARPGROUP_ROWS and architecture(call.q.device) in (0, 90)
 
 
 def overlap_options(call: Call) -> dict[str, bool]:

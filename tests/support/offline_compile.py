@@ -204,7 +204,9 @@ def runs(sm):
             yield {"form": str(form)}, partial(passes.forward, call)
     for call in serving_calls():
         form = call.q.size(3), call.k.dtype, call.params.batch_invariant, call.bias is None
-        yield {"form": str(form)}, partial(passes.forward, call)
+        is_fp32 = call.q.dtype == torch.float32
+        row = {"form": str(form), "fp32": is_fp32, "head_dims": [call.q.size(3)]}
+        yield row, partial(passes.forward, call)
 
 
 def needs(sm, compiled):
@@ -247,12 +249,30 @@ def assembled(sm, compiled):
     return [kernel.name for kernel in compiled if kernel.asm["cubin"]]
 
 
+def invariant_layouts(compiled):
+    """For each layer and kind of call, what sets the order of the batch-invariant kernel's sums."""
+    layers = ((128, 128), torch.bfloat16), ((24, 24), torch.float32), ((576, 512), torch.bfloat16)
+    for dims, dtype in layers:
+        found = []
+        for extras in ([], ["padding"], ["paged"]):
+            compiled.clear()
+            with without_machine_code():
+                passes.forward(make_call(dims, dtype, ["invariant", *extras]))
+            layouts = re.findall(
+                r"kWidth = \d+|#ttg.nvidia_mma<.*>|#ttng.tensor_memory_enc.*",
+                compiled[0].asm["ttgir"],
+            )
+            found.append(sorted(set(layouts)))
+        yield found
+
+
 def main(sm, question):
     compiled = []
     compile_instead_of_launching(sm, compiled)
     answers = {
         "needs": lambda: needs(sm, compiled),
         "recompiled": lambda: sorted(set(recompiled_for_new_lengths(compiled))),
+        "invariant_layouts": lambda: list(invariant_layouts(compiled)),
         "assembled": lambda: assembled(sm, compiled),
     }
     print(json.dumps(answers[question]()))

@@ -26,9 +26,6 @@ from attn_dispatch.backends.triton.device.schedule import Summary, TileRange, st
 from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
 from attn_dispatch.backends.triton.device.softmax import online_softmax
 
-WARPGROUP_ROWS = tl.constexpr(64)
-"""A tile with this many rows takes Hopper's larger products, and arithmetic may set its pace."""
-
 
 @triton.constexpr_function
 def leading_columns(dim: int) -> int:
@@ -42,19 +39,19 @@ def attend_steps(
     origin: tl.tensor, first_step: tl.tensor, stop_step: tl.tensor,
     listed: TileRange, summary: Summary,
     descales: Descales, scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs,
-    config: Config,
+    config: Config, FINDS_EDGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Attend over some steps from the key `origin` on, or over some of the listed tiles.
 
     Return the sum of weighted values, the row max and the row sum. If `v_view` has no data, the
-    values are the keys' first part.
+    values are the keys' first part. With `FINDS_EDGES`, only steps at a band's edge are masked.
     """
     LEADING: tl.constexpr = leading_columns(config.DIM_QK)
     REST: tl.constexpr = config.DIM_QK - LEADING
     IN_PAIRS: tl.constexpr = v_view.data is not None and v_view.data.dtype.element_ty == tl.int16
     COLUMNS: tl.constexpr = config.DIM_V // 2 if IN_PAIRS else config.DIM_V
     ALL_EDGES: tl.constexpr = (
-        config.OWN < WARPGROUP_ROWS
+        not FINDS_EDGES
         or hidden.data is not None
         or k_view.padding is not None
         or mods[MASK] is not None

@@ -12,7 +12,7 @@ from attn_dispatch.backends.triton.arguments import UNSPECIALIZED, Arguments
 from attn_dispatch.backends.triton.device.addressing import NO_VIEW, Config, Seqlens, View, view_of
 from attn_dispatch.backends.triton.device.dropout import Dropout
 from attn_dispatch.backends.triton.device.fp8 import Descales, descales_of, value_descale
-from attn_dispatch.backends.triton.device.group_steps import WARPGROUP_ROWS, attend_steps
+from attn_dispatch.backends.triton.device.group_steps import attend_steps
 from attn_dispatch.backends.triton.device.groups import (
     live_tokens,
     store_lse,
@@ -49,8 +49,10 @@ from attn_dispatch.backends.triton.kernels.splits import (
 )
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import (
+    WARPGROUP_ROWS,
     Tile,
     decode_tile_of,
+    finds_edges,
     has_values_in_keys,
     overlap_options,
 )
@@ -76,7 +78,7 @@ def is_decoding(call: Call) -> bool:
     """Tell whether the decode kernel runs a call. Neither grad mode nor more keys change that."""
     if call.q.size(3) > _WIDEST_OTHER_KERNEL or has_few_queries(call):
         return True
-    return may_be_mixed(call) and decode_tile_of(call)[0].own >= WARPGROUP_ROWS.value
+    return may_be_mixed(call) and decode_tile_of(call)[0].own >= WARPGROUP_ROWS
 
 
 def has_few_queries(call: Call) -> bool:
@@ -101,7 +103,7 @@ def values_for(arguments: Arguments, tile: Tile) -> View:
     call, v = arguments.call, arguments.qkv[2]
     if has_values_in_keys(call):
         return NO_VIEW
-    if call.v.element_size() == 1 and tile.own < WARPGROUP_ROWS.value:
+    if call.v.element_size() == 1 and tile.own < WARPGROUP_ROWS:
         return view_of(_in_pairs(call.v, call.q.dtype), v.padding, v.page_table)
     return v
 
@@ -115,6 +117,7 @@ def decode(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -
         decode_kernel,
         (schedule.programs(call),),
         *(q, k, values_for(arguments, tile), out, lse, sinks, descales_of(call), parts, *schedule),
+        FINDS_EDGES=finds_edges(call, tile),
         **overlap_options(call),
         summary=arguments.summary_of_step(tile),
         **arguments.for_kernel(tile, owns_keys=False, is_decoding=True),
@@ -138,7 +141,7 @@ def decode_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, descales: Descales, parts: Parts,
     lanes: int, shares: int, items: int, smallest_share: int, most_steps: int, part_rows: int,
-    OVERLAPS: tl.constexpr, summary: Summary,
+    FINDS_EDGES: tl.constexpr, OVERLAPS: tl.constexpr, summary: Summary,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -178,7 +181,7 @@ def decode_kernel(
             first_step, stop_step = step_range(split, steps)
             out, row_max, row_sum = attend_steps(
                 q_view, k_view, v_view, tile, split.lowest, first_step, stop_step,
-                listed, summary, descales, scoring, mods, bias, hidden, config,
+                listed, summary, descales, scoring, mods, bias, hidden, config, FINDS_EDGES,
             )  # fmt: skip
 
             token, head = token_and_head(tile, tl.arange(0, config.OWN), config.GROUP)

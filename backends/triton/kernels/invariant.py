@@ -11,7 +11,6 @@ are, and a second launch adds them up by the same operations.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,7 +41,7 @@ from attn_dispatch.backends.triton.device.scoring import Scoring
 from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, join_rows
 from attn_dispatch.backends.triton.kernels.decode import values_for
 from attn_dispatch.backends.triton.launch import launch
-from attn_dispatch.backends.triton.tiles import Tile, cores, invariant_tile_of
+from attn_dispatch.backends.triton.tiles import Tile, cores, finds_edges, invariant_tile_of
 from attn_dispatch.core.call import Call
 
 SEGMENT_KEYS = 2048
@@ -64,12 +63,12 @@ class Segments(NamedTuple):
 
 
 def forward(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) -> None:
-    call, (q, k, _) = arguments.call, arguments.qkv
+    call, (q, k) = arguments.call, map(_with_wide_padding, arguments.qkv[:2])
     tile, params, heads_kv = invariant_tile_of(call), call.params, call.k.size(2)
     count = -(-call.keys.max_length // SEGMENT_KEYS)
     few = _few_tokens(call, count)
     # A left-padded sequence starts at its first key that is not padding.
-    origins = None if k.padding is None else k.padding.view(torch.uint8).argmin(1)
+    origins = None if k.padding is None else k.padding.argmin(1)
     tensors = q, k, values_for(arguments, tile), out, lse, sinks, descales_of(call), origins
 
     def run(task: tl.constexpr, tile: Tile, segments: Segments) -> None:
@@ -80,6 +79,7 @@ def forward(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) 
             invariant_kernel,
             (tiles, at_once if task == _STORES else 1),
             *(*tensors, segments, count, few or -1, task, SEGMENT_KEYS // tile.other),
+            FINDS_EDGES=finds_edges(call, tile),
             **arguments.for_kernel(tile, owns_keys=False, is_decoding=True),
         )
 
@@ -90,6 +90,11 @@ def forward(arguments: Arguments, out: View, lse: Tensor, sinks: Tensor | None) 
         run(_ADDS_UP, tile._replace(own=_ROWS_TO_ADD_UP), segments)
     if few < call.queries.max_length:
         run(_WHOLE, tile, Segments(None, None))
+
+
+def _with_wide_padding(view: View) -> View:
+    """Triton groups a product's terms by the narrowest load that leads to it, a mask's included."""
+    return view if view.padding is None else view._replace(padding=view.padding.int())
 
 
 def _few_tokens(call: Call, count: int) -> int:
@@ -109,6 +114,7 @@ def invariant_kernel(
     q_view: View, k_view: View, v_view: View, out_view: View,
     lse: tl.tensor, sinks: tl.tensor, descales: Descales, origins: tl.tensor,
     segments: Segments, count: int, few: int, TASK: tl.constexpr, STEPS: tl.constexpr,
+    FINDS_EDGES: tl.constexpr,
     scoring: Scoring, mods: tl.tuple, bias: Pairs, hidden: Pairs, dropout: Dropout,
     seqlens_q: Seqlens, seqlens_kv: Seqlens,
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
@@ -154,7 +160,7 @@ def invariant_kernel(
             end = tl.minimum(stop_step, (segment + 1) * STEPS)
             its_out, its_max, its_sum = attend_steps(
                 q_view, k_view, v_view, tile, origin, begin, end,
-                None, None, descales, scoring, mods, bias, hidden, config,
+                None, None, descales, scoring, mods, bias, hidden, config, FINDS_EDGES,
             )  # fmt: skip
         if TASK == _STORES:
             tl.store(stored, its_out, mask=inside)

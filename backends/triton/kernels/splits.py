@@ -20,7 +20,7 @@ import triton.language as tl
 from attn_dispatch.backends.triton.device.addressing import Config, Seqlens, Sequence, find_sequence
 from attn_dispatch.backends.triton.device.groups import GroupTile, key_range
 from attn_dispatch.backends.triton.device.masking import SequenceBand, find_band
-from attn_dispatch.backends.triton.tiles import Tile
+from attn_dispatch.backends.triton.tiles import WARPGROUP_ROWS, Tile
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.params import AttentionParams
 
@@ -71,20 +71,21 @@ def schedule_for(call: Call, tile: Tile, programs: int, most_lanes: int) -> Spli
     usual = heads_kv * (-(-group // tile.own) if is_mixed(call, tile) else tiles)
     lanes = next(count for count in range(most_lanes, 0, -1) if usual % count == 0)
     items, shares = -(-heads_kv * tiles // lanes), min(programs // lanes, MOST_SHARES.value)
-    fewest_keys = max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own)
     if not is_mixed(call, tile):
-        shares = _shares_for(params, tiles, params.batch_size * items, shares, fewest_keys)
-    smallest = max(fewest_keys // tile.other, 1)
+        shares = _shares_for(params, tile, tiles, params.batch_size * items, shares)
+    smallest = max(_fewest_keys(tile) // tile.other, 1)
     all_tiles = call.q.shape[:2].numel() * group // tile.own + params.batch_size
     most_steps = _ALL_UNITS.value // (2 * heads_kv * all_tiles)
     return SplitSchedule(lanes, shares, items, smallest, most_steps, min(tokens * group, tile.own))
 
 
-def _shares_for(
-    params: AttentionParams, tiles: int, items: int, most: int, fewest_keys: int
-) -> int:
+def _fewest_keys(tile: Tile) -> int:
+    return max(_MIN_KEYS, _MIN_KEYS_PER_ROW * tile.own)
+
+
+def _shares_for(params: AttentionParams, tile: Tile, tiles: int, items: int, most: int) -> int:
     """Return the number of shares, for sequences that each have about as many queries."""
-    keys = params.keys_per_query
+    keys, fewest_keys = params.keys_per_query, _fewest_keys(tile)
     if most < 2 or keys < 2 * fewest_keys:
         return 0
     if not params.is_ragged or (keys <= _FEW_KEYS and tiles == 1):
@@ -93,7 +94,8 @@ def _shares_for(
         if items >= _FULL_WAVES * most * waves or idle_keys < 2 * fewest_keys:
             return 0
     fewer = range(most, int(_ENOUGH_SHARES * most), -1)
-    return next((n for n in fewer if n % items == 0 or items % n == 0), most)
+    has_large_parts = tile.own >= WARPGROUP_ROWS
+    return next((n for n in fewer if items % n == 0 or (has_large_parts and n % items == 0)), most)
 
 
 class Batch(NamedTuple):
@@ -256,11 +258,13 @@ def find_split(
     batch: Batch, share: Share, items: Items, first_unit: tl.tensor, item: tl.tensor, config: Config
 ) -> Split:
     number = item * batch.lanes + tl.program_id(0) % batch.lanes
-    head_kv, place = number // items.tiles, number % items.tiles
-    # Under a causal mask tiles grow, so they are taken from both ends in turn to even out a share.
-    turn, turns = place // batch.lanes, items.tiles // batch.lanes
-    moved = tl.where(turn % 2 == 0, turn // 2, turns - 1 - turn // 2)
-    first = (place + tl.where(turn < turns, moved - turn, 0) * batch.lanes) * config.OWN
+    head_kv, first = number, 0 * number
+    if items.tiles > 1:  # A decode step's first load would wait for these divisions.
+        head_kv, place = number // items.tiles, number % items.tiles
+        # Under a causal mask tiles grow, so they are taken from both ends to even out a share.
+        turn, turns = place // batch.lanes, items.tiles // batch.lanes
+        moved = tl.where(turn % 2 == 0, turn // 2, turns - 1 - turn // 2)
+        first = (place + tl.where(turn < turns, moved - turn, 0) * batch.lanes) * config.OWN
     lowest, stop = key_range(items.band, first, config)
 
     start = first_unit + item * items.each

@@ -38,7 +38,7 @@ def test_any_cut_of_any_band(schedules, lengths, shares, window, bottom_right):
     arguments = packed(lengths_q, lengths_kv, 3, DEVICE, h=6, hkv=2, d=16, dtype=half(DEVICE))
     arguments |= {"window_size": window, "bottom_right_diagonal": bottom_right, "return_lse": True}
     arguments["sinks"] = torch.randn(6, device=DEVICE)
-    with replanned(decode, "decode_tile_of", return_value=(Tile(16, 16, 4, 2), 2 * shares)):
+    with replanned(decode, "decode_tile_of", return_value=(Tile(16, 16, 4, 2), 8 * shares)):
         assert_right("triton", arguments, None)
     assert schedules[-1].shares
 
@@ -55,7 +55,8 @@ def test_the_short_and_the_long_plan(schedules, sequences):
 def few_queries():
     cases = conformance.random_cases("triton", Platform.current(DEVICE), seed=5)
     wanted = (x for x in cases if "few_queries" in x.features)
-    usable = (x for x in wanted if not {"dropout", "max_logit", "batch_invariant"} & set(x.features))
+    of_other_kernels = {"dropout", "max_logit", "batch_invariant"}
+    usable = (x for x in wanted if not of_other_kernels & set(x.features))
     return list(islice(usable, 48 if HAS_GPU else 14))
 
 

@@ -35,3 +35,10 @@ def test_all_features_together_assemble(sm):
 
 def test_new_lengths_compile_nothing():
     assert compile_offline("offline_compile", 90, "recompiled") == []
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100])
+def test_padding_and_pages_leave_the_batch_invariant_products_as_they_are(sm):
+    for plain, padded, paged in compile_offline("offline_compile", sm, "invariant_layouts"):
+        assert plain
+        assert plain == padded == paged
