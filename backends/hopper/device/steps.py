@@ -32,15 +32,7 @@ from attn_dispatch.backends.triton.device.pairs import TileCoord
 from attn_dispatch.backends.triton.device.ptx import unhoisted
 from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
 from attn_dispatch.backends.triton.device.softmax import online_softmax
-from attn_dispatch.backends.triton.kernels.merge import (
-    Parts,
-    finalize_split,
-    note_cut,
-    note_no_cut,
-    store_part,
-    store_part_lse,
-)
-from attn_dispatch.backends.triton.kernels.splits import (
+from attn_dispatch.backends.triton.device.splits import (
     Batch,
     Share,
     Split,
@@ -49,6 +41,14 @@ from attn_dispatch.backends.triton.kernels.splits import (
     find_split,
     item_range,
     whole_item,
+)
+from attn_dispatch.backends.triton.kernels.merge import (
+    Parts,
+    finalize_split,
+    note_cut,
+    note_no_cut,
+    store_part,
+    store_part_lse,
 )
 
 _SEQUENCES_AT_ONCE = tl.constexpr(128)
@@ -113,15 +113,6 @@ def await_queries() -> None:
     async_wait(0)
     fence_async_shared()
     warpgroup_barrier()
-
-
-@jit
-def new_rows(config: Config) -> tuple[tl.tensor, tl.tensor]:
-    """Return the row max and the row sum of a warpgroup that has seen no key."""
-    LAYOUT: tl.constexpr = gl.SliceLayout(1, product_layout(config.OTHER))
-    return gl.full([ROWS], float("-inf"), tl.float32, LAYOUT), gl.full(
-        [ROWS], 0, tl.float32, LAYOUT
-    )
 
 
 @jit

@@ -40,6 +40,7 @@ from attn_dispatch.backends.hopper.device.pipeline import (
     wait_for_turn,
 )
 from attn_dispatch.backends.hopper.device.results import store_matrix
+from attn_dispatch.backends.hopper.device.rows import Rows, joined, new_rows, reset_if
 from attn_dispatch.backends.hopper.device.work import (
     DONE,
     Problem,
@@ -83,7 +84,6 @@ from attn_dispatch.backends.triton.device.scoring import Scoring, modify_scores
 from attn_dispatch.backends.triton.device.softmax import (
     add_sink,
     finalize,
-    join_rows,
     online_softmax,
 )
 
@@ -99,13 +99,6 @@ class _Results(NamedTuple):
     descales: Descales
     DIM: tl.constexpr
     """The output's head size comes last, for the reason that `Problem` gives."""
-
-
-class _Rows(NamedTuple):
-    """The running max and sum of each of a warpgroup's rows."""
-
-    max: tl.tensor
-    sum: tl.tensor
 
 
 class _Shared(NamedTuple):
@@ -229,7 +222,7 @@ def _attend(
     taken, busy, turn = 0, 0, 0
     zero = tl.cast(0, tl.int32)
     last = find_work(problem, results.out, zero, zero, 1, problem.rows_q, config)
-    out, rows = new_totals(config.DIM_V), _new_rows(config)
+    out, rows = new_totals(config.DIM_V), new_rows(config)
     if roles.SEGMENT_STEPS:
         total, total_rows = out, rows
     kept = to_pairs(zeros(config.OTHER).to(shared.v.dtype))
@@ -239,7 +232,7 @@ def _attend(
         work = find_work(problem, results.out, index, head, 1, first, config)
         if work.steps == 0:
             nothing = new_totals(config.DIM_V)
-            _store(problem, results, work, nothing, _new_rows(config), config, RANK)
+            _store(problem, results, work, nothing, new_rows(config), config, RANK)
         else:
             slot = acquire(shared.q_gate, busy) * roles.WARPGROUPS + RANK
             q = matrix_in(shared.q, slot, config.DIM_QK)
@@ -257,30 +250,30 @@ def _attend(
                     tile, opens = work.tiles.begin + step, unhoisted(step) == 0
                     is_edge = (tile < work.tiles.inner_begin) | (tile >= work.tiles.inner_end)
                     closes = opens | (tile % roles.SEGMENT_STEPS == 0)
-                    out, row_scale, kept, new_rows = _step(
+                    out, row_scale, kept, next_rows = _step(
                         problem, results.out, shared, work, turn, tile * config.OTHER, is_edge,
-                        q, descale, q_words, out, kept, _reset_if(closes, rows, config),
+                        q, descale, q_words, out, kept, reset_if(closes, rows, config),
                         config, roles, RANK, True,
                     )  # fmt: skip
                     if closes:
-                        total, total_rows = _joined(total, total_rows, out, rows, problem.scoring)
+                        total, total_rows = joined(total, total_rows, out, rows, problem.scoring)
                         if opens:
                             _store(problem, results, last, total, total_rows, config, RANK)
-                            total, total_rows = new_totals(config.DIM_V), _new_rows(config)
+                            total, total_rows = new_totals(config.DIM_V), new_rows(config)
                         out = new_totals(config.DIM_V)
                     else:
                         out = scale_rows(out, row_scale)
-                    rows = new_rows
+                    rows = next_rows
                     turn += 1
             else:
                 edges = step_count(work.tiles, True)
                 # The first step shares the loop of the edges, as each copy of a step is long code.
                 for step in range(tl.maximum(edges, 1)):
                     opens = unhoisted(step) == 0
-                    out, row_scale, kept, new_rows = _step(
+                    out, row_scale, kept, next_rows = _step(
                         problem, results.out, shared, work, turn,
                         any_step_row(work.tiles, problem.summary, step, config), edges > 0,
-                        q, descale, q_words, out, kept, _reset_if(opens, rows, config),
+                        q, descale, q_words, out, kept, reset_if(opens, rows, config),
                         config, roles, RANK, True,
                     )  # fmt: skip
                     if opens:
@@ -288,7 +281,7 @@ def _attend(
                         out = new_totals(config.DIM_V)
                     else:
                         out = scale_rows(out, row_scale)
-                    rows = new_rows
+                    rows = next_rows
                     turn += 1
                 for step in range((edges == 0).to(tl.int32), step_count(work.tiles, False)):
                     out, row_scale, kept, rows = _step(
@@ -306,37 +299,8 @@ def _attend(
         index, head, first = receive(shared.queue, taken)
     out = finish_all(_start_output(shared, turn, out, kept, config), 0)
     if roles.SEGMENT_STEPS:
-        out, rows = _joined(total, total_rows, out, rows, problem.scoring)
+        out, rows = joined(total, total_rows, out, rows, problem.scoring)
     _store(problem, results, last, out, rows, config, RANK)
-
-
-@jit
-def _joined(
-    total: Matrix, total_rows: _Rows, out: Matrix, rows: _Rows, scoring: Scoring
-) -> tuple[Matrix, _Rows]:
-    """Add a segment to those before it."""
-    old, new, row_max, row_sum = join_rows(
-        total_rows.max, total_rows.sum, rows.max, rows.sum, scoring
-    )
-    total, out = scale_rows(total, old), scale_rows(out, new)
-    sums: Matrix = ()
-    for PART in tl.static_range(len(out)):
-        sums += (total[PART] + out[PART],)
-    return sums, _Rows(row_max, row_sum)
-
-
-@jit
-def _new_rows(config: Config) -> _Rows:
-    LAYOUT: tl.constexpr = gl.SliceLayout(1, product_layout(config.OTHER))
-    return _Rows(
-        gl.full([ROWS], float("-inf"), tl.float32, LAYOUT), gl.full([ROWS], 0, tl.float32, LAYOUT)
-    )
-
-
-@jit
-def _reset_if(opens: tl.tensor, rows: _Rows, config: Config) -> _Rows:
-    new = _new_rows(config)
-    return _Rows(tl.where(opens, new.max, rows.max), tl.where(opens, new.sum, rows.sum))
 
 
 @jit
@@ -351,9 +315,9 @@ def _start_output(
 def _step(
     problem: Problem, view: View, shared: _Shared, work: Work, turn: tl.tensor,
     key: tl.tensor, is_masked: tl.tensor,
-    q: Matrix, descale: tl.tensor, q_words: tl.tensor, out: Matrix, kept: tl.tensor, rows: _Rows,
+    q: Matrix, descale: tl.tensor, q_words: tl.tensor, out: Matrix, kept: tl.tensor, rows: Rows,
     config: Config, roles: Roles, RANK: tl.constexpr, EDGE: tl.constexpr,
-) -> tuple[Matrix, tl.tensor, tl.tensor, _Rows]:  # fmt: skip
+) -> tuple[Matrix, tl.tensor, tl.tensor, Rows]:  # fmt: skip
     """Add the weighted values of the step before to the output, and find this step's weights.
 
     Return the output, the scale that it needs before more is added, the weights and the rows.
@@ -386,12 +350,12 @@ def _step(
     weights = apply_dropout(weights, problem.dropout, q_words, k_words)
     out = finish_all(weighted, 0)
     release(shared.v_gate, turn)
-    return out, row_scale, to_pairs(weights.to(shared.v.dtype)), _Rows(row_max, row_sum)
+    return out, row_scale, to_pairs(weights.to(shared.v.dtype)), Rows(row_max, row_sum)
 
 
 @jit
 def _store(
-    problem: Problem, results: _Results, work: Work, out: Matrix, rows: _Rows,
+    problem: Problem, results: _Results, work: Work, out: Matrix, rows: Rows,
     config: Config, RANK: tl.constexpr,
 ) -> None:  # fmt: skip
     head, first = work.head, work.first + RANK * ROWS

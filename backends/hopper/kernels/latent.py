@@ -37,10 +37,10 @@ from attn_dispatch.backends.hopper.device.pipeline import (
     reserve,
     stage_of,
 )
+from attn_dispatch.backends.hopper.device.rows import new_rows
 from attn_dispatch.backends.hopper.device.steps import (
     Step,
     await_queries,
-    new_rows,
     share_of,
     store_split,
     walk,
@@ -66,8 +66,8 @@ from attn_dispatch.backends.triton.device.ptx import (
     named_barrier,
 )
 from attn_dispatch.backends.triton.device.scoring import Scoring
+from attn_dispatch.backends.triton.device.splits import Batch, Split, step_range
 from attn_dispatch.backends.triton.kernels.merge import Parts
-from attn_dispatch.backends.triton.kernels.splits import Batch, Split, step_range
 
 _SCALE, _MAX, _SUM, _ROW_TERMS = map(tl.constexpr, range(4))
 

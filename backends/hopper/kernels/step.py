@@ -42,10 +42,10 @@ from attn_dispatch.backends.hopper.device.pipeline import (
     stage_of,
     wait_for_turn,
 )
+from attn_dispatch.backends.hopper.device.rows import new_rows
 from attn_dispatch.backends.hopper.device.steps import (
     Step,
     await_queries,
-    new_rows,
     rows_from,
     share_of,
     store_split,
@@ -68,8 +68,8 @@ from attn_dispatch.backends.triton.device.groups import GroupTile
 from attn_dispatch.backends.triton.device.pairs import Pairs
 from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.device.scoring import Scoring
+from attn_dispatch.backends.triton.device.splits import Batch, Split, step_range
 from attn_dispatch.backends.triton.kernels.merge import Parts
-from attn_dispatch.backends.triton.kernels.splits import Batch, Split, step_range
 
 
 class _Shared(NamedTuple):

@@ -28,16 +28,7 @@ from attn_dispatch.backends.triton.device.schedule import (
     step_count,
 )
 from attn_dispatch.backends.triton.device.scoring import Scoring
-from attn_dispatch.backends.triton.kernels import merge, splits
-from attn_dispatch.backends.triton.kernels.merge import (
-    Parts,
-    finalize_split,
-    note_cut,
-    note_no_cut,
-    store_part,
-    store_part_lse,
-)
-from attn_dispatch.backends.triton.kernels.splits import (
+from attn_dispatch.backends.triton.device.splits import (
     Batch,
     Split,
     find_items,
@@ -46,6 +37,15 @@ from attn_dispatch.backends.triton.kernels.splits import (
     item_range,
     step_range,
     whole_item,
+)
+from attn_dispatch.backends.triton.kernels import merge, splits
+from attn_dispatch.backends.triton.kernels.merge import (
+    Parts,
+    finalize_split,
+    note_cut,
+    note_no_cut,
+    store_part,
+    store_part_lse,
 )
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.backends.triton.tiles import (

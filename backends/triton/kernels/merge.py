@@ -23,15 +23,14 @@ from attn_dispatch.backends.triton.device.masking import find_band
 from attn_dispatch.backends.triton.device.ptx import await_earlier_kernels, let_next_kernel_start
 from attn_dispatch.backends.triton.device.scoring import Scoring
 from attn_dispatch.backends.triton.device.softmax import add_sink, finalize, finite
-from attn_dispatch.backends.triton.device.tensors import arange
-from attn_dispatch.backends.triton.kernels.clear import NO_BAND, clear_rows
-from attn_dispatch.backends.triton.kernels.splits import (
-    MOST_SHARES,
+from attn_dispatch.backends.triton.device.splits import (
     Share,
     Split,
-    SplitSchedule,
     share_of_unit,
 )
+from attn_dispatch.backends.triton.device.tensors import arange
+from attn_dispatch.backends.triton.kernels.clear import NO_BAND, clear_rows
+from attn_dispatch.backends.triton.kernels.splits import MOST_SHARES, SplitSchedule
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call, Sequences
 
