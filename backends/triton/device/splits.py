@@ -55,8 +55,9 @@ class Share(NamedTuple):
     stop_sequence: tl.tensor
     first_unit: tl.tensor
     """The unit at which the first sequence starts."""
-    item: tl.tensor
-    """It is the one item of a program that has no share, and otherwise -1."""
+    first_item: tl.tensor
+    stop_item: tl.tensor
+    """These bound each sequence's items, for a program that has one item and no share."""
 
 
 class Items(NamedTuple):
@@ -105,11 +106,9 @@ def find_items(batch: Batch, index: tl.tensor, config: Config) -> Items:
 def whole_item(batch: Batch, items: tl.tensor) -> Share:
     """Return the work of a program that has one item to itself."""
     number = tl.program_id(0) // batch.lanes
-    zero, index, item = 0 * number, number, 0 * number
-    if items > 1:
-        index, item = number // items, number % items
+    zero, index, item = 0 * number, number // items, number % items
     end = zero + ALL_UNITS
-    return Share(zero, end, end, zero + 1, index, index + 1, zero, item)
+    return Share(zero, end, end, zero + 1, index, index + 1, zero, item, item + 1)
 
 
 @triton.jit
@@ -135,7 +134,7 @@ def find_share(
             done, their_units, reached = _locate(units, more + some, passed, begin, end)
             first, first_unit = first + done, first_unit + their_units
             stop, passed = tl.maximum(stop, reached), passed + tl.sum(units, 0)
-    return Share(begin, end, total, count, first, stop, first_unit, zero - 1)
+    return Share(begin, end, total, count, first, stop, first_unit, zero, zero + ALL_UNITS)
 
 
 @triton.jit
@@ -173,13 +172,11 @@ def item_range(
     batch: Batch, share: Share, items: Items, first_unit: tl.tensor, config: Config
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the items of a sequence in which this program has a split."""
-    tiles = items.tiles * (batch.heads // config.GROUP) - tl.program_id(0) % batch.lanes
-    if share.item >= 0:
-        first, stop = share.item, share.item + (share.item * batch.lanes < tiles).to(tl.int32)
-    else:
-        first = tl.maximum(share.begin - first_unit, 0) // items.each
-        stop = tl.minimum(tl.cdiv(share.end - first_unit, items.each), tl.cdiv(tiles, batch.lanes))
-    return first, stop
+    lane = tl.program_id(0) % batch.lanes
+    count = tl.cdiv(items.tiles * (batch.heads // config.GROUP) - lane, batch.lanes)
+    first = tl.maximum((share.begin - first_unit) // items.each, share.first_item)
+    stop = tl.minimum(tl.cdiv(share.end - first_unit, items.each), share.stop_item)
+    return first, tl.minimum(stop, count)
 
 
 @triton.jit
@@ -198,11 +195,9 @@ def find_split(
 
     start = first_unit + item * items.each
     begins_it, ends_it = share.begin <= start, start + items.each <= share.end
-    begin, end = 0.0, 1.0
-    if ~(begins_it & ends_it):
-        per_unit = 1.0 / (items.each - 1).to(tl.float32)
-        begin = tl.where(begins_it, 0.0, (share.begin - start - 1) * per_unit)
-        end = tl.where(ends_it, 1.0, (share.end - start - 1) * per_unit)
+    per_unit = 1.0 / tl.maximum(items.each - 1, 1).to(tl.float32)
+    begin = tl.where(begins_it, 0.0, (share.begin - start - 1) * per_unit)
+    end = tl.where(ends_it, 1.0, (share.end - start - 1) * per_unit)
     return Split(
         GroupTile(items.queries, items.keys, items.band, head_kv, first),
         lowest, tl.cdiv(stop - lowest, config.OTHER), begin, end,

@@ -44,7 +44,9 @@ def test_what_is_claimed_is_right(case, launched):
     assert_right(
         "triton", *conformance.inputs_for("hopper", case, torch.device("cpu"), longest=140)
     )
-    assert "forward_kernel" in launched
+    # test_steps.py asserts which kernels the other cases run on.
+    may_be_a_step = {"paged", "few_queries", "batch_invariant"} & set(case.features)
+    assert "forward_kernel" in launched or may_be_a_step or max(case.head_dims) > 256
 
 
 @pytest.mark.parametrize(
