@@ -35,6 +35,7 @@ def watch_batching() -> None:
     except ImportError:
         return
     has_steps = _wrap(model_runner.ModelRunner, "_forward_process_and_sample", _run_step)
+    _wrap(model_runner.ModelRunner, "compute_batch", _after_inputs)
     keep = _keep_attention if has_steps else _refuse_attention
     _wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", keep)
     for name in ("ensure_decode_fast_path_is_available", "ensure_block_table_is_available"):
@@ -96,6 +97,17 @@ def _clear_pools(create: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
             pool.zero_()
         if torch.device(cache.device).type == "cuda":
             torch.cuda.synchronize(cache.device)  # The steps run on a stream of their own.
+
+
+def _after_inputs(compute: Any, runner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make the step's stream wait for the current one, on which transformers writes its inputs.
+
+    Without that, a step may read the indices of its cache before they have been written.
+    """
+    stream = runner.inputs_and_outputs.compute_stream
+    if isinstance(stream, torch.cuda.Stream) and is_chosen(model.config.get_text_config()):
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+    return compute(runner, model, *args, **kwargs)
 
 
 def _run_step(run: Any, runner: Any, model: Any, batch_data: dict[str, Any], *rest: Any) -> None:

@@ -204,6 +204,22 @@ def test_a_sliding_window_is_refused_under_batch_invariance(monkeypatch, caplog)
 
 
 @on_gpus(None)
+def test_a_step_waits_for_its_inputs(backend, device, monkeypatch, ran):
+    compute = model_runner.ModelRunner.compute_batch
+
+    def with_late_inputs(runner, model, batch):
+        tokens = batch["input_ids"].clone()
+        batch["input_ids"].zero_()
+        torch.cuda._sleep(10**8)
+        batch["input_ids"].copy_(tokens)
+        compute(runner, model, batch)
+
+    monkeypatch.setattr(model_runner.ModelRunner, "compute_batch", with_late_inputs)
+    assert_as_eager(twins("llama", device), random_prompts((3, 9)), use_cuda_graph=False)
+    assert ran
+
+
+@on_gpus(None)
 @pytest.mark.parametrize(("name", "is_async"), [("llama", True), ("gemma2", False)])
 def test_cuda_graphs_in_bf16(backend, device, name, is_async, ran, steps):
     """Rounding may change a token, so each is held to the fp32 model's probability of it."""
