@@ -30,12 +30,14 @@ def watch_batching() -> None:
             cache,
             continuous_api,
             initialization,
+            input_outputs,
             model_runner,
         )
     except ImportError:
         return
     has_steps = _wrap(model_runner.ModelRunner, "_forward_process_and_sample", _run_step)
     _wrap(model_runner.ModelRunner, "compute_batch", _after_inputs)
+    _wrap(input_outputs.ContinuousBatchingAsyncIOs, "get_model_kwargs", _after_reset)
     keep = _keep_attention if has_steps else _refuse_attention
     _wrap(continuous_api.ContinuousBatchingManager, "switch_to_cb_friendly_attn", keep)
     for name in ("ensure_decode_fast_path_is_available", "ensure_block_table_is_available"):
@@ -104,10 +106,19 @@ def _after_inputs(compute: Any, runner: Any, model: Any, *args: Any, **kwargs: A
 
     Without that, a step may read the indices of its cache before they have been written.
     """
-    stream = runner.inputs_and_outputs.compute_stream
-    if isinstance(stream, torch.cuda.Stream) and is_chosen(model.config.get_text_config()):
-        stream.wait_stream(torch.cuda.current_stream(stream.device))
+    _follow_current_stream(runner.inputs_and_outputs.compute_stream, model.config)
     return compute(runner, model, *args, **kwargs)
+
+
+def _after_reset(send: Any, ios: Any, *args: Any, **kwargs: Any) -> Any:
+    """In 5.17, the first asynchronous step's inputs may arrive before their buffers are zeroed."""
+    _follow_current_stream(ios.h2d_stream, ios.io_pairs[0].device_io.cache.config)
+    return send(ios, *args, **kwargs)
+
+
+def _follow_current_stream(stream: Any, config: Any) -> None:
+    if isinstance(stream, torch.cuda.Stream) and is_chosen(config.get_text_config()):
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
 
 
 def _run_step(run: Any, runner: Any, model: Any, batch_data: dict[str, Any], *rest: Any) -> None:

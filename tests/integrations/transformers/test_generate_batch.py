@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 import torch
 import transformers as hf
-from transformers.generation.continuous_batching import cache, model_runner
+from transformers.generation.continuous_batching import cache, input_outputs, model_runner
 
 from attn_dispatch.integrations import invariance
 from attn_dispatch.integrations.transformers import inputs, paged_cache
@@ -216,6 +216,22 @@ def test_a_step_waits_for_its_inputs(backend, device, monkeypatch, ran):
 
     monkeypatch.setattr(model_runner.ModelRunner, "compute_batch", with_late_inputs)
     assert_as_eager(twins("llama", device), random_prompts((3, 9)), use_cuda_graph=False)
+    assert ran
+
+
+@on_gpus(None)
+@pytest.mark.usefixtures("_padded")
+def test_asynchronous_inputs_wait_until_their_buffers_are_reset(backend, device, monkeypatch, ran):
+    reset, delays = input_outputs.ContinuousBatchingAsyncIOs.reset, []
+
+    def late_reset(ios):
+        delays.append(torch.cuda._sleep(10**9))
+        reset(ios)
+
+    monkeypatch.setattr(input_outputs.ContinuousBatchingAsyncIOs, "reset", late_reset)
+    options = {"use_cuda_graph": False, "use_async_batching": True}
+    assert_as_eager(twins("llama", device), random_prompts((3, 9)), **options)
+    assert delays
     assert ran
 
 
