@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from attn_dispatch.backends import registry
 from attn_dispatch.core.fp8 import round_to_fp8
-from attn_dispatch.core.plain import is_plain
+from attn_dispatch.core.plain import is_plain, writable
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import is_captured, is_traced, outside_graphs
 from attn_dispatch.dispatch.passes import on_device
+from attn_dispatch.nn.fusion import is_eager
 from attn_dispatch.nn.page_pool import NO_CHANGES, NO_STEP, PagePool, RowChanges, Step
 from attn_dispatch.nn.step_buffers import (
     POSITIONS,
@@ -98,6 +100,9 @@ class KVCache:
     _hints_prefixes = False
     """Whether this step passes `seqlens_prefix`. As a flag, it gives compiled code two graphs."""
 
+    _written: Tensor | None = None
+    """The kernel that made these keys has stored them and their values, so `write` need not."""
+
     def __init__(
         self,
         pool: PagePool,
@@ -115,7 +120,7 @@ class KVCache:
         self.advance({})
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_views": {}}
+        return vars(self) | {"_views": {}, "_written": None, "_padded": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copy, which may be in inference mode, on another device or for new layers."""
@@ -127,6 +132,7 @@ class KVCache:
         devices = [buffers.table.device for buffers in self._buffers.values()]
         self._buffers = {device: StepBuffers(self.pool, self.step, device) for device in devices}
         self._writers: dict[int, int] = {}
+        self._padded: dict[Hashable, Tensor] = {}
 
     @outside_graphs
     def advance(self, new_tokens: Mapping[Hashable, int]) -> None:
@@ -213,8 +219,10 @@ class KVCache:
                 f"two modules use the cache of layer_number={layer} in one step; "
                 "expected each layer to have its own layer_number"
             )
+        is_due = in_graph or not self._was_written(k)
         if in_graph or not self._is_decoding(*sizes) or not _are_in_memory(k, v):
-            _scatter(self._layers[layer], self._places(ROWS, device, *sizes), k, v)
+            if is_due:
+                _scatter(self._layers[layer], self._places(ROWS, device, *sizes), k, v)
             return self._cached(layer, sequences, is_packed=len(sizes) == 1)
         if (
             views := self._views.get(key := (layer, sequences, sizes, self._hints_prefixes))
@@ -223,8 +231,35 @@ class KVCache:
                 self._views.clear()
             cached = self._cached(layer, sequences, is_packed=len(sizes) == 1)
             views = self._views[key] = cached, self._write_for(layer, device, *sizes)
-        views[1](k, v)
+        if is_due:
+            views[1](k, v)
         return views[0]
+
+    def open_rows(
+        self, layer: int, writer: object, like: Tensor, heads: Heads, *sizes: int
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Return a layer's keys, its values and the step's rows, for a kernel that fills them.
+
+        Return None if they need more than a copy of `like`'s dtype, or if `write` would refuse.
+        """
+        self._check_batch(False, *sizes)
+        is_own = self._writers.get(layer, id(writer)) == id(writer)
+        if not is_own or self.is_latent or like.dtype != self.dtype or heads != self.heads:
+            return None
+        if layer not in self._layers:
+            self.allocate(layer, like.device)
+        keys, values = self._layers[layer]
+        rows = self._places(ROWS, like.device, *sizes)
+        return keys.rows, values.rows, rows[None] if len(sizes) == 1 else rows
+
+    def mark_written(self, layer: int, k: Tensor) -> None:
+        """Say that the open rows hold k and its values. The next `write` of k then skips them."""
+        increment_version([store.rows for store in self._layers[layer]])
+        self._written = k
+
+    def _was_written(self, k: Tensor) -> bool:
+        written, self._written = self._written, None
+        return written is not None and is_plain(k) and written.data_ptr() == k.data_ptr()
 
     def _is_decoding(self, rows: int, tokens: int = 1) -> bool:
         """Tell whether a batch has a decode step's sizes, at which its cache rows are a view."""
@@ -290,7 +325,7 @@ class KVCache:
         self.step, self._has_step = step, len(step.new) > 0
         self.most_new, self.longest = (max(step.new), max(step.total)) if step.new else (0, 0)
         self._hints_prefixes = step.saved_reads > 0 and self._saves_enough(step.saved_reads)
-        self._writers = {}
+        self._writers, self._padded = {}, {}
         for device, buffers in self._buffers.items():
             buffers.load(step)
             if changes.freed.size or changes.sources.size:
@@ -306,7 +341,12 @@ class KVCache:
         buffers = self.buffers_on(device)
         if len(sizes) == 1:
             return buffers.of_packed(which, *sizes)
-        return buffers.of_padded(which, *sizes)
+        if sizes[1] == 1 or not is_eager() or is_captured(device):
+            return buffers.of_padded(which, *sizes)
+        # These take several kernels, and each layer of the step asks for them.
+        if (key := (which, device, sizes)) not in self._padded:
+            self._padded[key] = writable(buffers.of_padded(which, *sizes))
+        return self._padded[key]
 
     def _check_batch(self, in_graph: bool, *sizes: int) -> None:
         self._refuse_if_interrupted()

@@ -1,6 +1,6 @@
 """`TransformerLayer`: self-attention, cross-attention in a decoder, and an MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,12 @@ from attn_dispatch.core.errors import as_integer, as_probability, check_choice
 from attn_dispatch.core.mask import MASK_TYPES
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.precision import as_autocast
+from attn_dispatch.core.torch_compat.hooks import is_untouched
 from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.nn.drop_path import drop_path
+from attn_dispatch.nn.fusion import may_fuse
 from attn_dispatch.nn.inference import InferenceParams
-from attn_dispatch.nn.mlp import ACTIVATIONS, LayerNormMLP
+from attn_dispatch.nn.mlp import LayerNormMLP
 from attn_dispatch.nn.mods import as_keywords
 from attn_dispatch.nn.multihead import STATE_FORMATS, Angles, MultiheadAttention
 from attn_dispatch.nn.norms import Norm, as_normalization
@@ -27,6 +29,8 @@ from attn_dispatch.parallel.group import CPGroup
 from attn_dispatch.parallel.randomness import with_own_generator
 from attn_dispatch.parallel.split import Splittable
 
+Offsets = tuple[Tensor | None, Tensor | None]
+
 
 class TransformerLayer(Splittable, TEModule):
     """One block over hidden states: [s, b, size], [b, s, size] or [t, size].
@@ -36,6 +40,7 @@ class TransformerLayer(Splittable, TEModule):
     docs/modules.md.
     """
 
+    attention_class = MultiheadAttention
     last_decision = forwarded("last_decision", "self_attention")
     token_axis = forwarded("token_axis", "self_attention")
     backend = forwarded("backend", "self_attention", "inter_attention")
@@ -72,6 +77,7 @@ class TransformerLayer(Splittable, TEModule):
         normalization: str = "LayerNorm",
         zero_centered_gamma: bool = False,
         activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
         bias: bool = True,
         output_layernorm: bool = False,
         apply_residual_connection_post_layernorm: bool = False,
@@ -97,7 +103,6 @@ class TransformerLayer(Splittable, TEModule):
         check_choice("attn_input_format", attn_input_format, STATE_FORMATS)
         check_choice("self_attn_mask_type", te_mask_type(self_attn_mask_type), MASK_TYPES)
         check_choice("enc_dec_attn_mask_type", te_mask_type(enc_dec_attn_mask_type), MASK_TYPES)
-        check_choice("activation", activation, ACTIVATIONS)
         ffn_hidden_size = as_integer("ffn_hidden_size", ffn_hidden_size, 1)
         post_norm_residual = apply_residual_connection_post_layernorm
         is_decoder = layer_type == "decoder"
@@ -115,7 +120,7 @@ class TransformerLayer(Splittable, TEModule):
         self.drop_path_rate = as_probability("drop_path_rate", drop_path_rate)
 
         attention = partial(
-            MultiheadAttention,
+            self.attention_class,
             hidden_size,
             num_attention_heads,
             kv_channels,
@@ -164,6 +169,7 @@ class TransformerLayer(Splittable, TEModule):
             ffn_hidden_size,
             norm,
             activation=activation,
+            activation_params=activation_params,
             bias=bias,
             initializers=(
                 Initializer("init_method", init_method),
@@ -277,28 +283,47 @@ class TransformerLayer(Splittable, TEModule):
 
         x = as_autocast(hidden_states)
         if self.parallel_attention_mlp:
-            return self._add(x, attend_to_self(x) + self.layernorm_mlp(x)[0], offsets)
-        x = self._add(x, attend_to_self(x), offsets)
+            x, update = self._terms(x, attend_to_self(x) + self.layernorm_mlp(x)[0], offsets)
+            return x + update
+        x, update = self._terms(x, attend_to_self(x), offsets)
         if self.layer_type == "decoder":
-            x = self._add(x, self.inter_attention(x, **of_encoder), offsets, drops_path=False)
-        x = self._add(x, self.layernorm_mlp(x), offsets)
-        return self.layernorm(x) if self.output_layernorm else x
+            x = x + update
+            x, update = self._terms(x, self.inter_attention(x, **of_encoder), None)
+        return self._end(*self._terms(*self._feed_forward(x, update), offsets))
 
-    def _add(
-        self,
-        x: Tensor,
-        branch: Tensor | tuple[Tensor, Tensor],
-        offsets: tuple[Tensor | None, Tensor | None],
-        drops_path: bool = True,
-    ) -> Tensor:
-        """Add a branch to the residual. `branch` is its output, or (output, normed input)."""
+    def _feed_forward(self, x: Tensor, update: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Return `x + update`, and what the MLP makes of that."""
+        mlp = self.layernorm_mlp
+        if may_fuse(x) and update.dtype == x.dtype and is_untouched(mlp, LayerNormMLP):
+            x, normalized = mlp.add_and_normalize(x, update)
+            return x, mlp(normalized, is_normalized=True)
+        x = x + update
+        return x, mlp(x)
+
+    def _end(self, x: Tensor, update: Tensor) -> Tensor:
+        if not self.output_layernorm:
+            return x + update
+        if may_fuse(x) and is_untouched(norm := self.layernorm, Norm):
+            return norm.normalization.of_sum(x, update, *norm.local_parameters())[1]
+        return self.layernorm(x + update)
+
+    def _terms(
+        self, x: Tensor, branch: Tensor | tuple[Tensor, Tensor], offsets: Offsets | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the residual and its update. Without `offsets`, no path is dropped.
+
+        `branch` is a branch's output, or that and its normalized input.
+        """
         update, normalized = (branch, x) if isinstance(branch, Tensor) else branch
         if self.training and self.hidden_dropout:
             update = self._dropout(update)
-        if self.training and self.drop_path_rate and drops_path:
-            where = self.attn_input_format, offsets, self.self_attention.place, self.split
-            update = drop_path(update, self.drop_path_rate, *where)
-        return (normalized if self.apply_residual_connection_post_layernorm else x) + update
+        if self.training and self.drop_path_rate and offsets is not None:
+            update = self._drop_path(update, offsets)
+        return normalized if self.apply_residual_connection_post_layernorm else x, update
+
+    def _drop_path(self, update: Tensor, offsets: Offsets) -> Tensor:
+        where = self.attn_input_format, offsets, self.self_attention.place, self.split
+        return drop_path(update, self.drop_path_rate, *where)
 
     def _dropout(self, x: Tensor) -> Tensor:
         """Apply dropout, with the same mask only on ranks that hold the same tokens."""

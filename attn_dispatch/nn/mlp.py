@@ -1,27 +1,20 @@
 """The feed-forward half of a layer."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from attn_dispatch.nn.activations import ACTIVATIONS, activation_changes
 from attn_dispatch.nn.norms import AfterNorm, Normalization
 from attn_dispatch.nn.parameters import Factory, Initializer
 from attn_dispatch.nn.projections import project_back
 from attn_dispatch.parallel.split import check_shares
 
-_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": lambda x: F.gelu(x, approximate="tanh"),
-    "qgelu": lambda x: x * (1.702 * x).sigmoid(),
-    "relu": F.relu,
-    "srelu": lambda x: F.relu(x) * F.relu(x),
-    "silu": F.silu,
-}
-_GATED = {"geglu": "gelu", "qgeglu": "qgelu", "reglu": "relu", "sreglu": "srelu", "swiglu": "silu"}
-ACTIVATIONS = (*_PLAIN, *_GATED)
-
 
 class LayerNormMLP(AfterNorm):
+    _changes: Mapping[str, Any] | None = None  # Earlier releases stored none.
+
     def __init__(
         self,
         size: int,
@@ -32,10 +25,12 @@ class LayerNormMLP(AfterNorm):
         bias: bool,
         initializers: tuple[Initializer, Initializer],
         factory: Factory,
+        activation_params: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__(size, normalization, factory)
+        self._changes = activation_changes(activation, activation_params)
         self.activation, self.initializers = activation, initializers
-        rows = 2 * ffn_size if activation in _GATED else ffn_size
+        rows = 2 * ffn_size if ACTIVATIONS[activation].is_gated else ffn_size
         self.fc1_weight = factory.parameter(rows, size)
         self.fc1_bias = factory.parameter(rows) if bias else None
         self.fc2_weight = factory.parameter(size, ffn_size)
@@ -47,17 +42,17 @@ class LayerNormMLP(AfterNorm):
         self.initializers[0](self.fc1_weight, self.fc1_bias)
         self.initializers[1](self.fc2_weight, self.fc2_bias)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the output and the normalized input."""
-        x, split, is_gated = self.normalize(x), self.split, self.activation in _GATED
-        halves = [self.fc2_weight.size(1)] * 2 if is_gated else []
-        inner = split.project(split.enter(x), self.fc1_weight, self.fc1_bias, halves)
-        if is_gated:
-            gate, value = inner.chunk(2, -1)
-            inner = _PLAIN[_GATED[self.activation]](gate) * value
-        else:
-            inner = _PLAIN[self.activation](inner)
-        return project_back(split, inner, self.fc2_weight, self.fc2_bias), x
+    def forward(
+        self, x: Tensor, add_bias: bool = True, is_normalized: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output and the normalized input, which `add_and_normalize` may have made."""
+        x, split = x if is_normalized else self.normalize(x), self.split
+        activation = ACTIVATIONS[self.activation]
+        if self._changes:
+            activation = activation._replace(**self._changes)
+        halves = [self.fc2_weight.size(1)] * 2 if activation.is_gated else []
+        inner = activation(split.project(split.enter(x), self.fc1_weight, self.fc1_bias, halves))
+        return project_back(split, inner, self.fc2_weight, self.fc2_bias if add_bias else None), x
 
     def split_axes(self, ranks: int) -> dict[str, int]:
         check_shares("ffn_hidden_size", self.fc2_weight.size(1), ranks)

@@ -9,6 +9,7 @@ from torch import Tensor
 from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.chunks import ALONE, Place
 from attn_dispatch.core.errors import as_integer, check_choice
+from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.mask import OPEN, check_set_window_size
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.tensors import check_tensor
@@ -18,9 +19,10 @@ from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.mods import as_keywords, at_step
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
+from attn_dispatch.nn.operands import may_join, operands_of
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
-from attn_dispatch.nn.rope import Tokens, rotate, turns_of
+from attn_dispatch.nn.rotation import Rotation, Tokens, rotation_of
 from attn_dispatch.nn.te_arguments import TEModule, forwarded, refuse_unsupported, te_mask_type
 from attn_dispatch.parallel.agreement import check_agreement, is_checked
 from attn_dispatch.parallel.group import ContextGroup, CPGroup
@@ -37,6 +39,7 @@ class MultiheadAttention(Splittable, TEModule):
     see docs/modules.md.
     """
 
+    core_class = DotProductAttention
     last_decision = forwarded("last_decision", "core_attention")
     backend = forwarded("backend", "core_attention")
     softcap = forwarded("softcap", "core_attention")
@@ -88,7 +91,7 @@ class MultiheadAttention(Splittable, TEModule):
         self.hidden_size = size = as_integer("hidden_size", hidden_size, 1)
         self.num_attention_heads = heads = as_integer("num_attention_heads", num_attention_heads, 1)
         self.kv_channels = dim = _head_dim(size, heads, kv_channels)
-        core = DotProductAttention(
+        core = self.core_class(
             heads,
             dim,
             num_gqa_groups,
@@ -182,6 +185,11 @@ class MultiheadAttention(Splittable, TEModule):
         return getattr(self.core_attention, "context_group", None)
 
     @property
+    def first_projection(self) -> HeadProjection:
+        """Return the projection of the hidden states, whose name depends on the options."""
+        return getattr(self, self._first)
+
+    @property
     def place(self) -> Place:
         group = self.context_group
         return ALONE if group is None else Place(group.rank, group.size)
@@ -222,7 +230,8 @@ class MultiheadAttention(Splittable, TEModule):
             check_agreement(group, locals())
         refuse_unsupported(type(self).__name__, te_arguments)
         cache = cache_of(inference_params)
-        q, k, v, normalized = self._project(hidden_states, encoder_output, cache is not None)
+        products, normalized = self._project(hidden_states, encoder_output)
+        q, k = products[0], products[-1]  # Only the layout of their tokens is read here.
         if self.attention_type == "cross" and cache is not None:
             self._check_is_positionless(attn_mask_type, window_size, core_attention_bias_type)
             if self.qkv_format == "thd" and cu_seqlens_q is None and cu_seqlens_kv is not None:
@@ -231,8 +240,7 @@ class MultiheadAttention(Splittable, TEModule):
         if self.attention_type == "cross" and cu_seqlens_q is not None and cu_seqlens_kv is None:
             cu_seqlens_kv = self._whole_sequences(k)
 
-        if self.qk_norm_before_rope:
-            q, k = self._normalize(q, k)
+        rotations = None
         if rotary_pos_emb is not None:
             queries = Tokens("_q", self.qkv_format, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
             keys = Tokens(
@@ -243,9 +251,9 @@ class MultiheadAttention(Splittable, TEModule):
                 keys = keys if self.attention_type == "cross" else queries
             else:
                 keys = keys.or_those_of(queries)
-            q, k = self._rotate(q, k, rotary_pos_emb, queries, keys)
-        if not self.qk_norm_before_rope:
-            q, k = self._normalize(q, k)
+            rotations = self._rotations(q, k, rotary_pos_emb, queries, keys)
+        q, k, v = operands_of(self, products, rotations, cache)
+        del products  # If a kernel has copied them, they can be freed before attention runs.
 
         mods = {}
         if score_mod is not None or mask_mod is not None or block_mask is not None:
@@ -295,20 +303,22 @@ class MultiheadAttention(Splittable, TEModule):
             raise TypeError(f"{name} has dtype {states.dtype}; expected a floating-point dtype")
 
     def _project(
-        self, states: Tensor, encoder_output: Tensor | None, is_step: bool
-    ) -> tuple[Tensor, ...]:
-        """Return q, k, v and the normalized hidden states."""
+        self, states: Tensor, encoder_output: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return q, k and v, perhaps as one product, and the normalized hidden states."""
         self.check_states("hidden_states", states)
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError(
                 f"encoder_output is {'missing' if encoder_output is None else 'given'} with "
                 f"attention_type={self.attention_type!r}; expected one exactly for 'cross'"
             )
-        parts, normalized = getattr(self, self._first)(states, is_step)
+        if may_join(self, states):
+            return self.first_projection(states, splits=False)
+        parts, normalized = self.first_projection(states)
         if encoder_output is not None:
             self.check_states("encoder_output", encoder_output)
             parts = [*parts, *self.key_value(encoder_output)[0]]
-        return *parts, normalized
+        return parts, normalized
 
     def _check_is_positionless(
         self, mask_type: str | None, window: Sequence[int] | None, bias_type: str
@@ -332,31 +342,26 @@ class MultiheadAttention(Splittable, TEModule):
         length *= self.place.ranks
         return torch.arange(batch_size + 1, dtype=torch.int32, device=k.device) * length
 
-    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        if self.q_norm is None or self.k_norm is None:
-            return q, k
-        return self.q_norm(q), self.k_norm(k)
-
-    def _rotate(
+    def _rotations(
         self, q: Tensor, k: Tensor, angles: Angles, queries: Tokens, keys: Tokens
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Rotation, Rotation]:
+        """Return the rotations of the queries and the keys, as one object if they are the same."""
         is_pair = isinstance(angles, (tuple, list)) and len(angles) == 2
         of_q, of_k = angles if is_pair else (angles, angles)
-        turns_q = turns_k = self._turns(of_q, q, queries)
-        if is_pair or self.attention_type == "cross" or not keys.lie_as(queries):
-            turns_k = self._turns(of_k, k, keys)
-        interleaved = self.rotary_pos_interleaved
-        return rotate(q, turns_q, interleaved), rotate(k, turns_k, interleaved)
+        rotation = self._rotation(of_q, q, queries)
+        if of_q is of_k and self.attention_type == "self" and keys.lie_as(queries):
+            return rotation, rotation
+        return rotation, self._rotation(of_k, k, keys)
 
-    def _turns(self, angles: Any, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    def _rotation(self, angles: Any, x: Tensor, tokens: Tokens) -> Rotation:
         if isinstance(angles, Tensor) and angles.requires_grad:
             angles = self.split.for_heads(angles)
-        return turns_of("rotary_pos_emb", angles, x, tokens, self.place)
+        return rotation_of("rotary_pos_emb", angles, x, tokens, self.place, self)
 
 
 def _in_cache(cache: KVCache, q: Tensor, qkv_format: str) -> Tokens:
-    longest = None if is_traced() else cache.longest
-    return Tokens("_q", qkv_format, max_seqlen=longest, positions=cache.positions(q, qkv_format))
+    longest, positions = None if is_traced() else cache.longest, cache.positions(q, qkv_format)
+    return Tokens("_q", qkv_format, max_seqlen=longest, positions=to_rows(positions, qkv_format))
 
 
 def _head_dim(hidden_size: int, heads: int, kv_channels: int | None) -> int:

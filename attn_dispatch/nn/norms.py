@@ -1,6 +1,7 @@
 """LayerNorm, RMSNorm and L2 normalization over the last axis. Each keeps its input's dtype."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +9,14 @@ from torch import Tensor, nn
 
 from attn_dispatch.core.errors import as_finite, check_choice
 from attn_dispatch.core.precision import as_autocast, autocast_dtype, widened
+from attn_dispatch.nn.fusion import Results, Tensors, fused, may_fuse, plain_gradients
 from attn_dispatch.nn.parameters import Factory
 from attn_dispatch.parallel.split import Splittable
 
 NORMALIZATIONS = ("LayerNorm", "RMSNorm")
 QK_NORM_TYPES = (None, *NORMALIZATIONS, "L2Normalization")
+_WIDEST_FUSED = 8192
+"""The kernels keep a whole row in registers."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,23 @@ class Normalization:
             nn.init.zeros_(bias)
 
     def __call__(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        # PyTorch's own kernels serve unless the weight must first be cast or shifted.
+        is_one_op = weight is None or (weight.dtype == x.dtype and not self.zero_centered_gamma)
+        is_fused = not is_one_op and may_fuse(x)
+        if is_fused and (results := fused(_NormOfSum(self, False), x, None, weight, bias)):
+            return results[0]
+        return self.plain(x, weight, bias)
+
+    def of_sum(
+        self, x: Tensor, update: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return `x + update` and its norm."""
+        if may_fuse(x) and (results := fused(_NormOfSum(self, True), x, update, weight, bias)):
+            return results[1], results[0]
+        total = x + update
+        return total, self(total, weight, bias)
+
+    def plain(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if autocast_dtype(x) is None:
             return self._normalize(x, weight, bias)
         # Autocast would keep an fp32 copy of x for the backward pass. The kernels sum in fp32.
@@ -51,6 +72,48 @@ class Normalization:
         if self.kind == "RMSNorm":
             return F.rms_norm(x, weight.shape, weight, self.eps).to(dtype)
         return F.layer_norm(x, weight.shape, weight, bias, self.eps).to(dtype)
+
+
+class _NormOfSum(NamedTuple):
+    """The fusion of (x, update, weight, bias). It gives the norm, and with an update the sum."""
+
+    norm: Normalization
+    has_update: bool
+
+    def fits(self, inputs: Tensors) -> bool:
+        x, update, weight, bias = inputs
+        is_alike = update is None or (update.shape == x.shape and update.dtype == x.dtype)
+        has_bias = self.norm.kind == "LayerNorm" and bias is not None
+        are_rows = all(p is None or p.shape == x.shape[-1:] for p in (weight, bias))
+        has_parameters = weight is not None and has_bias == (bias is not None) and are_rows
+        return is_alike and has_parameters and x.size(-1) <= _WIDEST_FUSED
+
+    def forward(self, inputs: Tensors) -> Results:
+        from attn_dispatch.backends.triton.layer import norm
+
+        x, update, weight, bias = inputs
+        return norm.forward(x, update, weight, bias, *self._settings())
+
+    def to_save(self, inputs: Tensors, results: Results) -> Tensors:
+        return results[1] if self.has_update else inputs[0], *inputs[2:]
+
+    def backward(self, tensors: Tensors) -> Tensors:
+        from attn_dispatch.backends.triton.layer import norm
+
+        grad, of_sum, (x, weight, bias) = tensors[0], self._of_sum(tensors), tensors[-3:]
+        dx, *rest = norm.backward(grad, of_sum, x, weight, bias is not None, *self._settings())
+        return dx, dx if self.has_update else None, *rest
+
+    def plain_backward(self, tensors: Tensors) -> Tensors:
+        dx, *rest = plain_gradients(lambda *x: (self.norm.plain(*x),), tensors[-3:], tensors[:1])
+        dx = dx + self._of_sum(tensors) if self.has_update else dx
+        return dx, dx if self.has_update else None, *rest
+
+    def _of_sum(self, grads_and_saved: Tensors) -> Tensor | None:
+        return grads_and_saved[1] if self.has_update else None
+
+    def _settings(self) -> tuple[bool, float, float]:
+        return self.norm.kind == "LayerNorm", self.norm.eps, float(self.norm.zero_centered_gamma)
 
 
 def as_normalization(normalization: str, eps: float, zero_centered_gamma: bool) -> Normalization:
@@ -77,8 +140,11 @@ class Norm(Splittable, nn.Module):
         self.normalization.reset(self.weight, self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.normalization(x, *self.local_parameters())
+
+    def local_parameters(self) -> tuple[Tensor | None, Tensor | None]:
         shared = self.split.for_heads if self.per_head else self.split.for_tokens
-        return self.normalization(x, shared(self.weight), shared(self.bias))
+        return shared(self.weight), shared(self.bias)
 
     def extra_repr(self) -> str:
         return self.normalization.kind
@@ -101,5 +167,13 @@ class AfterNorm(Splittable, nn.Module):
         x = as_autocast(x)  # cast once, and not again for each projection
         if self.normalization is None:
             return x
+        return self.normalization(x, *self._norm_parameters())
+
+    def add_and_normalize(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `x + update` and its norm. Both must be in autocast's dtype, if that is on."""
+        assert self.normalization is not None
+        return self.normalization.of_sum(x, update, *self._norm_parameters())
+
+    def _norm_parameters(self) -> tuple[Tensor | None, Tensor | None]:
         shared = self.split.for_tokens
-        return self.normalization(x, shared(self.layer_norm_weight), shared(self.layer_norm_bias))
+        return shared(self.layer_norm_weight), shared(self.layer_norm_bias)

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from attn_dispatch.nn.heads import split_heads
 from attn_dispatch.nn.norms import AfterNorm, Normalization
 from attn_dispatch.nn.parameters import Factory, Initializer
 from attn_dispatch.parallel.split import Split, Splittable
@@ -49,46 +48,36 @@ class HeadProjection(AfterNorm):
         for weight, bias in self._matrices():
             self.initializer(weight, bias)
 
-    def forward(self, x: Tensor, is_step: bool = False) -> tuple[list[Tensor], Tensor]:
-        """Return the parts, as [..., heads, head size] views, and the normalized input.
+    def forward(self, x: Tensor, *, splits: bool = True) -> tuple[list[Tensor], Tensor]:
+        """Return the parts, each [..., heads, head size], and the normalized input.
 
-        In a decoding step the queries are far smaller than the weight, and may be a copy.
+        Without `splits`, the parts of a fused weight stay in one product.
         """
-        x = self.normalize(x)
-        return self._parts(self.split.enter(x), is_step), x
+        x, split = self.normalize(x), self.split
+        entered, matrices = split.enter(x), self._matrices()
+        is_stacked = self.groups == 1 and len(matrices) < len(self.heads)
+        in_turn = [count * self.head_dim for count in self.heads] if is_stacked else []
+        products = [self._by_head(split.project(entered, *each, in_turn)) for each in matrices]
+        return self.parts_of(products) if splits else products, x
+
+    def parts_of(self, products: list[Tensor]) -> list[Tensor]:
+        if len(products) == len(self.heads):
+            return products
+        return split_heads(products[0], *self.own_layout())
+
+    def own_layout(self) -> tuple[tuple[int, ...], int]:
+        """Return this rank's heads of each part, and the groups in which the parts take turns."""
+        ranks = self.split.size
+        return tuple(count // ranks for count in self.heads), max(self.groups // ranks, 1)
 
     def split_axes(self, ranks: int) -> dict[str, int]:
         return {prefix + kind: 0 for prefix in self.prefixes for kind in ("weight", "bias")}
-
-    def _parts(self, x: Tensor, is_step: bool) -> list[Tensor]:
-        matrices, split = self._matrices(), self.split
-        if len(matrices) == len(self.heads):
-            return [self._by_head(split.project(x, *matrix)) for matrix in matrices]
-        heads, groups = [count // split.size for count in self.heads], self.groups // split.size
-        if groups <= 1:
-            in_turn = [count * self.head_dim for count in self.heads] if self.groups == 1 else []
-            return list(self._by_head(split.project(x, *matrices[0], in_turn)).split(heads, -2))
-        if groups == heads[0] or is_step:
-            mixed = self._by_head(split.project(x, *matrices[0])).unflatten(-2, (groups, -1))
-            if groups == heads[0]:
-                return list(mixed.unbind(-2))
-            parts = mixed.split([count // groups for count in heads], -2)
-            return [part.flatten(-3, -2) for part in parts]
-        # No strided view can select interleaved queries, so reorder the weight's rows.
-        weight, bias = split.own(matrices[0][0]), split.own(matrices[0][1])
-        weight, bias = self._by_part(weight), None if bias is None else self._by_part(bias)
-        return list(self._by_head(F.linear(x, weight, bias)).split(heads, -2))
 
     def _matrices(self) -> list[tuple[Tensor, Tensor | None]]:
         return [(getattr(self, f"{p}weight"), getattr(self, f"{p}bias")) for p in self.prefixes]
 
     def _by_head(self, product: Tensor) -> Tensor:
         return product.unflatten(-1, (-1, self.head_dim))
-
-    def _by_part(self, rows: Tensor) -> Tensor:
-        shares = [count // self.groups * self.head_dim for count in self.heads]
-        parts = rows.unflatten(0, (-1, sum(shares))).split(shares, 1)
-        return torch.cat([part.flatten(0, 1) for part in parts])
 
     def extra_repr(self) -> str:
         norm = self.normalization and self.normalization.kind

@@ -1,7 +1,7 @@
-"""Rotary position embeddings: the table of angles, and rotating q and k by it."""
+"""Rotary position embeddings: the table of angles, and the function that applies it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from attn_dispatch.core.chunks import Place
 from attn_dispatch.core.errors import as_finite, as_integer, check_choice, warn
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.plain import writable
-from attn_dispatch.core.tensors import check_integer, check_tensor
+from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.core.tracing import is_traced
-from attn_dispatch.nn.packing import check_offsets, locate_tokens
+from attn_dispatch.nn.heads import rotated
+from attn_dispatch.nn.rotation import Tokens, rotation_of
 from attn_dispatch.nn.te_arguments import refuse_unsupported
 
 _NARROW_DTYPES = (torch.bfloat16, torch.float16)
@@ -131,37 +132,6 @@ def _looks_rounded(frequencies: Tensor) -> bool:
     return not is_trivial and any(torch.equal(x, frequencies) for x in rounded)
 
 
-class Tokens(NamedTuple):
-    """The layout of the query or key tokens. `side` is the suffix of its arguments' names."""
-
-    side: str
-    qkv_format: str
-    cu_seqlens: Tensor | None = None
-    cu_seqlens_padded: Tensor | None = None
-    max_seqlen: int | None = None
-    start_positions: Tensor | None = None
-    positions: Tensor | None = None
-    """Each token's position, along the format's leading axes. `max_seqlen` bounds them."""
-
-    def or_those_of(self, queries: "Tokens") -> "Tokens":
-        """Default keys without offsets to the queries' arguments, as `attention()` does."""
-        if self.cu_seqlens is not None:
-            return self
-        if self.cu_seqlens_padded is None:
-            return queries
-        return Tokens(
-            self.side,
-            self.qkv_format,
-            queries.cu_seqlens,
-            self.cu_seqlens_padded,
-            queries.max_seqlen,
-        )
-
-    def lie_as(self, other: "Tokens") -> bool:
-        same_starts = self.cu_seqlens_padded is other.cu_seqlens_padded
-        return same_starts and self.cu_seqlens is other.cu_seqlens
-
-
 def apply_rotary_pos_emb(
     t: Tensor,
     freqs: Tensor,
@@ -192,109 +162,5 @@ def apply_rotary_pos_emb(
     if place.ranks > 1 and start_positions is not None:
         raise ValueError("start_positions is given; expected it only with cp_size=1")
     tokens = Tokens("", tensor_format, cu_seqlens, start_positions=start_positions)
-    return rotate(t, turns_of("freqs", freqs, t, tokens, place), interleaved)
-
-
-def turns_of(
-    name: str, angles: Any, x: Tensor, tokens: Tokens, place: Place
-) -> tuple[Tensor, Tensor]:
-    """Return the cosines and sines for x, shaped to broadcast over it."""
-    _check_angles(name, angles, x)
-    table, qkv_format = angles[:, 0, 0], tokens.qkv_format
-    if tokens.positions is not None:
-        chosen = _rows(name, table, tokens.positions, tokens.max_seqlen).unsqueeze(-2)
-    elif qkv_format == "thd":
-        chosen = _packed_rows(name, table, x, tokens, place)[:, None]
-    else:
-        chosen = _dense_rows(name, table, x, tokens, place)[:, :, None]
-        chosen = chosen.permute(["bshd".index(axis) for axis in qkv_format])
-    chosen = chosen.double() if x.dtype == torch.float64 else chosen.float()
-    return chosen.cos(), chosen.sin()
-
-
-def rotate(x: Tensor, turns: tuple[Tensor, Tensor], interleaved: bool) -> Tensor:
-    """Rotate x in fp32 or wider, and round once to its dtype."""
-    cos, sin = turns
-    dim = cos.size(-1)
-    if dim < x.size(-1):
-        turned, rest = x.split((dim, x.size(-1) - dim), -1)
-        return torch.cat((rotate(turned, turns, interleaved), rest), -1)
-    axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-    first, second = x.unflatten(-1, shape).unbind(axis)
-    partners = torch.stack((-second, first), axis).flatten(-2)
-    return torch.addcmul(x * cos, partners, sin).to(x.dtype)
-
-
-def _dense_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Place) -> Tensor:
-    """Return the angles of a dense batch, as [1 or b, s, d]."""
-    length, first = x.size(tokens.qkv_format.index("s")), tokens.start_positions
-    if first is not None:
-        _check_starts(first, x.size(tokens.qkv_format.index("b")), x.device)
-        return _rows(name, table, first[:, None] + torch.arange(length, device=x.device), None)
-    if place.ranks == 1:
-        _check_reach(name, table, length)
-        return table[None, :length]
-    if length % 2:
-        raise ValueError(f"each rank has {length} tokens; expected two equal chunks")
-    reach = length * place.ranks
-    if tokens.cu_seqlens is not None and isinstance(tokens.max_seqlen, int):
-        reach = min(reach, max(tokens.max_seqlen, 1))  # padding needs no angles of its own
-    _check_reach(name, table, reach)
-    positions = place.positions(torch.arange(length, device=x.device), length // 2)
-    return table[None, positions.clamp(max=reach - 1)]
-
-
-def _packed_rows(name: str, table: Tensor, x: Tensor, tokens: Tokens, place: Place) -> Tensor:
-    padded, first = tokens.cu_seqlens_padded, tokens.start_positions
-    offsets = check_offsets(tokens.side, tokens.cu_seqlens, padded, x.device)
-    sequence, positions = locate_tokens(x.size(0), offsets, padded, place)
-    if first is not None:
-        _check_starts(first, offsets.size(0) - 1, x.device)
-        positions = positions + torch.cat((first, first.new_zeros(1)))[sequence]
-        return _rows(name, table, positions, None)
-    if place.ranks > 1 and x.is_cpu and not is_traced():  # so that all ranks raise, or none
-        _check_reach(name, table, max(offsets.diff().tolist(), default=0))
-    is_known = isinstance(tokens.max_seqlen, int) and not is_traced()
-    bound = min(cast(int, tokens.max_seqlen), x.size(0) * place.ranks) if is_known else None
-    return _rows(name, table, positions, bound)
-
-
-def _rows(name: str, table: Tensor, positions: Tensor, bound: int | None) -> Tensor:
-    """Look up the angles. On a GPU with no bound, or in a graph, the kernel checks the range."""
-    if not is_traced() and positions.numel():
-        if positions.is_cpu:
-            _check_reach(name, table, int(positions.max()) + 1)
-        elif bound is not None:
-            _check_reach(name, table, bound)
-    return nn.functional.embedding(positions, table)
-
-
-def _check_reach(name: str, table: Tensor, needed: int) -> None:
-    if table.size(0) < needed:
-        raise ValueError(f"{name} holds {table.size(0)} positions; expected at least {needed}")
-
-
-def _check_angles(name: str, angles: Any, x: Tensor) -> None:
-    check_tensor(name, angles, x.device)
-    if not angles.is_floating_point():
-        raise TypeError(f"{name} has dtype {angles.dtype}; expected floating-point angles")
-    if angles.element_size() < 4:
-        warn(
-            f"{name} has dtype {angles.dtype}, which cannot tell far positions apart; keep it in "
-            "fp32. FSDP's mixed precision casts it unless given cast_forward_inputs=False",
-            stacklevel=1,
-        )
-    shaped = angles.dim() == 4 and angles.shape[1:3] == (1, 1)
-    if not shaped or angles.size(3) % 2 or not 0 < angles.size(3) <= x.size(-1):
-        raise ValueError(
-            f"{name} has shape {list(angles.shape)}; expected angles (not cosines and sines) as "
-            f"[s, 1, 1, d], with d even and at most the head size, {x.size(-1)}"
-        )
-
-
-def _check_starts(first: Any, batch_size: int, device: torch.device) -> None:
-    check_integer("start_positions", first, device)
-    if first.shape != (batch_size,):
-        raise ValueError(f"start_positions has shape {list(first.shape)}; expected [{batch_size}]")
-    if first.is_cpu and not is_traced() and (first < 0).any():
-        raise ValueError(f"start_positions holds {int(first.min())}; expected at least 0")
+    rotation = rotation_of("freqs", freqs, t, tokens, place)
+    return rotated([t], rotation, tensor_format, bool(interleaved))[0]

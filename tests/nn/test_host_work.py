@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from attn_dispatch import CacheFullError, DotProductAttention, InferenceParams
 from attn_dispatch.dispatch import plan
@@ -17,18 +16,9 @@ from attn_dispatch.nn.step_buffers import POSITIONS, ROWS
 from attn_dispatch.parallel import attention as across
 from tests.support.helpers import assert_near, half, on_gpus, targets
 from tests.support.schedules import cache_kinds
+from tests.support.spies import Ops
 
 CPU = torch.device("cpu")
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.append(op.overloadpacket.__name__)
-        return op(*args, **kwargs or {})
 
 
 def with_kernel(is_used):

@@ -16,7 +16,7 @@ from attn_dispatch import (
     use_backend,
 )
 from tests.support.helpers import EVERY, assert_near, both_passes, half, int32, small_layer, targets
-from tests.support.reference_layer import ACTIVATIONS, GATED, ReferenceLayer
+from tests.support.reference_layer import ACTIVATIONS, GATES, ReferenceLayer
 
 FLAGS = (
     *("zero_centered_gamma", "bias", "fuse_qkv_params", "qkv_weight_interleaved"),
@@ -28,7 +28,7 @@ CHOICES = {
     "kv_channels": [None, 12],
     "normalization": ["LayerNorm", "RMSNorm"],
     "layernorm_epsilon": [1e-5, 0.1],
-    "activation": [*ACTIVATIONS, *GATED],
+    "activation": [*ACTIVATIONS, *GATES],
     "qk_norm_type": [None, "RMSNorm", "LayerNorm", "L2Normalization"],
     "softmax_type": ["vanilla", "off-by-one", "learnable"],
     "softcap": [None, 2.0],
@@ -143,9 +143,29 @@ def test_fused_qkv_reaches_the_kernels_as_views(
         return
     found = results()
     assert ran == both_passes(backend)
-    assert len({tensor.untyped_storage().data_ptr() for tensor in calls[0][2:5]}) == 1
+    # No view can pick interleaved queries out of their groups.
+    if groups == 4 or not interleaved:
+        assert len({tensor.untyped_storage().data_ptr() for tensor in calls[0][2:5]}) == 1
     layer.backend = "unfused"
     assert_near(found, results())
+
+
+def test_an_interleaved_weight_is_used_as_it_lies():
+    layer = small_layer(num_gqa_groups=2, fuse_qkv_params=True)
+    weight, saved = layer.self_attention.layernorm_qkv.weight, []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(torch.randn(1, 3, 32))
+    assert [x.data_ptr() for x in saved if x.numel() == weight.numel()] == [weight.data_ptr()]
+
+
+def test_the_parameters_of_clamped_swiglu():
+    params = {"limit": 0.5, "alpha": 2.0, "glu_linear_offset": 0.25}
+    mlp = small_layer(activation="clamped_swiglu", activation_params=params).layernorm_mlp
+    out, normalized = mlp(torch.randn(5, 32))
+    gate, value = (normalized @ mlp.fc1_weight.T + mlp.fc1_bias).chunk(2, -1)
+    gate = gate.clamp(max=0.5)
+    inner = gate / (1 + torch.exp(-2 * gate)) * (value.clamp(-0.5, 0.5) + 0.25)
+    torch.testing.assert_close(out, inner @ mlp.fc2_weight.T + mlp.fc2_bias)
 
 
 def shapes(module):
@@ -307,7 +327,9 @@ STATES = torch.zeros(2, 8, 32)
     [
         ({"tp_size": 2}, {}, "tp_size=2"),
         ({"fuse_wgrad_accumulation": True}, {}, "fuse_wgrad_accumulation=True"),
-        ({"activation": "clamped_swiglu"}, {}, "activation is 'clamped_swiglu'"),
+        ({"activation": "mish"}, {}, "activation is 'mish'"),
+        ({"activation_params": {"limit": 1}}, {}, "activation_params is given with"),
+        ({"activation": "clamped_swiglu", "activation_params": {"beta": 1}}, {}, "is 'beta'"),
         ({"normalization": "BatchNorm"}, {}, "normalization is"),
         ({"qk_norm_type": "L1"}, {}, "qk_norm_type is"),
         ({"layernorm_epsilon": -1}, {}, "layernorm_epsilon is -1"),

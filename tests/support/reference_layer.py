@@ -14,6 +14,8 @@ ACTIVATIONS = {
     "silu": lambda x: x / (1 + torch.exp(-x)),
 }
 GATED = {"geglu": "gelu", "qgeglu": "qgelu", "reglu": "relu", "sreglu": "srelu", "swiglu": "silu"}
+GATES = {name: ACTIVATIONS[function] for name, function in GATED.items()}
+GATES["glu"] = lambda x: 1 / (1 + torch.exp(-x))
 
 
 def rotated(x, angles, interleaved):
@@ -107,9 +109,9 @@ class ReferenceLayer:
 
     def mlp(self, x):
         inner, name = self.linear(x, "layernorm_mlp.fc1_"), self.option("activation", "gelu")
-        if name in GATED:
+        if name in GATES:
             half = inner.size(1) // 2
-            inner = ACTIVATIONS[GATED[name]](inner[:, :half]) * inner[:, half:]
+            inner = GATES[name](inner[:, :half]) * inner[:, half:]
         else:
             inner = ACTIVATIONS[name](inner)
         return self.linear(inner, "layernorm_mlp.fc2_")

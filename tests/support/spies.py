@@ -4,6 +4,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from attn_dispatch.backends import Passes, registry
 from attn_dispatch.backends.triton.rehearsal import rehearsed_kernels
 from attn_dispatch.core.plan_cache import forget_plans
@@ -101,3 +103,13 @@ def replace_passes(monkeypatch, name, **passes):
     changed = load(name)._replace(**passes, prepare=lambda _call: None)
     monkeypatch.setattr(registry, "load", lambda x: changed if x == name else load(x))
     forget_plans()
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})

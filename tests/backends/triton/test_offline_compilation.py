@@ -42,3 +42,10 @@ def test_padding_and_pages_leave_the_batch_invariant_products_as_they_are(sm):
     for plain, padded, paged in compile_offline("offline_compile", sm, "invariant_layouts"):
         assert plain
         assert plain == padded == paged
+
+
+@pytest.mark.parametrize("sm", [80, 100])
+def test_the_kernels_around_attention_assemble_once_and_with_wide_stores(sm):
+    found = compile_offline("offline_layer", sm)
+    assert len(found["assembled"]) == 5
+    assert found["narrow"] == found["recompiled"] == []

@@ -1,0 +1,88 @@
+"""What `MultiheadAttention` does between its projections and attention, fused where it can be."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.torch_compat.hooks import is_untouched
+from attn_dispatch.nn.fusion import may_fuse
+from attn_dispatch.nn.heads import NO_CACHE, NO_PARAMETERS, HeadFusion, rotated
+from attn_dispatch.nn.kv_cache import Heads, KVCache
+from attn_dispatch.nn.norms import Norm
+from attn_dispatch.nn.projections import HeadProjection
+from attn_dispatch.nn.rotation import Rotation
+
+Rotations = tuple[Rotation, Rotation] | None
+
+
+def may_join(module: Any, x: Tensor) -> bool:
+    """Tell whether one kernel may take the projection's products, as nothing else reads them."""
+    is_self = module.attention_type == "self"
+    return is_self and may_fuse(x) and is_untouched(module.first_projection, HeadProjection)
+
+
+def operands_of(
+    module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None
+) -> tuple[Tensor, ...]:
+    """Return q, k and v after the module's QK norm and RoPE."""
+    if (operands := _in_one_kernel(module, products, rotations, cache)) is not None:
+        return operands
+    q, k, v = module.first_projection.parts_of(products) if len(products) == 1 else products
+    has_norms = module.q_norm is not None and module.k_norm is not None
+    if has_norms and module.qk_norm_before_rope:
+        q, k = module.q_norm(q), module.k_norm(k)
+    if rotations is not None:
+        how = module.qkv_format, bool(module.rotary_pos_interleaved), module
+        if rotations[0] is rotations[1]:
+            q, k = rotated([q, k], rotations[0], *how)
+        else:
+            (q,), (k,) = rotated([q], rotations[0], *how), rotated([k], rotations[1], *how)
+    if has_norms and not module.qk_norm_before_rope:
+        q, k = module.q_norm(q), module.k_norm(k)
+    return q, k, v
+
+
+def _in_one_kernel(
+    module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None
+) -> tuple[Tensor, ...] | None:
+    first, q_norm, k_norm = products[0], module.q_norm, module.k_norm
+    is_whole, has_steps = len(products) == 1, rotations is not None or q_norm is not None
+    if not (has_steps or is_whole) or not may_join(module, first):
+        return None
+    heads, groups = module.first_projection.own_layout()
+    if not has_steps and groups in (1, heads[0]):  # Views are all that it takes.
+        return None
+    if rotations is not None and rotations[0] is not rotations[1]:
+        return None
+    norm, parameters = None, NO_PARAMETERS
+    if q_norm is not None or k_norm is not None:
+        are_untouched = is_untouched(q_norm, Norm) and is_untouched(k_norm, Norm)
+        if not are_untouched or (norm := q_norm.normalization) != k_norm.normalization:
+            return None
+        parameters = *q_norm.local_parameters(), *k_norm.local_parameters()
+
+    rows = None if cache is None else _open_rows(module, cache, first, heads[1])
+    count = 3 if is_whole or rows else 2
+    order = bool(module.rotary_pos_interleaved), norm, bool(module.qk_norm_before_rope)
+    fusion = HeadFusion(module.qkv_format, heads[:count], groups * is_whole, *order)
+    results = fusion.run(products[:count], rotations and rotations[0], parameters, rows or NO_CACHE)
+    if results is None:
+        return None
+    if cache is not None and rows:
+        cache.mark_written(module.core_attention.layer_number, results[1])
+    return results if is_whole else (*results, products[2])
+
+
+def _open_rows(
+    module: Any, cache: KVCache, product: Tensor, groups: int
+) -> tuple[Tensor, ...] | None:
+    """Return where to store the keys and values, unless something may yet change or refuse them."""
+    core = module.core_attention
+    if torch.is_grad_enabled() or not is_untouched(core, module.core_class) or core.context_group:
+        return None
+    sizes, dim = product.shape[:-2], product.size(-1)
+    sizes = sizes[::-1] if module.qkv_format == "sbhd" else sizes
+    return cache.open_rows(
+        core.layer_number, core._scopes, product, Heads(groups, dim, dim), *sizes
+    )

@@ -1,0 +1,1 @@
+"""Small kernels for the parts of a transformer layer around attention."""
