@@ -17,7 +17,7 @@ from attn_dispatch.functional import attend
 from attn_dispatch.integrations.flash_attn.bounds import in_range
 from attn_dispatch.integrations.flash_attn.cache import Cache
 from attn_dispatch.integrations.flash_attn.options import Options, as_plain, without_autocast
-from attn_dispatch.nn.rope import rotate
+from attn_dispatch.nn.rotation import rotate
 from attn_dispatch.selection.history import FEW_QUERIES
 from attn_dispatch.selection.scope import scoped_names
 from attn_dispatch.selection.settings import current_settings
