@@ -22,7 +22,14 @@ from attn_dispatch.nn.constants import constant
 from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.mods import record_mods
 from attn_dispatch.nn.own_heads import for_own_heads
-from attn_dispatch.nn.te_arguments import TEModule, refuse_unsupported, te_mask_type, te_softcap
+from attn_dispatch.nn.te_arguments import (
+    UNMASKED_TYPES,
+    TEModule,
+    refuse_unsupported,
+    te_mask_type,
+    te_softcap,
+    warn_once,
+)
 from attn_dispatch.parallel.agreement import check_agreement, is_checked
 from attn_dispatch.parallel.attention import attend_across
 from attn_dispatch.parallel.group import ContextGroup, CPGroup, as_context_group
@@ -31,6 +38,12 @@ from attn_dispatch.parallel.split import Splittable, check_shares
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.names import parse_names
 from attn_dispatch.selection.scope import ScopeMemory, checkpoint_context_fn
+
+_MASK_IS_APPLIED = (
+    "attention_mask is applied, with True for hidden, under a mask type with which "
+    "TransformerEngine would ignore it. If you mean that, use a 'padding' type or 'arbitrary'. For "
+    "TransformerEngine's meaning, import from attn_dispatch.integrations.transformer_engine"
+)
 
 
 class DotProductAttention(Splittable, TEModule):
@@ -41,6 +54,8 @@ class DotProductAttention(Splittable, TEModule):
     """
 
     context_group: ContextGroup | None = None
+    _has_own_generator = False
+    """Whether a subclass gives each tensor-parallel rank its own generator for dropout."""
 
     def __init__(
         self,
@@ -179,6 +194,8 @@ class DotProductAttention(Splittable, TEModule):
         if bottom_right_diagonal is None and not (attn_mask_type and "causal" in mask_type):
             bottom_right_diagonal = self.bottom_right_diagonal
         window_size = self.window_size if window_size is None else window_size
+        if attention_mask is not None and mask_type in UNMASKED_TYPES:
+            warn_once(_MASK_IS_APPLIED)
         if attention_mask is not None and self.attention_type == "self" and cache is None:
             tokens = qkv_format.index("t" if qkv_format == "thd" else "s")
             if q.size(tokens) == k.size(tokens):
@@ -227,7 +244,7 @@ class DotProductAttention(Splittable, TEModule):
         attend = partial(attend_across, group=group, caller=self._scopes)
         if split.size > 1:
             request = for_own_heads(request, split, self.num_attention_heads)
-            if request.dropout_p:
+            if request.dropout_p and not self._has_own_generator:
                 attend = partial(with_own_generator, q.device, (split.rank,), attend)
         if cache is not None:
             result = attend_with_cache(request, cache, self.layer_number, self._scopes)

@@ -17,6 +17,8 @@ def for_own_heads(request: Request, split: Split, heads: int) -> Request:
     def own(name: str, tensor: Any, axis: int) -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
+        if split.takes_shards and (tensor.dim() < -axis or tensor.size(axis) != heads):
+            return tensor
         if tensor.requires_grad:
             tensor = split.for_heads(tensor)
         if tensor.dim() < -axis or tensor.size(axis) == 1:

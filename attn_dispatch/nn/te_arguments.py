@@ -5,11 +5,16 @@ from typing import Any
 
 from torch import nn
 
-from attn_dispatch.core.errors import as_softcap
+from attn_dispatch.core.errors import as_softcap, warn
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time
+
+UNMASKED_TYPES = ("no_mask", "causal", "causal_bottom_right")
+"""The mask types under which TransformerEngine ignores `attention_mask`."""
 
 _WITHOUT_EFFECT = (
     *("fast_zero_fill", "is_first_microbatch", "pad_between_seqs", "max_ctx_len"),
     *("name", "seq_length", "micro_batch_size"),
+    *("bf16_backward", "symmetric_ar_type", "save_original_input", "sm_margin"),
 )
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "sequence_parallel": (False,),
@@ -17,6 +22,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "tp_group": (None,),
     "set_parallel_mode": (False, True),  # over one rank
     "fuse_wgrad_accumulation": (False,),
+    "delay_wgrad_compute": (False,),
     "activation_params": (None,),
     "thd_attention_policies": (None,),
     "thd_attention_policy_dispatch": ("auto",),
@@ -35,11 +41,21 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "score_mod_tensors": (None,),
     "score_mod_bprop_tensors": (None,),
 }
+_TENSOR_PARALLEL = (
+    ". Apply attn_dispatch.parallel.tensor_parallel_plan to the module, "
+    "or import it from attn_dispatch.integrations.transformer_engine"
+)
 _INSTEAD = {
     "cp_": ". Call set_context_parallel_group on the module",
-    "tp_": ". Apply attn_dispatch.parallel.tensor_parallel_plan to the module",
+    "tp_": _TENSOR_PARALLEL,
+    "sequence_": _TENSOR_PARALLEL,
+    "fuse_": ". Gradients go to .grad; in Megatron, set gradient_accumulation_fusion=False",
+    "delay_": ". The backward pass computes the weights' gradients with the others",
+    "thd_": ". Pass a mask_mod that chooses its rule by the sequence's index b",
+    "custom_": ". For a cache of your own, call attention() with a page_table",
     "score_": ". Here score_mod is FlexAttention's: it reads tensors itself, and is differentiated",
 }
+_warned: set[str] = set()
 
 
 class TEModule(nn.Module):
@@ -76,6 +92,14 @@ def refuse_unsupported(owner: str, arguments: Mapping[str, Any]) -> None:
             instead = _INSTEAD.get(name.split("_")[0] + "_", "")
             expected = " or ".join(map(repr, _NEUTRAL_VALUES[name])) + instead
             raise ValueError(f"{owner} does not support {name}={value!r}; expected {expected}")
+
+
+@at_trace_time
+def warn_once(message: str) -> None:
+    """Warn once in a process, whatever its filters, and without breaking a graph."""
+    if message not in _warned:
+        _warned.add(message)
+        warn(message, stacklevel=2)
 
 
 def te_softcap(softcap: float | None) -> float | None:

@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attn_dispatch.core.tracing import always_recomputed, outside_graphs
 
@@ -26,12 +27,7 @@ def own_generator(device: torch.device, *ranks: int) -> Iterator[None]:
     Some kernels take no seed and draw from the generator. It advances by the same amount however
     much the block draws, so ranks that were seeded alike stay alike.
     """
-    read, write = torch.get_rng_state, torch.set_rng_state
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        read, write = (
-            partial(f, device=device) for f in (module.get_rng_state, module.set_rng_state)
-        )
+    read, write = state_accessors(device)
     torch.rand(1, device=device)
     shared = read()
     digest = blake2b(shared.numpy().tobytes() + repr(ranks).encode(), digest_size=8).digest()
@@ -40,3 +36,11 @@ def own_generator(device: torch.device, *ranks: int) -> Iterator[None]:
         yield
     finally:
         write(shared)
+
+
+def state_accessors(device: torch.device) -> tuple[Callable[[], Tensor], Callable[[Tensor], None]]:
+    """Return the functions that read and write the state of the device's default generator."""
+    if device.type == "cpu":
+        return torch.get_rng_state, torch.set_rng_state
+    module = torch.get_device_module(device)
+    return partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)

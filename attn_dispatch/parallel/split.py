@@ -15,6 +15,8 @@ class Split:
     size, rank = 1, 0
     shards_tokens = False
     """Whether sequence parallelism is on: outside the projections, tokens are sharded."""
+    takes_shards = False
+    """Whether a bias, mask or slopes may cover just this rank's heads, as in Megatron."""
 
     def own(self, parameter: T) -> T:
         """Return this rank's shard of a parameter."""
@@ -48,7 +50,7 @@ class Split:
 
 
 class Splittable:
-    """A mixin for modules that `tensor_parallel_plan` can shard."""
+    """A mixin for modules that can be sharded for tensor parallelism."""
 
     split = Split()
 

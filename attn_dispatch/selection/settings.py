@@ -19,6 +19,8 @@ from attn_dispatch.selection.routing import Route
 from attn_dispatch.selection.user_config import UserConfig, load_config
 
 _NVTE_SWITCHES = {
+    "NVTE_FLASH_ATTN_V2": "flash2",
+    "NVTE_FLASH_ATTN_V4": "flash4",
     "NVTE_FLASH_ATTN": "flash",
     "NVTE_FUSED_ATTN": "cudnn",
     "NVTE_UNFUSED_ATTN": "unfused",
