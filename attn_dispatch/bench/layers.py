@@ -58,8 +58,13 @@ class _Model(nn.Module):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__()
         dtype = None if case.vocabulary else torch.bfloat16
-        options = {"attn_input_format": "bshd", "hidden_dropout": 0.0, "attention_dropout": 0.0}
-        options |= {"params_dtype": dtype, "device": device, **case.options}
+        options: dict[str, Any] = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
+        options |= {
+            "attn_input_format": "bshd",
+            "params_dtype": dtype,
+            "device": device,
+            **case.options,
+        }
         self.layers = nn.ModuleList(
             TransformerLayer(*case.sizes, **options) for _ in range(case.layers)
         )

@@ -83,7 +83,7 @@ def _as_variable(x: Tensor) -> Tensor:
 def _kernel(
     run: Kernel, fusion: Fusion, tensors: Tensors, fits: Callable[[Tensors], bool]
 ) -> Kernel | None:
-    kind = type(fusion), run.__name__, fusion
+    kind: Any = (type(fusion), run.__name__, fusion)
     if (kernel := find(kind, tensors, _no_state)) is not None:
         return kernel
     given = [x for x in tensors if x is not None]

@@ -104,7 +104,7 @@ class HeadFusion(NamedTuple):
         operands = *(to_rows(x, self.qkv_format) for x in results), None
         extras = (q_weight, q_bias, None), (k_weight, k_bias, keys), (None, None, values)
         each = zip(self._parts_of(inputs), operands, self.heads, extras, strict=False)
-        parts = [heads.Part(*three, *extra) for *three, extra in each]
+        parts = [heads.Part(product, out, count, *extra) for product, out, count, extra in each]
         heads.forward(parts, self._steps(*inputs[3:5]), rows)
         return tuple(results)
 

@@ -230,7 +230,9 @@ class MultiheadAttention(Splittable, TEModule):
             check_agreement(group, locals())
         refuse_unsupported(type(self).__name__, te_arguments)
         cache = cache_of(inference_params)
-        products, normalized = self._project(hidden_states, encoder_output)
+        self.check_states("hidden_states", hidden_states)
+        joins = may_join(self, hidden_states, rotary_pos_emb is not None)
+        products, normalized = self._project(hidden_states, encoder_output, joins)
         q, k = products[0], products[-1]  # Only the layout of their tokens is read here.
         if self.attention_type == "cross" and cache is not None:
             self._check_is_positionless(attn_mask_type, window_size, core_attention_bias_type)
@@ -252,7 +254,7 @@ class MultiheadAttention(Splittable, TEModule):
             else:
                 keys = keys.or_those_of(queries)
             rotations = self._rotations(q, k, rotary_pos_emb, queries, keys)
-        q, k, v = operands_of(self, products, rotations, cache)
+        q, k, v = operands_of(self, products, rotations, cache, joins)
         del products  # If a kernel has copied them, they can be freed before attention runs.
 
         mods = {}
@@ -303,16 +305,15 @@ class MultiheadAttention(Splittable, TEModule):
             raise TypeError(f"{name} has dtype {states.dtype}; expected a floating-point dtype")
 
     def _project(
-        self, states: Tensor, encoder_output: Tensor | None
+        self, states: Tensor, encoder_output: Tensor | None, joins: bool
     ) -> tuple[list[Tensor], Tensor]:
         """Return q, k and v, perhaps as one product, and the normalized hidden states."""
-        self.check_states("hidden_states", states)
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError(
                 f"encoder_output is {'missing' if encoder_output is None else 'given'} with "
                 f"attention_type={self.attention_type!r}; expected one exactly for 'cross'"
             )
-        if may_join(self, states):
+        if joins:
             return self.first_projection(states, splits=False)
         parts, normalized = self.first_projection(states)
         if encoder_output is not None:

@@ -16,17 +16,20 @@ from attn_dispatch.nn.rotation import Rotation
 Rotations = tuple[Rotation, Rotation] | None
 
 
-def may_join(module: Any, x: Tensor) -> bool:
-    """Tell whether one kernel may take the projection's products, as nothing else reads them."""
-    is_self = module.attention_type == "self"
-    return is_self and may_fuse(x) and is_untouched(module.first_projection, HeadProjection)
+def may_join(module: Any, x: Tensor, has_angles: bool) -> bool:
+    """Tell whether there is work for one kernel, and nothing else reads the projection's result."""
+    projection = module.first_projection
+    if module.attention_type != "self" or not is_untouched(projection, HeadProjection):
+        return False
+    needs_copy = 1 < projection.groups < projection.heads[0]
+    return (has_angles or needs_copy or module.q_norm is not None) and may_fuse(x)
 
 
 def operands_of(
-    module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None
+    module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None, joins: bool
 ) -> tuple[Tensor, ...]:
-    """Return q, k and v after the module's QK norm and RoPE."""
-    if (operands := _in_one_kernel(module, products, rotations, cache)) is not None:
+    """Return q, k and v after the module's QK norm and RoPE. `joins` is from `may_join`."""
+    if joins and (operands := _in_one_kernel(module, products, rotations, cache)) is not None:
         return operands
     q, k, v = module.first_projection.parts_of(products) if len(products) == 1 else products
     has_norms = module.q_norm is not None and module.k_norm is not None
@@ -47,12 +50,7 @@ def _in_one_kernel(
     module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None
 ) -> tuple[Tensor, ...] | None:
     first, q_norm, k_norm = products[0], module.q_norm, module.k_norm
-    is_whole, has_steps = len(products) == 1, rotations is not None or q_norm is not None
-    if not (has_steps or is_whole) or not may_join(module, first):
-        return None
-    heads, groups = module.first_projection.own_layout()
-    if not has_steps and groups in (1, heads[0]):  # Views are all that it takes.
-        return None
+    (heads, groups), is_whole = module.first_projection.own_layout(), len(products) == 1
     if rotations is not None and rotations[0] is not rotations[1]:
         return None
     norm, parameters = None, NO_PARAMETERS

@@ -31,7 +31,7 @@ def activate(
 
 @triton.jit
 def _activation_kernel(
-    x: tl.tensor, grad: tl.tensor, out: tl.tensor, alpha: float, limit: float, offset: float,
+    x: tl.tensor, grad: tl.tensor, out: tl.tensor, alpha: float, limit: tl.tensor, offset: float,
     FUNCTION: tl.constexpr, IS_GATED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS

@@ -15,9 +15,8 @@ TENSOR_MEMORY_COLUMNS = 512
 def test_every_tile_fits_the_gpu(sm):
     """sm80 gets the same code as sm89, and has more room."""
     found = compile_offline("offline_compile", sm, "needs")
-    assert {"forward_kernel", "decode_kernel", "dq_kernel", "dkdv_kernel", "dbias_kernel"} <= {
-        need["kernel"] for need in found
-    }
+    kinds = "forward", "decode", "dq", "dkdv", "dbias", "jvp"
+    assert {f"{kind}_kernel" for kind in kinds} <= {need["kernel"] for need in found}
     for need in found:
         row, room = need["row"], SHARED_MEMORY_KIB[sm]
         if room == 99 and row.get("fp32") and 512 in row["head_dims"]:
