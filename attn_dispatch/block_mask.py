@@ -214,7 +214,8 @@ def mods_of(
     """Return `Request.mods` for these arguments of `attention()`."""
     if score_mod is None and mask_mod is None and block_mask is None:
         return None
-    check_tensor("q", q)
+    if not isinstance(q, Tensor):  # It may be jagged or a DTensor, which is checked later.
+        check_tensor("q", q)
     if block_mask is None:
         return record(score_mod, mask_mod, q.device, lse_dtype(q))
     if not isinstance(block_mask, BlockMask):

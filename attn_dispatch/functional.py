@@ -1,6 +1,8 @@
 """`attention()`: normalize the request, find its plan, and run that."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,10 +11,15 @@ from attn_dispatch.block_mask import BlockMask, mods_of
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request, draw_seed
-from attn_dispatch.core.tracing import is_traced, outside_graphs
+from attn_dispatch.core.tensors import is_dtensor
+from attn_dispatch.core.torch_compat.transforms import may_be_transformed, open_transforms
+from attn_dispatch.core.tracing import always_recomputed, is_graph_traced, is_traced, outside_graphs
 from attn_dispatch.dispatch.form import with_seed
+from attn_dispatch.dispatch.jagged import attend_jagged, is_jagged
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for
+from attn_dispatch.dispatch.transforms import is_transformed, run_transformed
+from attn_dispatch.ops.decomposed import decomposed
 from attn_dispatch.ops.traced_call import run_as_op
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.reporting import latest_decision
@@ -67,7 +74,7 @@ def attention(
 
     Args:
         q, k, v: In `qkv_format`: bshd, sbhd, bhsd, or thd for packed tokens. k and v may have
-            fewer heads than q, and v another head size.
+            fewer heads than q, and v another head size. They may be DTensors or jagged tensors.
         attn_mask_type: no_mask, causal (top left), causal_bottom_right, one of those three with
             padding (padding, padding_causal, padding_causal_bottom_right), or arbitrary.
         window_size: (left, right) keys visible around the diagonal; -1 leaves a side open.
@@ -135,10 +142,27 @@ def request_of(
 
 def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
     """Do the work of `attention()`. A module passes the memory of its overrides and decision."""
+    is_subclass = type(request.q) is not Tensor
+    if is_subclass and is_jagged(request.q):
+        return attend_jagged(request, partial(attend, caller=caller))
+    if is_subclass and is_dtensor(request.q):
+        from attn_dispatch.dispatch.sharded import attend_sharded  # slow to import
+
+        return attend_sharded(request, partial(attend, caller=caller))
     request = normalize(request)
-    if is_traced() or (type(request.q) is not Tensor and is_wrapper(request.q)):
+    if may_be_transformed() and is_transformed(request):
+        return requested_results(request, *_run_transformed(request, caller))
+    if is_traced(or_counted=True) or (is_subclass and is_wrapper(request.q)):
         return requested_results(request, *run_as_op(request, caller))
     return _run_eagerly(request, caller)
+
+
+@outside_graphs
+def _run_transformed(request: Request, caller: ScopeMemory | None) -> Sequence[Any]:
+    if is_graph_traced() or "Functionalize" in open_transforms():
+        return decomposed(request, "a trace of torch.func or forward mode", is_differentiated=True)
+    with always_recomputed(), nullcontext() if caller is None else caller.recall():
+        return run_transformed(request, caller)
 
 
 @outside_graphs

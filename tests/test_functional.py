@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import (
@@ -95,19 +94,20 @@ def test_gradient_of_the_lse_alone():
     torch.testing.assert_close(found, expected)
 
 
-def test_second_order_gradients_are_refused_and_not_dropped():
-    q = torch.randn(1, 4, 1, 8, requires_grad=True)
-    (grad,) = torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second-order"):
-        (q.sum() + grad.square().sum()).backward()
+def test_a_penalty_on_a_constant_gradient_is_not_dropped():
+    q = torch.randn(1, 4, 1, 8, dtype=torch.float64, requires_grad=True)
+
+    def penalty(q):
+        (grad,) = torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
+        return q.sum() + grad.square().sum()
+
+    assert torch.autograd.gradcheck(penalty, q)
 
 
-def test_other_kinds_of_derivative_are_refused():
-    q = torch.randn(1, 4, 1, 8)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attention(forward_ad.make_dual(q, q), q, q)
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.grad(lambda x: attention(x, q, q).sum())(q)
+def test_forward_mode_and_batched_gradients_agree_with_finite_differences():
+    q = torch.randn(1, 4, 1, 8, dtype=torch.float64, requires_grad=True)
+    checks = {"check_forward_ad": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(lambda q: attention(q, q, q), q, **checks)
 
 
 def test_changing_the_lengths_before_backward_is_an_error():

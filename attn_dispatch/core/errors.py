@@ -24,8 +24,8 @@ def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}")
 
 
-def refuse_second_order(*_arguments: object) -> NoReturn:
-    raise RuntimeError("attn_dispatch.attention has no second-order gradients")
+def refuse_second_order(setting: str, *_arguments: object) -> NoReturn:
+    raise RuntimeError(f"attention has no second-order gradients under {setting}")
 
 
 @at_trace_time

@@ -22,9 +22,13 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
         raise ValueError(f"{name} is on {value.device}; expected {device}, where q is")
 
 
+def is_dtensor(value: object) -> bool:
+    return hasattr(value, "device_mesh")
+
+
 def _check_subclass(name: str, value: Tensor) -> None:
     """Refuse a DTensor or CausalBias. Test attributes, as importing the classes takes seconds."""
-    if hasattr(value, "device_mesh"):
+    if is_dtensor(value):
         raise TypeError(f"{name} is a DTensor; expected this rank's part, from {name}.to_local()")
     if hasattr(value, "seq_len_kv"):
         raise TypeError(

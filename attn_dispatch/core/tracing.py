@@ -1,30 +1,54 @@
 """Telling whether a graph is being traced or captured, and keeping a function out of one."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils import checkpoint
 
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def is_traced() -> bool:
+FLOP_COUNTER = "torch.utils.flop_counter"
+
+
+def is_traced(or_counted: bool = False) -> bool:
     """Tell whether something that must see attention as one op is watching.
 
     That is a compiler, a tracer, fake tensors, or the policy of selective checkpointing.
+    With `or_counted` it may also be a `FlopCounterMode`.
     """
     if torch.compiler.is_compiling() or private.is_jit_tracing():
         return True
     if not private.dispatch_mode_count():
         return False
     modes = private.dispatch_modes()  # None if they cannot be seen, and an op is right in any case
-    return modes is None or any(mode.is_infra_mode() or _is_policy(mode) for mode in modes)
+    if modes is None or any(mode.is_infra_mode() or _is_policy(mode) for mode in modes):
+        return True
+    return or_counted and bool(flop_counters())
+
+
+def is_graph_traced() -> bool:
+    """Tell whether ops are being recorded or faked, and not just watched as they run."""
+    return is_traced() and not is_selectively_checkpointed()
+
+
+def flop_counters() -> list[Any]:
+    """Return each `FlopCounterMode` that is open."""
+    modes = private.dispatch_modes() or ()
+    return [mode.counter for mode in modes if type(mode).__module__ == FLOP_COUNTER]
+
+
+@at_trace_time
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def always_recomputed() -> AbstractContextManager[object]:

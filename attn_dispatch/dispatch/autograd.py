@@ -10,7 +10,9 @@ from torch import Tensor
 from attn_dispatch.backends.contract import NO_LSE, Forward
 from attn_dispatch.core.errors import refuse_second_order
 from attn_dispatch.core.request import DIFFERENTIABLE_COUNT
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import base_of
+from attn_dispatch.core.torch_compat.transforms import may_be_transformed
 from attn_dispatch.core.tracing import outside_graphs
 from attn_dispatch.dispatch.form import CAPTURED, Form, InputGradients, Inputs
 
@@ -42,10 +44,10 @@ def run(plan: HasPasses, inputs: Inputs) -> Results:
 
 
 def save(ctx: Any, backward: Callable[..., Grads], tensors: Sequence[Tensor | None]) -> None:
-    """Have `differentiate` call `backward(grad_out, grad_lse, tensors)`.
+    """Have `differentiate` call `backward(grad_out, grad_lse, tensors, is_followed)`.
 
     `tensors[0]` is the output. `backward` must hold no tensor itself, so that checkpointing and
-    offloading see them all.
+    offloading see them all. `is_followed` says that autograd or a transform follows that pass too.
     """
     ctx.run_backward = backward
     ctx.save_for_backward(*tensors)
@@ -58,9 +60,10 @@ def differentiate(
     tensors = ctx.saved_tensors
     if grad_out is None:
         grad_out = torch.zeros_like(tensors[0])
-    if torch.is_grad_enabled():
-        return _FirstOrderOnly.apply(ctx.run_backward, grad_out, grad_lse, *tensors)
-    return ctx.run_backward(grad_out, grad_lse, tensors)
+    is_followed = (
+        torch.is_grad_enabled() or may_be_transformed() or private.is_old_batched(grad_out)
+    )
+    return ctx.run_backward(grad_out, grad_lse, tensors, is_followed)
 
 
 class _Attention(torch.autograd.Function):
@@ -84,7 +87,7 @@ class _Attention(torch.autograd.Function):
 
 
 _apply = super(torch.autograd.Function, _Attention).apply
-"""Older versions of PyTorch wrap this in Python for `torch.func`, which `normalize` refuses."""
+"""Older versions of PyTorch wrap this in Python for `torch.func`, whose calls go another way."""
 
 
 @outside_graphs
@@ -95,16 +98,23 @@ def _eager_backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     tensors: Sequence[Any],
+    is_followed: bool = False,
 ) -> Grads:
     rng_state: Any = tensors[states_from:] if has_many_states else tensors[states_from]
     saved = Forward(tensors[0], tensors[1], rng_state)
-    grads = plan.backward(tensors[2:states_from], saved, grad_out, grad_lse)
+    inputs = tensors[2:states_from]
+    if is_followed and hasattr(plan, "followed_backward"):
+        return *plan.followed_backward(inputs, saved, (grad_out, grad_lse)), None, None
+    if is_followed:
+        backward = partial(_eager_backward, plan, states_from, has_many_states)
+        return _FirstOrderOnly.apply(backward, grad_out, grad_lse, *tensors)
+    grads = plan.backward(inputs, saved, grad_out, grad_lse)
     of_arguments: Any = grads[:DIFFERENTIABLE_COUNT]
     return *of_arguments, *grads.captured, None, None
 
 
 class _FirstOrderOnly(torch.autograd.Function):
-    """The backward pass under create_graph=True, whose results refuse to be differentiated.
+    """A context-parallel backward pass under create_graph=True, which refuses a derivative.
 
     It takes the output as an input, so the gradients stay tied to the graph even when the incoming
     gradient is a constant. `once_differentiable` would then drop a gradient penalty silently.
@@ -114,4 +124,4 @@ class _FirstOrderOnly(torch.autograd.Function):
     def forward(ctx: Any, backward: Callable[..., Grads], *tensors: Tensor | None) -> Grads:
         return backward(*tensors[:2], tensors[2:])
 
-    backward: Any = staticmethod(refuse_second_order)
+    backward: Any = staticmethod(partial(refuse_second_order, "context parallelism"))

@@ -19,10 +19,12 @@ from attn_dispatch.selection.settings import Settings
 _params = lru_cache(maxsize=1024)(AttentionParams)
 
 
-def describe(request: Request, trained: Trained, settings: Settings) -> Call:
+def describe(
+    request: Request, trained: Trained, settings: Settings, reads_lengths: bool = True
+) -> Call:
     """Return the call of a normalized request, or raise if an argument is malformed.
 
-    Its tensors must be plain ones, as from `plain_request`.
+    Its tensors must be plain ones, as from `plain_request`, or a transform's.
     """
     qkv_format, mask_type = request.qkv_format, request.attn_mask_type
     bias, slopes, sinks = request.bias, request.alibi_slopes, request.sinks
@@ -32,7 +34,7 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
 
     given_q, given_kv = given_lengths(request)
     packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
-    check_values = q.is_cpu or (settings.check and can_sync(q))
+    check_values = reads_lengths and (q.is_cpu or (settings.check and can_sync(q)))
     batch_size, queries, keys, same_seqlens = resolve_layout(
         q, k, given_q, given_kv, packed=packed, page_table=pages, check_values=check_values
     )

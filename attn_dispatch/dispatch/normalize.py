@@ -4,14 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from attn_dispatch.core.errors import SMALLEST_FACTOR, as_finite
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import AUTOCAST, Request, amended
 from attn_dispatch.core.tensors import check_tensor
-from attn_dispatch.core.torch_compat import private
-from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 
 _AUTOCAST_POSITIONS = tuple(map(Request._fields.index, AUTOCAST))
 
@@ -23,24 +20,12 @@ def normalize(request: Request) -> Request:
         check_tensor("q", q)
         check_tensor("k", k)
         check_tensor("v", v)
-    if private.is_in_func_transform():
-        raise NotImplementedError("attn_dispatch.attention does not support torch.func transforms")
-    if may_have_tangents():
-        _refuse_tangents(request)
     if (dtype := autocast_dtype(q)) is not None:
         request = _cast(request, dtype)
     scale = request.softmax_scale
     if scale is None or (type(scale) is float and SMALLEST_FACTOR <= scale <= 1):
         return request  # The usual scales need no closer look.
     return _with_positive_scale(request)
-
-
-def _refuse_tangents(request: Request) -> None:
-    """Refuse forward-mode derivatives, which a kernel would drop silently."""
-    captured = () if request.mods is None else request.mods.captured
-    tensors = (value for value in (*request, *captured) if isinstance(value, Tensor))
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError("attn_dispatch.attention has no forward-mode derivatives")
 
 
 def _cast(request: Request, dtype: torch.dtype) -> Request:

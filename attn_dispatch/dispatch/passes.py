@@ -36,7 +36,7 @@ def prepare(name: str, call: Call) -> Passes:
 
     They also apply sinks, and the backward pass gives `deltas` if those are trained.
     """
-    backend = _EMPTY if _has_no_scores(call) else registry.load(name)
+    backend = _EMPTY if has_no_scores(call) else registry.load(name)
     with on_device(call.q):
         adapted = _adapted(call, backend)
         passes = backend.prepare(adapted) or Passes(backend.forward, backend.backward)
@@ -103,7 +103,7 @@ def _adapted(call: Call, backend: Backend) -> Call:
 
 
 def _trains_row_bias(call: Call) -> bool:
-    return row_bias.is_trained(call) and not _has_no_scores(call)
+    return row_bias.is_trained(call) and not has_no_scores(call)
 
 
 def _is_elsewhere(tensor: Tensor) -> bool:
@@ -142,7 +142,7 @@ def _resize(tensor: Tensor, dim: int) -> Tensor:
     return resized
 
 
-def _has_no_scores(call: Call) -> bool:
+def has_no_scores(call: Call) -> bool:
     params = call.params
     has_sizes = params.batch_size and params.max_seqlen_q and params.max_seqlen_kv
     return not (has_sizes and call.q.numel() and call.k.numel())

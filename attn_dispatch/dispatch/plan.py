@@ -5,13 +5,17 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.call import Call
+from attn_dispatch.core.derivative import Tensors
 from attn_dispatch.core.plain import plain_request
-from attn_dispatch.core.plan_cache import find, keep
+from attn_dispatch.core.plan_cache import find, forget_plans, keep
 from attn_dispatch.core.request import Request, Trained, trained_in
 from attn_dispatch.core.signature import State, read_state, signature_of
 from attn_dispatch.core.torch_compat.autograd import in_backward
+from attn_dispatch.dispatch import followed_backward
 from attn_dispatch.dispatch.binding import Binding, binding_of
+from attn_dispatch.dispatch.derivatives import Routed
 from attn_dispatch.dispatch.describe import describe
 from attn_dispatch.dispatch.form import Form, Inputs
 from attn_dispatch.dispatch.passes import with_lse
@@ -45,6 +49,26 @@ class Plan(Prepared):
         announce(self.decision, caller)
         return True
 
+    def followed_backward(self, inputs: Inputs, saved: Forward, grads: Tensors) -> Tensors:
+        """Run the backward pass such that it can be differentiated or mapped in turn."""
+        form, (name, backward_name) = self.form, self.backends
+        forward = Routed(
+            form.params, form.scale, form.mods, len(inputs), steps=(),
+            dropped_by=name if form.params.attention_dropout else None,
+            plan_for=plan_for_inputs, backend=backward_name, scope=(),
+        )  # fmt: skip
+        return followed_backward.gradients(forward, form, inputs, saved, grads)
+
+
+_plan_type = Plan
+
+
+def make_plans_as(kind: type[Plan]) -> None:
+    """Make all later plans of this subclass, through which `attn-dispatch run` sees each call."""
+    global _plan_type
+    _plan_type = kind
+    forget_plans()
+
 
 def plan_for(
     request: Request, caller: ScopeMemory | None = None, trained: Trained | None = None
@@ -68,7 +92,7 @@ def plan_for(
     decision = select(call, request.backend, settings, caller)
     may_skip_checks = not settings.check and not is_provisional(call, settings)
     if may_skip_checks and signature_of(request) and (binding := binding_of(call, request)):
-        return keep(trained, request, state, Plan(decision, form, binding)), inputs
+        return keep(trained, request, state, _plan_type(decision, form, binding)), inputs
     return plan_for_inputs(decision, form, inputs), inputs
 
 
@@ -77,7 +101,7 @@ def plan_for_inputs(decision: Decision, form: Form, inputs: Inputs) -> Plan:
     # Decisions are cached, and the plan keeps this one alive.
     kind = id(decision), form
     found = find(kind, inputs, device_state)
-    return found or keep(kind, inputs, device_state(inputs[0]), Plan(decision, form))
+    return found or keep(kind, inputs, device_state(inputs[0]), _plan_type(decision, form))
 
 
 def checked_inputs(request: Request, trained: Trained, settings: Settings) -> tuple[Form, Inputs]:

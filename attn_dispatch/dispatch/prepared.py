@@ -12,6 +12,7 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.core.plain import as_plain
 from attn_dispatch.core.plan_cache import find, keep
+from attn_dispatch.core.profiling import named
 from attn_dispatch.core.recording import Recording, never_replayed, unrecorded
 from attn_dispatch.core.signature import State, read_state, signature_of
 from attn_dispatch.core.torch_compat import private
@@ -42,13 +43,15 @@ class Prepared:
         if self._forward_pass is None:
             self._prepare_forward(inputs)
         # A recompute must save what its forward pass saved, and the two may get different plans.
-        if self._differentiable is None or may_have_saved_tensors_hooks():
+        # A profile could not name the backward pass of PyTorch's own derivative.
+        if self._differentiable is None or may_have_saved_tensors_hooks() or private.is_profiling():
             return autograd.run(self, inputs)
         out = self._differentiable(self.form.call_of(inputs))
         return from_rows(out, self.form.qkv_format), NO_LSE, None
 
     def forward(self, inputs: Inputs) -> Forward:
-        return (self._forward_pass or self._prepare_forward(inputs))(inputs)
+        run = self._forward_pass or self._prepare_forward(inputs)
+        return (named(self.backends[0], "forward")(run) if private.is_profiling() else run)(inputs)
 
     def backward(
         self, inputs: Inputs, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
@@ -59,14 +62,16 @@ class Prepared:
         """
         tensors = *inputs, saved.out, saved.lse, saved.rng_state, grad_out, grad_lse
         kind = self, saved.has_more_keys
-        if (run := find(kind, tensors, device_state)) is not None:
-            return run(tensors)
-        if signature_of(tensors) is None:
-            tensors = tuple(as_plain("a gradient or a saved tensor", x) for x in tensors)
-            return self._prepare_backward(tensors, saved.has_more_keys, is_kept=False)(tensors)
-        state = device_state(inputs[0])
-        run = keep(kind, tensors, state, self._prepare_backward(tensors, saved.has_more_keys))
-        return run(tensors)
+        if (run := find(kind, tensors, device_state)) is None:
+            if signature_of(tensors) is None:
+                tensors = tuple(as_plain("a gradient or a saved tensor", x) for x in tensors)
+                run = self._prepare_backward(tensors, saved.has_more_keys, is_kept=False)
+            else:
+                state = device_state(inputs[0])
+                run = keep(kind, tensors, state, self._prepare_backward(tensors, kind[1]))
+        return (named(self.backends[1], "backward")(run) if private.is_profiling() else run)(
+            tensors
+        )
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
         (name, backward_name), params = self.backends, self.form.params

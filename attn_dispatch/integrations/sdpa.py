@@ -1,5 +1,8 @@
 """PyTorch's `scaled_dot_product_attention`, translated to `attention()`."""
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +10,8 @@ from torch import Tensor
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import Request
-from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.core.torch_compat.nested import ragged_axis
+from attn_dispatch.dispatch.jagged import is_jagged, with_values
 from attn_dispatch.functional import attend
 from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations import sdpa_arguments as arguments
@@ -30,7 +34,7 @@ def scaled_dot_product_attention(
 
     Args:
         query, key, value: [..., h, sq, d], [..., h, skv, d] and [..., h, skv, d_v]. The axes before
-            the last two broadcast, and may be missing.
+            the last two broadcast, and may be missing. They may be DTensors or nested tensors.
         attn_mask: Broadcasts to [..., h, sq, skv]. Boolean, where True means visible; or added to
             the scores; or a causal bias from `torch.nn.attention.bias`.
         dropout_p: The probability of dropping an attention weight, in training or not.
@@ -39,14 +43,19 @@ def scaled_dot_product_attention(
         enable_gqa: The heads of key, and those of value, need only divide the query's.
 
     Raises:
-        ValueError, TypeError: An argument is malformed, or a nested tensor.
+        ValueError, TypeError: An argument is malformed.
         NotImplementedError: The mask is additive, and ATTN_DISPATCH_BATCH_INVARIANT is on.
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
-    check_tensor("query", query)
+    if isinstance(query, Tensor) and query.is_nested:
+        options = arguments.nested_options(
+            query, key, value, attn_mask, dropout_p, is_causal, scale
+        )
+        return _attend_nested(query, key, value, options, enable_gqa)
+    arguments.check_operand("query", query)
     device = query.device
-    check_tensor("key", key, device)
-    check_tensor("value", value, device)
+    arguments.check_operand("key", key, device)
+    arguments.check_operand("value", value, device)
     leading = arguments.leading_shape(query, key, value, enable_gqa)
     mask_type, mask = arguments.split_mask(attn_mask, is_causal, query, key, leading)
     if (dtype := autocast_dtype(query)) is not None:
@@ -90,6 +99,24 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
         dropout_p=options.dropout_p,
     )
     return attend(request, SCOPES)
+
+
+def _attend_nested(q: Any, k: Any, v: Any, options: Options, enable_gqa: bool) -> Tensor:
+    is_causal, dropout_p, scale = options.mask_type == "causal", options.dropout_p, options.scale
+    dense = partial(
+        scaled_dot_product_attention,
+        dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa,
+    )  # fmt: skip
+    if not is_jagged(q):  # The older, strided layout has no offsets.
+        return torch.nested.as_nested_tensor(list(map(dense, q.unbind(), k.unbind(), v.unbind())))
+    if q.dim() == 3:
+        heads_first = (x.unsqueeze(2).transpose(1, 2) for x in (q, k, v))
+        return _attend_nested(*heads_first, options, enable_gqa).transpose(1, 2).flatten(2)
+    if ragged_axis(q) == 1:  # It is one of the batch axes.
+        return with_values(q, dense(q.values(), k.values(), v.values()))
+    if q.size(1) != k.size(1) and k.size(1) != 1 and not enable_gqa:
+        raise ValueError(f"key has {k.size(1)} heads; expected {q.size(1)}, or enable_gqa=True")
+    return _attend(q, k, v, None, options)
 
 
 def _attend_natively(

@@ -7,7 +7,7 @@ from torch import SymBool, Tensor
 
 from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import unexpanded
-from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.core.tensors import check_tensor, is_dtensor
 from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 
 Shape = tuple[int, ...]
@@ -29,6 +29,26 @@ def as_options(mask_type: str, dropout_p: Any, scale: Any) -> Options:
     if not 0 <= probability <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; expected a probability, from 0 to 1")
     return Options(mask_type, probability, None if scale is None else _as_number("scale", scale))
+
+
+def check_operand(name: str, value: Any, device: torch.device | None = None) -> None:
+    if type(value) is Tensor or not is_dtensor(value):  # A rank's part of one is checked later.
+        check_tensor(name, value, device)
+
+
+def nested_options(
+    query: Tensor, key: Any, value: Any, attn_mask: Any, dropout_p: Any, is_causal: Any, scale: Any
+) -> Options:
+    """Check the arguments that go with a nested query."""
+    for name, x in (("key", key), ("value", value)):
+        if not (isinstance(x, Tensor) and x.is_nested and x.layout == query.layout):
+            raise TypeError(
+                f"query is nested; expected {name} to be nested too, in the same layout"
+            )
+    if attn_mask is not None:
+        raise ValueError("attn_mask is given with nested tensors, which take only is_causal")
+    _check_flag("is_causal", is_causal)
+    return as_options("causal" if is_causal else "no_mask", dropout_p, scale)
 
 
 def leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Shape:
@@ -76,7 +96,7 @@ def split_mask(
             raise ValueError("attn_mask is a causal bias; expected is_causal=False with it")
         return _type_of_causal_bias(attn_mask, lengths), None
 
-    check_tensor("attn_mask", attn_mask, query.device)
+    check_operand("attn_mask", attn_mask, query.device)
     scores = (*leading, *lengths)
     sizes = zip(reversed(attn_mask.shape), reversed(scores), strict=False)
     if attn_mask.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):

@@ -99,15 +99,22 @@ def replayable_plan(lse: Tensor, trained: Trained) -> Plan | None:
     return plan if plan and plan.binding and note and note.rng_state is None else None
 
 
-def backward(given: Sequence[Any], request: Request, context: Context) -> Results:
+def backward(
+    given: Sequence[Any], request: Request, context: Context, is_followed: bool = False
+) -> Results:
     """Run the backward pass of the forward op's plan, or decide anew if that cannot be found."""
     grad_out, grad_lse, out, lse, packed = given
     note = getattr(lse.untyped_storage(), _NOTE, None)
     packed = None if context.seed is None else packed
     plan, inputs = _backward_plan(request, context, note, packed)
     rng_state = None if packed is None else _unpacked_state(plan.backends[1], packed, note)
-    grads = plan.backward(inputs, Forward(out, lse, rng_state), grad_out, grad_lse)
-    extras = grads.bias, grads.sinks, *grads.captured
+    saved = Forward(out, lse, rng_state)
+    if is_followed:
+        grads = plan.followed_backward(inputs, saved, (grad_out, grad_lse))
+        extras = grads[3:]
+    else:
+        grads = found = plan.backward(inputs, saved, grad_out, grad_lse)
+        extras = found.bias, found.sinks, *found.captured
     pairs = zip(extras, schema.trained_extras(request, context), strict=True)
     return *grads[:3], *(
         None if x is None or grad is None else grad.reshape(x.shape).contiguous()

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import is_exporting
-from attn_dispatch.ops import call_site, fakes, lean_kernels, schema
+from attn_dispatch.core.tracing import is_exporting_to_onnx
+from attn_dispatch.ops import call_site, fakes, flops, lean_kernels, schema
+from attn_dispatch.ops.decomposed import decomposed
 from attn_dispatch.ops.lean_kernels import Finish
 
 _library = torch.library.Library("attn_dispatch", "FRAGMENT")
@@ -59,9 +61,15 @@ def _rule(
     kwargs: Any,
 ) -> Any:
     given = dict(zip(twin.names, args, strict=False))
+    if twin.names is schema.NAMES and is_exporting_to_onnx():  # from a program that was exported
+        with mode:
+            return schema.forward_results(
+                (*decomposed(schema.unpack(tuple(args))[0], "ONNX"), None)
+            )
     # An exported graph is stored, and may yet be trained.
     if given["scope"] is None or is_exporting():
         return mode.__torch_dispatch__(op, types, args, kwargs)
+    flops.register_formulas()
     if given["seed"] is None:
         given.pop("rng_state", None)  # It is empty.
     with mode:

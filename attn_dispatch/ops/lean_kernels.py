@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from attn_dispatch.core.plan_cache import find, keep
+from attn_dispatch.core.profiling import named
 from attn_dispatch.core.recording import Recording, run_or_replay
 from attn_dispatch.core.signature import signature_of
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.dispatch.form import Inputs
 from attn_dispatch.dispatch.plan import Plan, plan_for, selection_state
 from attn_dispatch.dispatch.prepared import device_state
@@ -39,6 +41,8 @@ def forward(
     kind, token = site.kind_and_token(sizes)
     given = kind, site, tensors, sizes, finish
     plan, run = kernels.choose(site.scope, token, _forward_for, *given)
+    if private.is_profiling():
+        run = named(plan.backends[0], "forward")(run)
     results, rng_state = run(tensors)
     kernels.leave_note(results[1], site.trained, plan, rng_state)
     return results
@@ -82,7 +86,12 @@ def backward(
     run = partial(_backward, site, sizes, finish)
     if (plan := kernels.replayable_plan(tensors[site.lse_at], site.trained)) is None:
         return run(*tensors)
-    return run_or_replay((plan, site.kind_and_token(sizes)[0]), tensors, run, device_state)
+    replay = (
+        named(plan.backends[1], "backward")(run_or_replay)
+        if private.is_profiling()
+        else run_or_replay
+    )
+    return replay((plan, site.kind_and_token(sizes)[0]), tensors, run, device_state)
 
 
 def _backward(

@@ -12,8 +12,9 @@ from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.precision import cast_operand
 from attn_dispatch.core.request import AUTOCAST, DIFFERENTIABLE, DIFFERENTIABLE_COUNT
 from attn_dispatch.core.torch_compat.dynamo import has_memory_budget, is_exporting
+from attn_dispatch.core.tracing import is_graph_traced
 from attn_dispatch.dispatch import autograd
-from attn_dispatch.ops import fakes, kernels, lean, schema
+from attn_dispatch.ops import fakes, flops, kernels, lean, schema
 from attn_dispatch.ops.schema import Pair
 
 _rules = torch.library.Library("attn_dispatch", "FRAGMENT")
@@ -64,10 +65,13 @@ def _call_backward_op(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     saved: Sequence[Tensor],
+    is_followed: bool,
 ) -> tuple[Any, ...]:
     out, lse, rng_state, *tensors = saved
     given = options | dict(zip(tensor_names, tensors, strict=False))
     given["captured"] = tensors[len(tensor_names) :]
+    if is_followed and not is_wrapper(out) and not is_graph_traced():
+        op = partial(_backward, pair, partial(kernels.backward, is_followed=True))
     results = op(grad_out, grad_lse, out, lse, rng_state, *(given[name] for name in pair.names))
     grads = dict(
         zip(DIFFERENTIABLE, results, strict=False), captured=results[DIFFERENTIABLE_COUNT:]
@@ -126,7 +130,9 @@ def _define_forward(name: str, pair: Pair, backward_op: Any, *tags: torch.Tag) -
 
 def _define_backward(name: str, pair: Pair) -> Any:
     real, fake = (partial(_backward, pair, run) for run in (kernels.backward, fakes.backward))
-    _define(name, pair.backward, real, fake).register_autograd(refuse_second_order)
+    _define(name, pair.backward, real, fake).register_autograd(
+        partial(refuse_second_order, "a tracer or fake tensors")
+    )
     return getattr(torch.ops.attn_dispatch, name).default
 
 
@@ -142,3 +148,4 @@ lean.stand_in_for(attention, attention_dropout, attention_backward)
 # Every backend that takes mods makes its dropout from the seed, so one forward op serves.
 _backward_with_mods = _define_backward("attention_with_mods_backward", schema.WITH_MODS)
 attention_with_mods = _define_forward("attention_with_mods", schema.WITH_MODS, _backward_with_mods)
+flops.register_formulas()

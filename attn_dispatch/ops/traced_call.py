@@ -17,14 +17,19 @@ from attn_dispatch.core.mask import resolve_band
 from attn_dispatch.core.request import ARGUMENTS, Request, amended, draw_seed, trained_flags
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import at_trace_time, has_memory_budget, is_exporting
-from attn_dispatch.core.tracing import always_recomputed
-from attn_dispatch.ops import library
+from attn_dispatch.core.tracing import always_recomputed, is_exporting_to_onnx
+from attn_dispatch.ops import flops, library
+from attn_dispatch.ops.decomposed import decomposed
 from attn_dispatch.ops.schema import Context, pack
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
 
 
 def run_as_op(request: Request, caller: ScopeMemory | None) -> tuple[Tensor, Tensor, Tensor]:
     """Call the forward op, and return the output, the LSE and the largest logits."""
+    if is_exporting_to_onnx():
+        return decomposed(request, "ONNX")
+    if not torch.compiler.is_dynamo_compiling():
+        flops.register_formulas()
     if not torch.compiler.is_compiling() and private.is_jit_tracing():
         return _run_for_jit(request)
     if request.dropout_p and torch.compiler.is_dynamo_compiling() and has_memory_budget():

@@ -14,6 +14,7 @@ from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.core.pieces import Rule
 from attn_dispatch.core.plain import plain_request
 from attn_dispatch.core.request import Request, draw_seed, trained_in
+from attn_dispatch.core.torch_compat.transforms import may_be_transformed
 from attn_dispatch.core.tracing import always_recomputed, is_traced, outside_graphs
 from attn_dispatch.dispatch.autograd import Results, run
 from attn_dispatch.dispatch.describe import describe
@@ -21,6 +22,7 @@ from attn_dispatch.dispatch.form import Form
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for_inputs
 from attn_dispatch.dispatch.select import select
+from attn_dispatch.dispatch.transforms import is_transformed
 from attn_dispatch.functional import attend, attention, request_of, requested_results
 from attn_dispatch.parallel import blockwise, heads
 from attn_dispatch.parallel.agreement import agreement
@@ -75,6 +77,8 @@ def attend_in_shards(request: Request, group: ContextGroup, caller: ScopeMemory 
     with always_recomputed():  # a policy could not tell our cached steps from the others
         if is_traced():
             raise NotImplementedError("context parallelism cannot be exported or traced")
+        if may_be_transformed() and is_transformed(request):
+            raise NotImplementedError("context parallelism has no torch.func or forward mode")
         settings = current_settings()
         with agreement(group, request._asdict()) if settings.check else nullcontext():
             call, sides = _describe(plain_request(normalize(request)), group, settings)

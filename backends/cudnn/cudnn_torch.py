@@ -78,7 +78,7 @@ def prepare(call: Call) -> Passes:
     def attend(call: Call) -> Tensor:
         heads_first = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
         out = as_step(cudnn_forward, *heads_first, *options, scale=scale)[0]
-        return guarded(out, lay_out).transpose(1, 2)
+        return guarded(out, call, "bhsd", lay_out).transpose(1, 2)
 
     return passes_around(attend, general, call)
 

@@ -48,7 +48,7 @@ def prepare(general: Passes, call: Call) -> Passes | None:
     def attend(call: Call) -> Tensor:
         q, k, v = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
         out, _ = cpu_flash_forward(q, k, v, is_causal=is_causal, scale=scale)
-        return guarded(out, lambda grad: grad).transpose(1, 2)
+        return guarded(out, call, "bhsd", lambda grad: grad).transpose(1, 2)
 
     return passes_around(attend, general, call)
 

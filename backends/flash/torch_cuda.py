@@ -42,7 +42,8 @@ def prepare(general: Passes, call: Call) -> Passes:
         return general
 
     def attend(call: Call) -> Tensor:
-        return guarded(flash_forward(call.q, call.k, call.v, *options, scale=scale)[0])
+        out = flash_forward(call.q, call.k, call.v, *options, scale=scale)[0]
+        return guarded(out, call, "bshd")
 
     return passes_around(attend, general, call)
 

@@ -120,3 +120,9 @@ def backward_shape(call: Call) -> Shape:
         fits = IS_THRIFTY_WITH_REGISTERS and not (_has_extras(call) or call.mods)
         return _shape(2, 64, own_stages=2, stages=4, in_registers=fits, has_dq=True)
     return _shape(2, 64, own_stages=1, stages=2)
+
+
+def jvp_shape(call: Call) -> Shape:
+    if max(call.q.size(3), call.v.size(3)) <= 64:
+        return _shape(2, 128, own_stages=2, stages=2)
+    return _shape(2, 64, own_stages=1, stages=2)

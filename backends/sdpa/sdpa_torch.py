@@ -90,7 +90,7 @@ def _plain_op(call: Call) -> Callable[[Call], Tensor] | None:
     def attend(call: Call) -> Tensor:
         k, v = _for_each_head(call.k, call.v, group)
         out = efficient_forward(call.q, k, v, *options, scale=scale)[0]
-        return in_order_of(guarded(out, _packed_tight), call.q)
+        return in_order_of(guarded(out, call, "bshd", _packed_tight), call.q)
 
     return attend
 

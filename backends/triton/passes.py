@@ -46,7 +46,7 @@ def forward(call: Call, tiles: Tiles | None = None) -> Forward:
         decode(arguments, *results)
     else:
         tile = (tiles or tiles_of(call)).forward
-        _launch(forward_kernel, arguments, tile, *results, max_logit, descales_of(call))
+        launch_for_queries(forward_kernel, arguments, tile, *results, max_logit, descales_of(call))
     if is_invariant or not decodes:
         clear_between_sequences(call.queries, call.keys, [out], lse)
     return Forward(out, lse, max_logit=max_logit, has_sinks=True)
@@ -70,7 +70,7 @@ def backward(
     out, dout, dq_view = map(arguments.query_view, (saved.out, grad_out, dq))
     tensors = out, dout, dq_view, saved.lse, dlse, deltas, terms
     flags = not saved.has_more_keys, call.params.score_mod_requires_grad
-    _launch(dq_kernel, arguments, tiles.dq, *tensors, *flags)
+    launch_for_queries(dq_kernel, arguments, tiles.dq, *tensors, *flags)
     dk_view, dv_view = map(arguments.key_view, (dk, dv))
     if key_gradients is not None:
         key_gradients(arguments, grad_out, terms, dk, dv)
@@ -95,7 +95,7 @@ def sum_deltas(call: Call, saved: Forward, grad_out: Tensor) -> Tensor:
     out, dout = map(arguments.query_view, (saved.out, grad_out))
     tile = tiles_of(arguments.call).dq
     tensors = out, dout, NO_VIEW, saved.lse, None, deltas, None
-    _launch(dq_kernel, arguments, tile, *tensors, False, False)
+    launch_for_queries(dq_kernel, arguments, tile, *tensors, False, False)
     return deltas
 
 
@@ -113,7 +113,7 @@ def readable(sinks: Tensor | None) -> Tensor | None:
     return (sinks if sinks.element_size() > 1 else sinks.float()).contiguous()
 
 
-def _launch(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) -> None:
+def launch_for_queries(kernel: Any, arguments: Arguments, tile: Tile, *own_arguments: Any) -> None:
     """Launch a kernel whose programs own queries."""
     call, shared = arguments.call, arguments.for_tiled_kernel(tile, owns_keys=False)
     (_, rows, heads, _), is_packed = call.q.shape, call.starts_q is not None

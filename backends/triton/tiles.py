@@ -165,6 +165,20 @@ def invariant_tile_of(call: Call) -> Tile:
     return Tile(row["rows"], row["keys"], row["warps"], 1 + buffers * (1 + _has_many_pages(call)))
 
 
+def jvp_tile_of(call: Call) -> Tile:
+    sm, size = architecture(call.q.device), call.q.element_size()
+    key_bytes = (tile_width(call.q.size(3)) + tile_width(call.v.size(3))) * size
+    extras = call.bias, call.hidden, call.mods, call.page_table
+    is_plain = size == 2 and all(x is None for x in extras)
+    return next(
+        Tile(*row["tile"])
+        for row in table("jvp")
+        if sm in row.get("sm", [sm])
+        and key_bytes <= row.get("key_bytes", math.inf)
+        and (is_plain or not row.get("plain"))
+    )
+
+
 def has_values_in_keys(call: Call) -> bool:
     """Tell whether v is the first part of k, as in latent attention, so that one read has both."""
     k, v = call.k, call.v

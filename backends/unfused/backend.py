@@ -19,7 +19,7 @@ def forward(call: Call) -> Forward:
     lse, reached = call.empty_lse().zero_(), call.empty_lse().zero_()
     max_logit = lse.new_full((lse.size(1),), -torch.inf)
     words = dropout.words_of(call)
-    with _without_autocast(call):
+    with without_autocast(call):
         for block in blocks(call):
             q, k, v = scores.read_qkv(call, block)
             weights, row_max, row_sum = _exponentiate(scores.compute(call, block, q, k).values)
@@ -27,8 +27,8 @@ def forward(call: Call) -> Forward:
                 weights *= dropout.factors(call, block, words)
             # The largest term is 1, so only a row that sees no key has a sum below 1.
             block.queries.add_to(out, grouped_matmul(weights, v) / row_sum.clamp(min=1))
-            block.queries.add_to(_as_rows(lse), row_max + row_sum.log())
-            block.queries.add_to(_as_rows(reached), torch.ones_like(row_max))
+            block.queries.add_to(as_rows(lse), row_max + row_sum.log())
+            block.queries.add_to(as_rows(reached), torch.ones_like(row_max))
             max_logit = torch.maximum(max_logit, row_max.amax((0, 2, 3)))
     lse.masked_fill_(reached == 0, -torch.inf)
     return Forward(out, lse, max_logit=max_logit if call.params.return_max_logit else None)
@@ -44,14 +44,14 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
     deltas = call.empty_lse().zero_() if call.params.trains_sinks else None
     words, sums = dropout.words_of(call), captured.new_sums(call)
 
-    with _without_autocast(call):
+    with without_autocast(call):
         for block in blocks(call):
             queries, keys = block.queries, block.keys
             q, k, v = scores.read_qkv(call, block)
             logits, tanh, score_mod = scores.compute(call, block, q, k)
             # Not exp(logits - lse): beside a bias of -1e9, log(row_sum) is lost from the LSE.
             weights, row_max, row_sum = _exponentiate(logits)
-            lse = _finite(queries.read(_as_rows(saved.lse), dtype))
+            lse = finite(queries.read(as_rows(saved.lse), dtype))
             share = (row_max + row_sum.log() - lse).exp()
             weights *= share / row_sum.clamp(min=1)
             dout = queries.read(grad_out, dtype)
@@ -62,11 +62,11 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
                 dweights, dropped = dweights.mul_(factors), factors.mul_(weights)
             delta = (weights * dweights).sum(3, keepdim=True)
             if deltas is not None:
-                queries.add_to(_as_rows(deltas), delta)
+                queries.add_to(as_rows(deltas), delta)
             if saved.has_more_keys:
                 delta = (dout * queries.read(saved.out, dtype)).sum(3, keepdim=True)
             if grad_lse is not None:
-                delta -= queries.read(_as_rows(grad_lse), dtype)
+                delta -= queries.read(as_rows(grad_lse), dtype)
             dlogits = dweights.sub_(delta).mul_(weights)
             if dbias is not None:
                 block.add_to(dbias, dlogits)
@@ -89,20 +89,20 @@ def backward(call: Call, saved: Forward, grad_out: Tensor, grad_lse: Tensor | No
 def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Compute exp(logits - row max) in place, and return it with each row's max and sum."""
     row_max = logits.amax(3, keepdim=True)
-    weights = logits.sub_(_finite(row_max)).exp_()
+    weights = logits.sub_(finite(row_max)).exp_()
     return weights, row_max, weights.sum(3, keepdim=True)
 
 
-def _as_rows(lse: Tensor) -> Tensor:
+def as_rows(lse: Tensor) -> Tensor:
     return lse.transpose(1, 2).unsqueeze(3)
 
 
-def _finite(shift: Tensor) -> Tensor:
+def finite(shift: Tensor) -> Tensor:
     """Replace a row max of -inf by 0, so that a row without keys gets weights of 0 and not NaN."""
     return shift.masked_fill(shift == -torch.inf, 0)
 
 
-def _without_autocast(call: Call) -> AbstractContextManager[object]:
+def without_autocast(call: Call) -> AbstractContextManager[object]:
     device = call.q.device.type
     available = torch.amp.is_autocast_available(device)
     return torch.autocast(device, enabled=False) if available else nullcontext()

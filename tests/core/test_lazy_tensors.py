@@ -106,7 +106,7 @@ def test_a_causal_bias_is_refused_by_name(backend, device):
 
 
 @targets(None)
-def test_a_dtensor_is_refused_by_name(backend, device):
+def test_a_dtensor_beside_a_plain_query_is_refused_by_name(backend, device):
     from torch.distributed.tensor import DTensor, init_device_mesh
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -115,8 +115,7 @@ def test_a_dtensor_is_refused_by_name(backend, device):
         spread = DTensor.from_local(q, init_device_mesh(device, (1,)))
         module = DotProductAttention(2, 64, qkv_format="bshd")
         for attend in (attention, scaled_dot_product_attention, flash_attn_func, module):
-            for tensors in ((spread, q, q), (q, q, spread)):
-                with pytest.raises(TypeError, match=r"is a DTensor.*to_local"):
-                    attend(*tensors)
+            with pytest.raises(TypeError, match=r"is a DTensor.*to_local"):
+                attend(q, q, spread)
     finally:
         dist.destroy_process_group()

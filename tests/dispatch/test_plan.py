@@ -160,16 +160,6 @@ def test_a_checkpoint_sees_all_that_a_plain_call_saves(backend, device, ran):
     assert ran == [(backend, "forward"), (backend, "forward"), (backend, "backward")]
 
 
-@targets("flash_torch", "cudnn_torch")
-def test_a_plain_call_has_no_second_order_gradients_either(backend, device):
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    q, k, v = (x.requires_grad_() for x in qkv(dtype=dtype, device=device).values())
-    out = attention(q, k, v, backend=backend)
-    for grad in torch.autograd.grad(out.sum(), (q, k, v), create_graph=True):
-        with pytest.raises(RuntimeError, match="no second-order"):
-            grad.square().sum().backward()
-
-
 @pytest.mark.parametrize("wide", ["q", "k", "v", "bias"])
 def test_autocast_casts_a_single_operand_too(wide, calls):
     arguments = qkv(dtype=torch.bfloat16)

@@ -251,11 +251,12 @@ def test_what_pytorch_rejects(change, error, words):
         F.scaled_dot_product_attention(**arguments)
 
 
-def test_nested_tensors_are_refused():
-    rows = [torch.ones(3, 4, 8), torch.ones(5, 4, 8)]
+def test_nested_tensors_get_pytorchs_answer():
+    rows = [torch.randn(3, 4, 8), torch.randn(5, 4, 8)]
     x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
-    with pytest.raises(TypeError, match="query is nested"):
-        sdpa(x, x, x)
+    torch.testing.assert_close(
+        sdpa(x, x, x).unbind(), F.scaled_dot_product_attention(x, x, x).unbind()
+    )
 
 
 @targets(None)

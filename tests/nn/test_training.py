@@ -10,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 
 from attn_dispatch import RotaryPositionEmbedding, TransformerLayer, use_backend
 from examples.training.__main__ import main
@@ -166,13 +165,6 @@ def test_a_module_pickled_by_an_earlier_release_still_runs():
     module, q, out = torch.load(path, weights_only=False)
     torch.testing.assert_close(module(q, q, q), out)
     assert module.last_decision.backend == "unfused"
-
-
-def test_a_flop_counter_sees_attentions_products():
-    layer, x = small_layer(backend="unfused"), torch.randn(1, 8, 32)
-    with FlopCounterMode(display=False) as counter:
-        layer(x)
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.bmm] == 2 * 2 * 8 * 8 * 32
 
 
 @pytest.mark.parametrize("model", ["gpt2", "llama"])

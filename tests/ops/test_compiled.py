@@ -351,13 +351,12 @@ def test_the_decision_read_inside_compiled_code_is_the_calls_own():
             assert model(q)[1:] == (backend, backend)
 
 
-def test_forward_mode_is_refused_and_not_dropped():
+def test_a_transform_in_compiled_code_gives_what_it_does_eagerly(graphs):
+    def model(q):
+        return torch.func.jvp(lambda x: attention(x, x, x), (q,), (q,))
+
     q = qkv()["q"]
-    model = torch.compile(
-        lambda q: torch.func.jvp(lambda x: attention(x, x, x), (q,), (q,)), backend="aot_eager"
-    )
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        model(q)
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(q), model(q))
 
 
 def test_offsets_made_inside_the_graph(graphs):

@@ -26,6 +26,7 @@ from attn_dispatch.ops import library
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.accuracy import evaluate
 from tests.support import DATA, ROOT
+from tests.support.derivatives import assert_derivative_right, penalty_gradients
 from tests.support.helpers import (
     CPU_BACKENDS,
     EVERY,
@@ -264,11 +265,10 @@ def test_a_graph_exported_in_fp32_runs_under_autocast():
         torch.testing.assert_close(exported(q, bias, slopes), Biased()(q, bias, slopes))
 
 
-def test_the_op_refuses_second_order_gradients(op_calls):
-    q = qkv()["q"].requires_grad_()
-    (grad,) = torch.autograd.grad(attention(q, q, q).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second-order gradients"):
-        grad.sum().backward()
+def test_the_op_has_second_order_gradients(op_calls):
+    arguments = {**qkv(hkv=2, d=8), "bias": torch.randn(8, 8), "sinks": torch.randn(4)}
+    assert_derivative_right(penalty_gradients, None, {**arguments, "return_lse": True})
+    assert op_calls
 
 
 @pytest.mark.parametrize("has_own_state", [False, True])

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler
 
 from attn_dispatch import AttentionParams, BlockMask
-from attn_dispatch.backends.triton import passes, tiles
+from attn_dispatch.backends.triton import jvp, passes, tiles
 from attn_dispatch.block_mask import mods_of
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.fp8 import E4M3
@@ -192,7 +192,16 @@ def serving_calls():
     yield make_call((576, 512), extras=["invariant", "paged"], rows=4096, tokens=1)
 
 
+def with_tangents(call):
+    jvp.jvp(call, jvp.Tangents(call.q, call.k, call.v, call.bias, None))
+
+
 def runs(sm):
+    for dim in (64, 128, 256):
+        forms = [(torch.bfloat16, ["bias", "fp32_bias"]), (torch.float32, ["bias"])]
+        for dtype, extras in forms + [(torch.bfloat16, ["dropout"])] * (sm == 90):
+            call = make_call((dim, dim), dtype, extras)
+            yield {"form": f"jvp {dim} {dtype} {extras}"}, partial(with_tangents, call)
     for row, call in largest_calls(sm):
         yield row, partial(both_passes, call)
     seen = set()

@@ -15,8 +15,8 @@ from unittest.mock import patch
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas
 
-from attn_dispatch.backends.hopper import passes, steps
-from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape
+from attn_dispatch.backends.hopper import jvp, passes, steps
+from attn_dispatch.backends.hopper.tiles import backward_shape, forward_shape, jvp_shape
 from attn_dispatch.backends.triton import passes as portable
 from attn_dispatch.backends.triton import rehearsal
 from tests.support.offline_compile import (
@@ -109,6 +109,11 @@ def needs(compiled):
         for kernel in (x for x in compiled if x.name in SHAPES):
             programs = SHAPES[kernel.name](call).programs_per_core
             yield need_of(kernel, programs, dims, extras, sequences)
+    for dim, sequences in ((64, "dense"), (128, "packed")):
+        compiled.clear()
+        call = make_call((dim, dim), sequences=sequences)
+        jvp.jvp(call, jvp.Tangents(call.q, call.k, call.v, None, None))
+        yield need_of(compiled[0], jvp_shape(call).programs_per_core, (dim, dim), [], sequences)
     for dims, extras, sequences in STEPS:
         compiled.clear()
         steps.forward(make_call(dims, extras=extras, sequences=sequences, tokens=40))

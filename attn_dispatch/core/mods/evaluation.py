@@ -61,6 +61,12 @@ class Evaluation:
                 _add_in_order(total, place.flatten(), terms.flatten().to(total.dtype))
         return (grad * self[cast(int, self._program.slope)]).where(counts, 0)
 
+    def slopes(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the score and each read of floats, with the result's derivative by it."""
+        self._values = {}  # Earlier ones may have been computed where autograd did not follow.
+        of_reads = [(self[read], self[slope]) for read, slope in self._program.read_slopes]
+        return [(self._inputs["score"], self[cast(int, self._program.slope)]), *of_reads]
+
     def _place(self, node: Node) -> Tensor:
         """Return where a read finds its element, if the tensor were contiguous."""
         place = torch.zeros((), dtype=torch.int64, device=self._device)

@@ -104,7 +104,8 @@ def _traced(lines: list[Line], float_dtype: torch.dtype) -> Program:
     slope = builder.operand(slopes.pop(0) or 0.0, float_dtype) if is_score else None
     read_slopes = [(placeholders[at], builder.node(x)) for at, x in slopes.items() if x is not None]
     result = builder.node(result)
-    return Program(tuple(builder.nodes), result, slope, tuple(read_slopes))
+    has_detach = any(line.word.endswith(".detach") for line in lines)
+    return Program(tuple(builder.nodes), result, slope, tuple(read_slopes), has_detach)
 
 
 def _result(line: Line, value: Any, dtype: torch.dtype) -> Tensor:

@@ -45,6 +45,8 @@ class Program:
     """The result's derivative by the score. A mask has none."""
     read_slopes: tuple[tuple[int, int], ...]
     """Each read of floats that the result depends on, and the result's derivative by it."""
+    has_detach: bool = False
+    """The slopes honour a `detach()`, but the nodes no longer show it."""
 
     def needed_for(self, wanted: Iterable[int]) -> list[int]:
         """Return the nodes that these depend on and themselves, each after its operands."""

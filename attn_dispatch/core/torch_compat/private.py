@@ -4,6 +4,7 @@ Write `private.name` where it is used. Dynamo then sees PyTorch's own object, wh
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -45,12 +46,16 @@ _TENSOR_PARALLEL = "tensor_parallel_plan()"
 _COMPILED_PACKING = "a packed batch in compiled code"
 _MODS = "score_mod and mask_mod"
 _SPEED = "some speed"
+_TRANSFORMS = "torch.func"
+_PROFILES = "the names of passes in a profile"
+_BATCHED_GRADIENTS = "is_grads_batched"
 
 _AUTOGRAD = "torch._C._autograd:"
 _MODES = "torch.utils._python_dispatch:"
 _EVAL_FRAME = "torch._C:_dynamo.eval_frame."
 _COLLECTIVES = "torch.distributed._functional_collectives:"
 _ATEN = "torch:ops.aten."
+_FUNCTORCH = "torch._C:_functorch."
 
 NAMES = {
     # Every call uses these, so each has a stand-in.
@@ -58,8 +63,14 @@ NAMES = {
     "dispatch_modes": Name(f"{_MODES}_get_current_dispatch_mode_stack", _SPEED, lambda: None),
     "is_forward_ad_enabled": Name("torch._C:_is_fwd_grad_enabled", _SPEED, lambda: False),
     "is_in_func_transform": Name(
-        "torch._C:_are_functorch_transforms_active", "the name in a refusal", lambda: False
+        "torch._C:_are_functorch_transforms_active", _TRANSFORMS, lambda: False
     ),
+    "is_old_batched": Name(
+        f"{_FUNCTORCH}is_legacy_batchedtensor", _BATCHED_GRADIENTS, lambda _tensor: False
+    ),
+    "has_storage": Name("torch._C:_has_storage", _BATCHED_GRADIENTS, lambda _tensor: True),
+    "is_profiling": Name(f"{_AUTOGRAD}_profiler_enabled", _PROFILES, lambda: False),
+    "profiled_range": Name("torch._C._profiler:_RecordFunctionFast", _PROFILES, nullcontext),
     "peek_saved_tensors_hooks": Name(
         f"{_AUTOGRAD}_top_saved_tensors_default_hooks", _SPEED, lambda _even_if_tracing: ()
     ),
@@ -89,6 +100,13 @@ NAMES = {
     "pop_saved_tensors_hooks": Name(f"{_AUTOGRAD}_pop_saved_tensors_default_hooks", _INTERCEPT),
     "push_saved_tensors_hooks": Name(f"{_AUTOGRAD}_push_saved_tensors_default_hooks", _INTERCEPT),
     "CheckpointFrame": Name("torch.utils.checkpoint:_CheckpointFrame", _INTERCEPT),
+    # Transforms, and the older `vmap` behind batched gradients.
+    "transform_stack": Name(f"{_FUNCTORCH}get_interpreter_stack", _TRANSFORMS),
+    "is_wrapped": Name(f"{_FUNCTORCH}is_functorch_wrapped_tensor", _TRANSFORMS),
+    "is_batched": Name(f"{_FUNCTORCH}is_batchedtensor", _TRANSFORMS),
+    "unwrapped": Name(f"{_FUNCTORCH}get_unwrapped", _TRANSFORMS),
+    "add_old_batch_axis": Name("torch:_add_batch_dim", _BATCHED_GRADIENTS),
+    "remove_old_batch_axis": Name("torch:_remove_batch_dim", _BATCHED_GRADIENTS),
     # Modes.
     "push_dispatch_mode": Name("torch._C:_push_on_torch_dispatch_stack", _SPEED),
     "pop_dispatch_mode": Name("torch._C:_pop_torch_dispatch_stack", _SPEED),

@@ -55,6 +55,18 @@ def row_products(own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr) -> t
 
 
 @triton.jit
+def add_row_products(
+    total: tl.tensor, own: tl.tensor, other: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """Compute `total + own @ other.T`."""
+    if PRECISION == IN_PARTS:
+        total += row_products(own, other, PRECISION)
+    else:
+        total = tl.dot(own, tl.trans(other), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def add_weighted(
     total: tl.tensor, weights: tl.tensor, rows: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:

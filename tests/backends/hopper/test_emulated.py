@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from attn_dispatch import Platform, attention
+from attn_dispatch.dispatch import derivatives
 from attn_dispatch.testing import conformance
 from attn_dispatch.testing.accuracy import evaluate
+from tests.support.derivatives import assert_derivative_right, tangents
 from tests.support.helpers import HAS_GPU, assert_right, grad_for, int32, packed, qkv
 from tests.support.spies import launches_of, replace_passes
 
@@ -60,6 +62,16 @@ def test_one_program_streams_through_long_short_and_empty_tiles(dim, split, laun
         assert_right("triton", arguments)
     assert ("wide_kernel" if dim > 128 else "backward_kernel") in launched
     assert launched.count("read_out_kernel") == (dim <= 128 or split != (2, 1))
+
+
+@pytest.mark.parametrize("dim", [24, 80])
+def test_the_kernel_of_forward_mode_streams_through_such_tiles_too(dim, launched, monkeypatch):
+    monkeypatch.setattr(derivatives, "_jvp_backend", lambda *_: "hopper")
+    monkeypatch.setattr(derivatives, "run_or_replay", lambda _kind, given, run, _: run(*given))
+    arguments = packed([150, 0, 20], [270, 9, 0], spare=3, h=2, hkv=1, d=dim, dtype=HALF)
+    arguments |= {"attn_mask_type": "causal_bottom_right", "sinks": torch.randn(2)}
+    assert_derivative_right(tangents, None, {**arguments, "return_lse": True})
+    assert launched == ["jvp_kernel"]
 
 
 def test_few_queries_zero_the_sums_of_many_keys(launched):

@@ -18,6 +18,7 @@ def test_every_shape_fits_a_core_and_a_plain_one_spills_no_tile():
         "forward_kernel",
         "backward_kernel",
         "wide_kernel",
+        "jvp_kernel",
         "step_kernel",
         "latent_kernel",
     }
