@@ -36,7 +36,8 @@ class Fusion(Protocol):
 
     def forward(self, inputs: Tensors, /) -> Results: ...
 
-    def to_save(self, inputs: Tensors, results: Results, /) -> Tensors: ...
+    def finish(self, inputs: Tensors, made: Results, /) -> tuple[Results, Tensors]:
+        """Return the results among what `forward` made, and what the backward pass needs."""
 
     def backward(self, grads_and_saved: Tensors, /) -> Tensors:
         """Return the gradients of the inputs."""
@@ -109,9 +110,9 @@ def _launch(kernel: Kernel, tensors: Tensors) -> Any:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fusion: Fusion, kernel: Kernel, *inputs: Tensor | None) -> Results:
-        results = _launch(kernel, inputs)
+        results, saved = fusion.finish(inputs, _launch(kernel, inputs))
         ctx.fusion = fusion
-        ctx.save_for_backward(*fusion.to_save(inputs, results))
+        ctx.save_for_backward(*saved)
         return results
 
     @staticmethod

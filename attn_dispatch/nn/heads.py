@@ -108,10 +108,10 @@ class HeadFusion(NamedTuple):
         heads.forward(parts, self._steps(*inputs[3:5]), rows)
         return tuple(results)
 
-    def to_save(self, inputs: Tensors, _results: Results) -> Tensors:
+    def finish(self, inputs: Tensors, made: Results) -> tuple[Results, Tensors]:
         products = inputs[:2] if self.norm else (None, None)  # A rotation alone is linear.
         angles = None if inputs[3] is None else writable(inputs[3])
-        return *products, angles, *inputs[4:9]
+        return made, (*products, angles, *inputs[4:9])
 
     def backward(self, tensors: Tensors) -> Tensors:
         from attn_dispatch.backends.triton.layer import heads

@@ -30,6 +30,8 @@ from attn_dispatch.parallel.randomness import with_own_generator
 from attn_dispatch.parallel.split import Splittable
 
 Offsets = tuple[Tensor | None, Tensor | None]
+Branch = Tensor | tuple[Tensor, Tensor]
+"""A branch gives its output, or that and its normalized input."""
 
 
 class TransformerLayer(Splittable, TEModule):
@@ -291,10 +293,13 @@ class TransformerLayer(Splittable, TEModule):
             x, update = self._terms(x, self.inter_attention(x, **of_encoder), None)
         return self._end(*self._terms(*self._feed_forward(x, update), offsets))
 
-    def _feed_forward(self, x: Tensor, update: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def _feed_forward(self, x: Tensor, update: Tensor) -> tuple[Tensor, Branch]:
         """Return `x + update`, and what the MLP makes of that."""
         mlp = self.layernorm_mlp
         if may_fuse(x) and update.dtype == x.dtype and is_untouched(mlp, LayerNormMLP):
+            needs_norm = self.apply_residual_connection_post_layernorm
+            if not needs_norm and (results := mlp.as_chain(x, update)):
+                return results[1], results[0]
             x, normalized = mlp.add_and_normalize(x, update)
             return x, mlp(normalized, is_normalized=True)
         x = x + update
@@ -307,13 +312,8 @@ class TransformerLayer(Splittable, TEModule):
             return norm.normalization.of_sum(x, update, *norm.local_parameters())[1]
         return self.layernorm(x + update)
 
-    def _terms(
-        self, x: Tensor, branch: Tensor | tuple[Tensor, Tensor], offsets: Offsets | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the residual and its update. Without `offsets`, no path is dropped.
-
-        `branch` is a branch's output, or that and its normalized input.
-        """
+    def _terms(self, x: Tensor, branch: Branch, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
+        """Return the residual and its update. Without `offsets`, no path is dropped."""
         update, normalized = (branch, x) if isinstance(branch, Tensor) else branch
         if self.training and self.hidden_dropout:
             update = self._dropout(update)

@@ -13,6 +13,7 @@ from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.mask import OPEN, check_set_window_size
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.tensors import check_tensor
+from attn_dispatch.core.torch_compat.hooks import is_untouched
 from attn_dispatch.core.tracing import is_traced
 from attn_dispatch.nn.dot_product import DotProductAttention
 from attn_dispatch.nn.inference import InferenceParams, cache_of
@@ -306,16 +307,22 @@ class MultiheadAttention(Splittable, TEModule):
 
     def _project(
         self, states: Tensor, encoder_output: Tensor | None, joins: bool
-    ) -> tuple[list[Tensor], Tensor]:
-        """Return q, k and v, perhaps as one product, and the normalized hidden states."""
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Return q, k and v, perhaps as one product, and the normalized states if asked for."""
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError(
                 f"encoder_output is {'missing' if encoder_output is None else 'given'} with "
                 f"attention_type={self.attention_type!r}; expected one exactly for 'cross'"
             )
-        if joins:
-            return self.first_projection(states, splits=False)
-        parts, normalized = self.first_projection(states)
+        first = self.first_projection
+        is_alone = encoder_output is None and not self.return_layernorm_output
+        if (
+            is_alone
+            and is_untouched(first, HeadProjection)
+            and (products := first.as_chain(states))
+        ):
+            return products, None
+        parts, normalized = first(states, splits=False) if joins else first(states)
         if encoder_output is not None:
             self.check_states("encoder_output", encoder_output)
             parts = [*parts, *self.key_value(encoder_output)[0]]

@@ -41,7 +41,7 @@ class Normalization:
         # PyTorch's own kernels serve unless the weight must first be cast or shifted.
         is_one_op = weight is None or (weight.dtype == x.dtype and not self.zero_centered_gamma)
         is_fused = not is_one_op and may_fuse(x)
-        if is_fused and (results := fused(_NormOfSum(self, False), x, None, weight, bias)):
+        if is_fused and (results := fused(NormOfSum(self, False), x, None, weight, bias)):
             return results[0]
         return self.plain(x, weight, bias)
 
@@ -49,7 +49,7 @@ class Normalization:
         self, x: Tensor, update: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return `x + update` and its norm."""
-        if may_fuse(x) and (results := fused(_NormOfSum(self, True), x, update, weight, bias)):
+        if may_fuse(x) and (results := fused(NormOfSum(self, True), x, update, weight, bias)):
             return results[1], results[0]
         total = x + update
         return total, self(total, weight, bias)
@@ -74,7 +74,7 @@ class Normalization:
         return F.layer_norm(x, weight.shape, weight, bias, self.eps).to(dtype)
 
 
-class _NormOfSum(NamedTuple):
+class NormOfSum(NamedTuple):
     """The fusion of (x, update, weight, bias). It gives the norm, and with an update the sum."""
 
     norm: Normalization
@@ -94,8 +94,8 @@ class _NormOfSum(NamedTuple):
         x, update, weight, bias = inputs
         return norm.forward(x, update, weight, bias, *self._settings())
 
-    def to_save(self, inputs: Tensors, results: Results) -> Tensors:
-        return results[1] if self.has_update else inputs[0], *inputs[2:]
+    def finish(self, inputs: Tensors, made: Results) -> tuple[Results, Tensors]:
+        return made, (made[1] if self.has_update else inputs[0], *inputs[2:])
 
     def backward(self, tensors: Tensors) -> Tensors:
         from attn_dispatch.backends.triton.layer import norm

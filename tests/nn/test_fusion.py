@@ -17,7 +17,7 @@ from attn_dispatch import (
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
 )
-from attn_dispatch.nn import fusion, kv_cache
+from attn_dispatch.nn import chain, fusion, kv_cache
 from attn_dispatch.nn.activations import ACTIVATIONS
 from attn_dispatch.nn.norms import Normalization
 from tests.support.helpers import assert_near, half, int32, results_of, small_layer, targets
@@ -27,7 +27,7 @@ pytest.importorskip("triton")
 pytestmark = targets("triton")
 
 LLAMA = {"normalization": "RMSNorm", "activation": "swiglu", "bias": False, "num_gqa_groups": 2}
-FORWARD = ["HeadFusion", "_NormOfSum", "Activation"]
+FORWARD = ["HeadFusion", "NormOfSum", "Activation"]
 
 
 @contextmanager
@@ -102,8 +102,8 @@ def test_a_norm_with_and_without_its_residual(
     def of_sum(x, update, weight, bias=None):
         return norm.of_sum(x, update, weight, bias)
 
-    assert_fused_and_right(of_sum, [x, update, *parameters], ["_NormOfSum"] * 2)
-    steps = ["_NormOfSum"] * 2 * (is_wide or is_zero_centered)
+    assert_fused_and_right(of_sum, [x, update, *parameters], ["NormOfSum"] * 2)
+    steps = ["NormOfSum"] * 2 * (is_wide or is_zero_centered)
     assert_fused_and_right(lambda x, w, b=None: norm(x, w, b), [x, *parameters], steps)
 
 
@@ -232,7 +232,7 @@ def test_a_whole_layer(backend, device, is_post_norm, use_reentrant):
     run, layer, x = llama(device, **dict.fromkeys(wiring, is_post_norm))
     with kernels(False):
         expected = results_of(run, layer, x)
-    forward = FORWARD + ["_NormOfSum"] * is_post_norm
+    forward = FORWARD + ["NormOfSum"] * is_post_norm
     if use_reentrant is not None:
         run = partial(checkpoint, run, use_reentrant=use_reentrant)
     with kernels() as seen:
@@ -240,16 +240,42 @@ def test_a_whole_layer(backend, device, is_post_norm, use_reentrant):
     assert seen == forward * (1 if use_reentrant is None else 2) + forward[::-1]
 
 
-def test_autocast_casts_no_norms_parameters(backend, device):
-    run, layer, x = llama(device, normalization="LayerNorm")
-    run = torch.autocast(device, half(device))(run)
+@pytest.fixture
+def _mixed_products(device, monkeypatch):
+    """Only on a GPU can PyTorch multiply 16-bit matrices into fp32."""
+    if device == "cpu":
+        monkeypatch.setattr(chain, "_product_in_fp32", lambda a, b: a.float() @ b.float())
+
+
+GPT = {"normalization": "LayerNorm", "activation": "gelu", "bias": True, "qk_norm_type": None}
+CHAINS = ["Chain", "HeadFusion", "Chain"]
+
+
+@pytest.mark.usefixtures("_mixed_products")
+@pytest.mark.parametrize(
+    ("options", "frozen", "steps"),
+    [
+        ({}, None, CHAINS),
+        (GPT | {"fuse_qkv_params": False, "zero_centered_gamma": True}, None, CHAINS),
+        ({}, "layernorm_mlp.fc2_weight", ["Chain", *FORWARD]),
+        ({"apply_residual_connection_post_layernorm": True}, None, ["NormOfSum", *FORWARD]),
+    ],
+)
+def test_training_under_autocast(backend, device, options, frozen, steps):
+    run, layer, x = llama(device, **options)
+    if frozen:
+        layer.get_parameter(frozen).requires_grad_(False)
+    trained = SimpleNamespace(zero_grad=layer.zero_grad)
+    trained.parameters = lambda: [each for each in layer.parameters() if each.requires_grad]
+    mixed, x = torch.autocast(device, half(device))(run), torch.cat((x, x.flip(1)))
     with kernels(False):
-        expected = results_of(run, layer, x)
-    with kernels() as seen:
-        found = results_of(run, layer, x)
-    assert seen[:4] == ["_NormOfSum", *FORWARD]
-    assert [x.dtype for x in found] == [x.dtype for x in expected]
-    assert_near(*([x.to(half(device)) for x in each] for each in (found, expected)))
+        exact, plain = (results_of(each, trained, x) for each in (run, mixed))
+    for _ in range(2):
+        with kernels() as seen:
+            found = results_of(mixed, trained, x)
+        assert seen == steps + steps[::-1]
+        assert [x.dtype for x in found] == [x.dtype for x in plain]
+        assert_near(*([x.to(half(device)) for x in each] for each in (found, exact, plain)))
 
 
 @pytest.mark.parametrize(
@@ -278,8 +304,10 @@ def test_a_hook_sees_and_changes_what_it_would_without_kernels(backend, device, 
     assert_near([outs[1], seen[1]], [outs[0], seen[0]])
 
 
-@pytest.mark.parametrize("options", [{}, {"fuse_qkv_params": False, "qk_norm_type": None}])
-def test_second_order_and_batched_gradients_take_the_plain_forms(backend, device, options):
+@pytest.mark.usefixtures("_mixed_products")
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("options", [{}, GPT | {"fuse_qkv_params": False}])
+def test_second_order_and_batched_gradients_are_plain(backend, device, options, is_mixed):
     _, layer, x = llama(device, **options)
     layer.self_attention.core_attention = _Product()
     angles, inputs = (
@@ -287,20 +315,22 @@ def test_second_order_and_batched_gradients_take_the_plain_forms(backend, device
         [x.requires_grad_(), *layer.parameters()],
     )
 
-    def results():
-        out = layer(x, rotary_pos_emb=angles)
+    def results(is_mixed):
+        with torch.autocast(device, torch.float16, is_mixed):
+            out = layer(x, rotary_pos_emb=angles).float()
         rows = torch.stack((out.detach(), torch.ones_like(out)))
         batched = torch.autograd.grad(out, inputs, rows, retain_graph=True, is_grads_batched=True)
         first = torch.autograd.grad(out.square().mean(), inputs, create_graph=True)
         second = torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
-        return [[grad.detach() for grad in each] for each in (batched, first, second)]
+        return [[grad.detach().to(dtype) for grad in each] for each in (batched, first, second)]
 
+    dtype = torch.float16 if is_mixed else torch.float32
     with kernels(False):
-        expected = results()
+        exact, plain = results(False), results(is_mixed)
     with kernels() as seen:
-        for found, right in zip(results(), expected, strict=True):
-            assert_near(found, right)
-    assert seen[:3] == FORWARD
+        for three in zip(results(is_mixed), exact, plain, strict=True):
+            assert_near(*three)
+    assert seen[:2] == (CHAINS if is_mixed else FORWARD)[:2]
 
 
 class _Product(torch.nn.Module):
