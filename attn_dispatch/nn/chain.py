@@ -63,7 +63,8 @@ class Chain(NamedTuple):
         from attn_dispatch.backends.triton.layer.cast import cast
 
         x, *total = self.norm.forward(inputs[:4])
-        results, kept = [], []
+        results: list[Tensor] = []
+        kept: list[Tensor] = []
         for weight, bias in _pairs(inputs[4:]):
             if results and self.activation is not None:
                 (x,) = self.activation.forward(before := (results.pop(),))
@@ -79,7 +80,8 @@ class Chain(NamedTuple):
 
     def backward(self, tensors: Tensors) -> Tensors:
         grads, of_sum, inputs, kept = self._parts(tensors)
-        grads, of_matrices, dx = list(grads), [], None
+        grads, dx = list(grads), None
+        of_matrices: list[Tensor | None] = []
         for at in reversed(range(self.layers)):
             x, weight, grad = _rows(kept[2 * at]), kept[2 * at + 1], _rows(grads.pop())
             of_bias = None if inputs[4 + 2 * at] is None else grad.sum(0, dtype=torch.float32)
@@ -97,7 +99,8 @@ class Chain(NamedTuple):
         return dx, dx if of_sum else None, *rest
 
     def _plain(self, x: Tensor, *parameters: Tensor) -> Results:
-        x, results = self.norm.norm.plain(x, *parameters[:2]), []
+        x = self.norm.norm.plain(x, *parameters[:2])
+        results: list[Tensor] = []
         for weight, bias in _pairs(parameters[2:]):
             if results and self.activation is not None:
                 (x,) = self.activation.plain(results.pop())

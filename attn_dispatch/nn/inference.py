@@ -10,8 +10,9 @@ from attn_dispatch.core.errors import as_flag, as_integer, check_choice
 from attn_dispatch.core.layout import FORMATS
 from attn_dispatch.core.params import DTYPES, FP8_DTYPES
 from attn_dispatch.core.tensors import check_tensor
-from attn_dispatch.nn.kv_cache import Descales, Heads, KVCache
+from attn_dispatch.nn.kv_cache import Descales, KVCache
 from attn_dispatch.nn.page_pool import PagePool
+from attn_dispatch.nn.stores import Heads
 from attn_dispatch.nn.te_arguments import refuse_unsupported
 
 PAGE_SIZES = tuple(2**power for power in range(9))

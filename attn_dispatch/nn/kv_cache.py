@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from attn_dispatch.backends import registry
-from attn_dispatch.core.fp8 import round_to_fp8
 from attn_dispatch.core.plain import is_plain, writable
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import is_captured, is_traced, outside_graphs
@@ -25,6 +24,7 @@ from attn_dispatch.nn.step_buffers import (
     staged,
     static_zeros,
 )
+from attn_dispatch.nn.stores import Cached, Heads, Store  # Older pickles look for them here.
 
 Descales = Tensor | dict[int, Tensor] | None
 """One descale for all layers, or one per layer. It is None unless the cache is in FP8."""
@@ -32,56 +32,6 @@ Descales = Tensor | dict[int, Tensor] | None
 MIN_SAVED_BYTES = 16 << 20
 """Reading shared keys once takes five more small launches, so it must save a layer this much."""
 _MOST_VIEWS = 4096
-
-
-class Heads(NamedTuple):
-    groups: int
-    dim_k: int
-    dim_v: int
-
-
-class Store(NamedTuple):
-    """One layer's keys, or its values."""
-
-    rows: Tensor
-    """The [pages * page size + 1, h_kv, d] storage. Padding goes to the last row, never read."""
-    descale: Tensor | None
-
-    def write(self, at: Tensor, new: Tensor) -> None:
-        if self.descale is not None:
-            new = round_to_fp8(new, self.descale[:, None], self.rows.dtype)
-        self.rows[at] = new
-
-    def change(self, freed: Tensor, sources: Tensor, targets: Tensor) -> None:
-        """Apply `RowChanges`. Vendor kernels read past a sequence's end, and 0 * NaN is NaN."""
-        rows = self.rows if self.descale is None else self.rows.view(torch.uint8)
-        copies = rows.index_select(0, sources) if sources.numel() else None
-        if freed.numel():
-            rows.index_fill_(0, freed, 0)
-        if copies is not None:
-            rows.index_copy_(0, targets, copies)
-
-    def as_static(self) -> "Store":
-        descale = None if self.descale is None else as_static(self.descale)
-        return Store(as_static(self.rows), descale)
-
-    def pages(self, page_size: int) -> Tensor:
-        return self.rows[:-1].unflatten(0, (-1, page_size))
-
-
-class Cached(NamedTuple):
-    """One layer's cache and the current step, as `attention()` takes them."""
-
-    k: Tensor
-    v: Tensor
-    k_descale: Tensor | None
-    v_descale: Tensor | None
-    page_table: Tensor
-    seqlens_q: Tensor | None
-    cu_seqlens_q: Tensor | None
-    seqlens_kv: Tensor
-    seqlens_prefix: Tensor | None
-
 
 Stores = tuple[Store, ...]
 """A layer's keys and values, or in a latent cache only its keys."""

@@ -316,11 +316,8 @@ class MultiheadAttention(Splittable, TEModule):
             )
         first = self.first_projection
         is_alone = encoder_output is None and not self.return_layernorm_output
-        if (
-            is_alone
-            and is_untouched(first, HeadProjection)
-            and (products := first.as_chain(states))
-        ):
+        may_chain = is_alone and is_untouched(first, HeadProjection)
+        if may_chain and (products := first.as_chain(states)):
             return products, None
         parts, normalized = first(states, splits=False) if joins else first(states)
         if encoder_output is not None:

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.torch_compat.hooks import is_untouched
-from attn_dispatch.nn.fusion import may_fuse
-from attn_dispatch.nn.heads import NO_CACHE, NO_PARAMETERS, HeadFusion, rotated
-from attn_dispatch.nn.kv_cache import Heads, KVCache
+from attn_dispatch.nn.fusion import Tensors, fused, may_fuse
+from attn_dispatch.nn.heads import HeadFusion, HeadInputs, rotated
+from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.norms import Norm
 from attn_dispatch.nn.projections import HeadProjection
 from attn_dispatch.nn.rotation import Rotation
+from attn_dispatch.nn.stores import Heads
 
 Rotations = tuple[Rotation, Rotation] | None
+
+_NO_PARAMETERS: Tensors = (None,) * 4
 
 
 def may_join(module: Any, x: Tensor, has_angles: bool) -> bool:
@@ -53,7 +56,7 @@ def _in_one_kernel(
     (heads, groups), is_whole = module.first_projection.own_layout(), len(products) == 1
     if rotations is not None and rotations[0] is not rotations[1]:
         return None
-    norm, parameters = None, NO_PARAMETERS
+    norm, parameters = None, _NO_PARAMETERS
     if q_norm is not None or k_norm is not None:
         are_untouched = is_untouched(q_norm, Norm) and is_untouched(k_norm, Norm)
         if not are_untouched or (norm := q_norm.normalization) != k_norm.normalization:
@@ -64,8 +67,11 @@ def _in_one_kernel(
     count = 3 if is_whole or rows else 2
     order = bool(module.rotary_pos_interleaved), norm, bool(module.qk_norm_before_rope)
     fusion = HeadFusion(module.qkv_format, heads[:count], groups * is_whole, *order)
-    results = fusion.run(products[:count], rotations and rotations[0], parameters, rows or NO_CACHE)
-    if results is None:
+    three, rotation = (
+        (*products[:count], None, None)[:3],
+        rotations[0] if rotations else (None,) * 2,
+    )
+    if (results := fused(fusion, *HeadInputs(*three, *rotation, *parameters, *rows or ()))) is None:
         return None
     if cache is not None and rows:
         cache.mark_written(module.core_attention.layer_number, results[1])

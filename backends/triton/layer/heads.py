@@ -36,13 +36,13 @@ _CHECKED = {"debug": True, "sanitize_overflow": False}
 
 
 class Part(NamedTuple):
-    """The tensors of the queries, keys or values. The first two are [batch, rows, heads, dim]."""
+    """The queries, keys or values. The product and the operand are [batch, rows, heads, dim]."""
 
-    product: Tensor | None
-    """It starts at the part's first head. Its heads come in `groups`, which are `span` apart."""
-    operand: Tensor | None
-    """The forward pass writes this, and the backward pass reads its gradient here."""
     heads: int
+    product: Any = None
+    """It starts at the part's first head. Its heads come in `groups`, which are `span` apart."""
+    operand: Any = None
+    """The forward pass writes this, and the backward pass reads its gradient here."""
     weight: Tensor | None = None
     bias: Tensor | None = None
     cache: Tensor | None = None
@@ -83,7 +83,7 @@ def forward(parts: Sequence[Part], steps: Steps, cache_rows: Tensor | None) -> N
         cache = None if part.cache is None else part.cache[None]
         arguments += [*_views(part.product, part.operand, cache), *_contiguous(part), part.heads]
     spare_row = max((x.cache.size(0) - 1 for x in parts if x.cache is not None), default=0)
-    batch, rows, _, dim = _present(parts[0].product).shape
+    batch, rows, _, dim = parts[0].product.shape
     launch(
         _heads_kernel, (batch * rows, len(parts)), *arguments, _by_token(cache_rows), spare_row,
         *_shared(steps, batch, rows, dim), num_warps=_WARPS,
@@ -91,17 +91,17 @@ def forward(parts: Sequence[Part], steps: Steps, cache_rows: Tensor | None) -> N
     )  # fmt: skip
 
 
-def backward(parts: Sequence[Part], grads: Sequence[Tensor], steps: Steps) -> Tensor | None:
+def backward(parts: Sequence[Part], grads: Sequence[Tensor], steps: Steps) -> Any:
     """Write the gradient of each part's product to `grads`, which are laid out as the products.
 
-    Return the gradients of the norms' parameters: [queries or keys, weight or bias, dim].
+    Return [4, dim], the gradients of the queries' and the keys' weight and bias, if there are any.
     """
-    first = _present(parts[0].operand)
+    first = parts[0].operand
     batch, rows, _, dim = first.shape
     programs, partials = batch * rows, None
     if parts[0].weight is not None:
         programs = min(programs, cores(first.device) * _BACKWARD_PROGRAMS_PER_CORE)
-        partials = first.new_empty((programs, 2, 2, dim), dtype=torch.float32)
+        partials = first.new_empty((programs, 4, dim), dtype=torch.float32)
     arguments = []
     for part, grad in zip(_three(parts), (*grads, None, None), strict=False):
         arguments += [*_views(part.product, part.operand, grad), _contiguous(part)[0], part.heads]
@@ -113,12 +113,7 @@ def backward(parts: Sequence[Part], grads: Sequence[Tensor], steps: Steps) -> Te
 
 
 def _three(parts: Sequence[Part]) -> list[Part]:
-    return [*parts, *[Part(None, None, 0)] * (3 - len(parts))]
-
-
-def _present(tensor: Tensor | None) -> Tensor:
-    assert tensor is not None
-    return tensor
+    return [*parts, *[Part(0)] * (3 - len(parts))]
 
 
 def _views(*tensors: Tensor | None) -> list[View]:
