@@ -43,7 +43,7 @@ def rotated(
     """Rotate one or two tensors whose tokens have the same positions."""
     if may_fuse(tensors[0]):
         heads = tuple(x.size(qkv_format.index("h")) for x in tensors)
-        inputs = HeadInputs(*tensors, angles=rotation.angles, positions=rotation.positions)
+        inputs = HeadInputs(*tensors)._replace(angles=rotation.angles, positions=rotation.positions)
         if results := fused(HeadFusion(qkv_format, heads, 0, is_interleaved), *inputs):
             return results
     turns = turns_of(rotation, qkv_format, tensors[0].dtype, user)
@@ -124,7 +124,8 @@ class HeadFusion(NamedTuple):
         results = [grads[0].new_empty(shape) for shape in self._product_shapes(grads)]
         sums = heads.backward(self._parts(x, grads), self._by_part(results), self._steps(x))
         of_parameters = [None if each is None else sums[at] for at, each in enumerate(x.parameters)]
-        return HeadInputs(*(*results, None)[:2], None, None, None, *of_parameters)
+        dq, dk = (*results, None)[:2]
+        return HeadInputs(dq, dk, None, None, None, *of_parameters)
 
     def plain_backward(self, tensors: Tensors) -> Tensors:
         grads, x = _grads_and_saved(tensors)

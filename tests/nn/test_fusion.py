@@ -70,6 +70,7 @@ def assert_fused_and_right(function, inputs, steps):
 def test_activations(backend, device, name):
     x = 5 * torch.randn(3, 2, 2 * 1030, device=device).to(half(device))
     x[0, 0, :6] = x[0, 0, 1030:1036] = torch.tensor([0, 7, -7, 30, -30, 1e-3])
+    x[x.abs() == 7] *= 1.01  # Versions of PyTorch differ on a clamp's slope right at its bound.
     steps = [] if name in ("gelu", "relu", "silu") else ["Activation"] * 2
     assert_fused_and_right(ACTIVATIONS[name], [x.transpose(0, 1)], steps)
 
