@@ -9,7 +9,7 @@ READY := $(VENV)/.ready-$(subst $(comma),-,$(EXTRAS))
 PYTEST := -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 QUICK := not (slow or download or gpu)
 
-.PHONY: demo test test-all test-gpu test-newest test-oldest test-versions lint docs
+.PHONY: demo test test-all test-gpu test-newest test-oldest test-versions lint docs site
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -54,6 +54,9 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m attn_dispatch.selection.tables > docs/matrix.md
+
+site: $(READY)
+	$(BIN)/mkdocs build
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -183,6 +183,7 @@ class TransformerLayer(Splittable, TEModule):
             self.layernorm = Norm(hidden_size, norm, factory)
 
     def reset_parameters(self) -> None:
+        """Initialize all parameters again, as after a move from the meta device."""
         reset_children(self)
 
     def set_context_parallel_group(

@@ -159,6 +159,7 @@ class MultiheadAttention(Splittable, TEModule):
             core.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialize all parameters again, as after a move from the meta device."""
         reset_children(self)
 
     def set_context_parallel_group(
@@ -187,8 +188,7 @@ class MultiheadAttention(Splittable, TEModule):
 
     @property
     def first_projection(self) -> HeadProjection:
-        """Return the projection of the hidden states, whose name depends on the options."""
-        return getattr(self, self._first)
+        return getattr(self, self._first)  # Its name depends on the options.
 
     @property
     def place(self) -> Place:

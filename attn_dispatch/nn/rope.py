@@ -69,6 +69,7 @@ class RotaryPositionEmbedding(nn.Module):
         self.inv_freq = writable(self.inv_freq)
 
     def reset_parameters(self) -> None:
+        """Restore the default frequencies in fp32, as after a move from the meta device."""
         if self.inv_freq.element_size() < 4:
             self.inv_freq = writable(self.inv_freq.float())
         self.inv_freq.copy_(self._frequencies(self.inv_freq.device))

@@ -54,6 +54,7 @@ class Decision:
     """What decided: a route, a tuned profile, an override, or avoiding a slow start."""
 
     def explain(self) -> str:
+        """Return the choice in words, with the reasons against each other backend."""
         lines = [self.summary()]
         if others := [name for name in self.available if name != self.backend]:
             lines.append(f"  also available: {', '.join(others)}")
