@@ -101,7 +101,7 @@ class LayerNormMLP(Sharded, mlp.LayerNormMLP):
             out, normalized = distributed.checkpoint(self._run, inp)
         else:
             out, normalized = self._run(inp)
-        biases = None
+        biases: list[Tensor] | None = None
         if self.return_bias:
             biases = [] if self.fc2_bias is None else [self.fc2_bias]
         if not self.return_layernorm_output:

@@ -1,6 +1,7 @@
 """What TransformerEngine's modules share: their ranks, and parameters that are local shards."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from attn_dispatch.nn.parameters import Device, Initializer, InitMethod
 from attn_dispatch.nn.te_arguments import TEModule
 from attn_dispatch.parallel.local_shards import GroupSplit
 from attn_dispatch.parallel.randomness import own_generator
-from attn_dispatch.parallel.split import Splittable
+from attn_dispatch.parallel.split import Split, Splittable
 
 Group = dist.ProcessGroup | None
 RANK_ARGUMENTS = ("tp_group", "tp_size", "sequence_parallel", "get_rng_state_tracker")
@@ -98,26 +99,31 @@ class TensorParallel(Splittable, TEModule):
 
     def set_tensor_parallel_group(self, tp_group: Group) -> None:
         """Give the process group to a module that was built with `tp_size` alone, or unpickled."""
-        ranks = ranks_of(tp_group, self._ranks.size, self._ranks.shards_tokens)
-        if ranks.size != self._ranks.size:
+        size = ranks_of(tp_group, self._ranks.size, False).size
+        if size != self._ranks.size:
             raise ValueError(
-                f"tp_group has {ranks.size} ranks; expected the {self._ranks.size} "
+                f"tp_group has {size} ranks; expected the {self._ranks.size} "
                 "that this module was built for"
             )
-        self._use_ranks(ranks)
+        # A subclass may have added children that are whole, or that shard no tokens.
+        for module, name in product(self.modules(), ("_ranks", "split")):
+            if isinstance(old := getattr(module, name, None), GroupSplit) and old.size == size:
+                setattr(module, name, GroupSplit(tp_group, size, old.shards_tokens))
+
+    def use_split(self, split: Split) -> None:
+        if self._ranks.size > 1 and split is not self._ranks:
+            raise ValueError(
+                f"this module holds local shards for tp_size={self._ranks.size}; "
+                "expected one that was built for a single rank with tensor_parallel_plan"
+            )
+        super().use_split(split)
 
     def _join(self, ranks: GroupSplit, get_tracker: GetTracker | None) -> None:
         """Set the ranks and the tracker of this module and its children, once they are built."""
         for module in self.modules():
             if isinstance(module, TensorParallel):
                 module.tp_size, module.sequence_parallel = ranks.size, ranks.shards_tokens
-                module.get_rng_state_tracker = get_tracker
-        self._use_ranks(ranks)
-
-    def _use_ranks(self, ranks: GroupSplit) -> None:
-        for module in self.modules():
-            if isinstance(module, TensorParallel):
-                module._ranks = ranks
+                module._ranks, module.get_rng_state_tracker = ranks, get_tracker
             if isinstance(module, Splittable) and ranks.size > 1 and self._communicates:
                 module.use_split(ranks)
 
@@ -179,7 +185,7 @@ class Sharded(TensorParallel):
                         label_as_shard(parameter, axes[name])
                     else:  # A QK norm's gradient has been summed already.
                         is_partial = module.split.shards_tokens and not per_head
-                        vars(parameter)["sequence_parallel"] = is_partial
+                        vars(parameter).setdefault("sequence_parallel", is_partial)
 
 
 def label_as_shard(parameter: Tensor, axis: int) -> None:

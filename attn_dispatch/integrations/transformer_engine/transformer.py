@@ -30,7 +30,7 @@ __all__ = ["TransformerLayer"]
 class TransformerLayer(ContextParallel, Sharded, layer.TransformerLayer):
     """One block over hidden states; see docs/transformer_engine.md."""
 
-    attention_class = MultiheadAttention
+    attention_class = MultiheadAttention  # type: ignore[assignment]
 
     def __init__(
         self,

@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import re
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from unittest.mock import patch
 
@@ -19,6 +21,10 @@ from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.skipif(find_spec("megatron") is None, reason="needs megatron-core")
 VOCABULARY, LENGTH = 64, 16
+WRAPPERS = (
+    *("TEDotProductAttention", "TELinear"),
+    *("TELayerNormColumnParallelLinear", "TERowParallelLinear"),
+)
 
 
 def in_megatron(tp_size, cp_size, *checks):
@@ -50,24 +56,26 @@ def our_core():
     return CoreAttention
 
 
-def megatrons_wrapper_on_the_stand_in():
-    """Define Megatron's `TEDotProductAttention` anew, with the stand-in as its `te`."""
+def wrappers_on_the_stand_in():
+    """Define Megatron's subclasses of TransformerEngine anew, with the stand-in as their `te`."""
     from megatron.core.extensions import transformer_engine as extension
 
     module = ast.parse(inspect.getsource(extension))
-    module.body = [x for x in module.body if getattr(x, "name", "") == "TEDotProductAttention"]
+    wanted = (*WRAPPERS, "_get_extra_te_kwargs")
+    module.body = [x for x in module.body if getattr(x, "name", "") in wanted]
     names = vars(extension) | {"te": te, "HAVE_TE": True, "get_te_version": lambda: Version("2.22")}
     names["is_te_min_version"] = lambda *_, **__: True
     exec(compile(module, extension.__file__, "exec"), names)
-    return names["TEDotProductAttention"]
+    return names
 
 
-def gpt(core=None, **options):
+def gpt(core=None, column=None, row=None, **options):
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.identity_op import IdentityOp
 
     settings = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 8, "num_query_groups": 4}
     settings |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "init_method_std": 0.2}
@@ -76,6 +84,13 @@ def gpt(core=None, **options):
     spec = get_gpt_layer_local_spec()
     if core is not None:
         spec.submodules.self_attention.submodules.core_attention = core
+    if column is not None:
+        layer = spec.submodules
+        attention, mlp = layer.self_attention.submodules, layer.mlp
+        mlp = mlp.keywords["submodules"] if isinstance(mlp, partial) else mlp.submodules
+        layer.input_layernorm = layer.pre_mlp_layernorm = IdentityOp
+        attention.linear_qkv = mlp.linear_fc1 = column
+        attention.linear_proj = mlp.linear_fc2 = row
     model_parallel_cuda_manual_seed(1)
     return GPTModel(config, spec, VOCABULARY, LENGTH).to(DEVICE)
 
@@ -117,12 +132,28 @@ def check_training():
         with causal_masks_on_the_cpu():
             expected = train(theirs)
         assert expected[0][-1] < expected[0][0] - 0.5
-        for core in (our_core(), megatrons_wrapper_on_the_stand_in()):
+        for core in (our_core(), wrappers_on_the_stand_in()["TEDotProductAttention"]):
             ours = gpt(core, **options)
             assert not ours.load_state_dict(start, strict=False).unexpected_keys
             assert_close(train(ours), expected, atol=2e-5, rtol=1e-4)
             attention = ours.decoder.layers[0].self_attention.core_attention
             assert attention.last_decision.backward_backend is not None
+
+
+def check_megatrons_wrappers_of_the_linear_layers():
+    def renamed(parameters):
+        names = {
+            "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+        }
+        pattern = "|".join(names)
+        return {re.sub(pattern, lambda x: names[x[0]], name): x for name, x in parameters.items()}
+
+    wrappers, theirs = wrappers_on_the_stand_in(), gpt(our_core())
+    ours = gpt(our_core(), *(wrappers[name] for name in WRAPPERS[2:]))
+    ours.load_state_dict(renamed(dict(theirs.named_parameters())), strict=False)
+    losses, parameters = train(theirs)
+    assert_close(train(ours), (losses, renamed(parameters)), atol=2e-5, rtol=1e-4)
 
 
 def check_dropout_under_megatrons_recompute():
@@ -160,8 +191,13 @@ def check_context_parallelism():
 
 
 def test_a_gpt_on_two_tensor_parallel_ranks():
-    checks = check_training, check_dropout_under_megatrons_recompute
-    on_ranks(2, in_megatron, 2, 1, *checks, check_packing_logits_and_checkpoints)
+    checks = (
+        check_training,
+        check_megatrons_wrappers_of_the_linear_layers,
+        check_dropout_under_megatrons_recompute,
+        check_packing_logits_and_checkpoints,
+    )
+    on_ranks(2, in_megatron, 2, 1, *checks)
 
 
 def test_a_gpt_on_two_context_parallel_ranks():

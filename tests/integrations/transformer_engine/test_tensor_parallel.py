@@ -118,8 +118,12 @@ def check_the_plan_still_applies():
         torch.randn(6, 3, 32),
     )
     spread = copy.deepcopy(whole)
-    parallelize_module(spread, init_device_mesh("cpu", (2,)), tensor_parallel_plan())
+    mesh = init_device_mesh("cpu", (2,))
+    parallelize_module(spread, mesh, tensor_parallel_plan())
     assert_close(spread(x), whole(x))
+    local = te.TransformerLayer(32, 20, 8, tp_size=2, set_parallel_mode=True)
+    with pytest.raises(ValueError, match="holds local shards"):
+        parallelize_module(local, mesh, tensor_parallel_plan())
 
 
 def check_a_late_group():
@@ -130,7 +134,9 @@ def check_a_late_group():
     alone, _ = dist.new_subgroups(1)
     with pytest.raises(ValueError, match="tp_group has 1 ranks; expected the 2"):
         layer.set_tensor_parallel_group(alone)
+    layer.router = te.Linear(32, 4)
     layer.set_tensor_parallel_group(world)
+    assert (layer.router.tp_group, layer.router.split.size) == (None, 1)
     assert layer.self_attention.core_attention.tp_group is world
     unpickled = pickle.loads(pickle.dumps(layer))
     unpickled.set_tensor_parallel_group(world)

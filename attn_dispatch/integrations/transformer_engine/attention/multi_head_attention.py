@@ -12,7 +12,7 @@ from attn_dispatch.integrations.transformer_engine.attention.dot_product_attenti
     DotProductAttention,
 )
 from attn_dispatch.integrations.transformer_engine.context_parallel import ContextParallel
-from attn_dispatch.integrations.transformer_engine.conventions import masking_of, passed_on
+from attn_dispatch.integrations.transformer_engine.conventions import Lengths, masking_of, passed_on
 from attn_dispatch.integrations.transformer_engine.distributed import GetTracker
 from attn_dispatch.integrations.transformer_engine.tensor_parallel import (
     RANK_ARGUMENTS,
@@ -32,7 +32,7 @@ __all__ = ["MultiheadAttention"]
 class MultiheadAttention(ContextParallel, Sharded, multihead.MultiheadAttention):
     """Self- or cross-attention over hidden states; see docs/transformer_engine.md."""
 
-    core_class = DotProductAttention
+    core_class = DotProductAttention  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -143,7 +143,8 @@ class MultiheadAttention(ContextParallel, Sharded, multihead.MultiheadAttention)
         if thd_attention_policies is not None:
             policies = {"thd_attention_policies": thd_attention_policies}
             refuse_unsupported(type(self).__name__, policies)
-        is_self, lengths = self.attention_type == "self", {}
+        is_self = self.attention_type == "self"
+        lengths: Lengths = {}
         if cu_seqlens_q is not None or cu_seqlens_kv is not None or max_seqlen_q is not None:
             # RoPE reads the lengths too, so it is not enough that the core drops them.
             attention_mask, lengths = masking_of(
