@@ -24,6 +24,7 @@ from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.scope import checkpoint_context_fn, use_backend
 from attn_dispatch.selection.selector import get_attention_backend
 from attn_dispatch.selection.slow_start import warm_up
+from attn_dispatch.weights import attention_weights
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "TransformerLayer",
     "apply_rotary_pos_emb",
     "attention",
+    "attention_weights",
     "check_set_window_size",
     "checkpoint_context_fn",
     "get_attention_backend",

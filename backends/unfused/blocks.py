@@ -14,18 +14,27 @@ _MIN_ROWS, _MAX_BANDED_ROWS = 16, 256
 
 
 class Rows:
-    """Positions `span` of the sequences `batch`, whether dense, packed or paged.
+    """Positions `span`, a slice or [n], of the sequences `batch`, whether dense, packed or paged.
 
     A `shift` of [b] moves the span of each sequence by itself, and may move it out of bounds.
     """
 
     def __init__(
-        self, call: Call, batch: slice, span: slice, shift: Tensor | None = None, *, keys: bool
+        self,
+        call: Call,
+        batch: slice,
+        span: slice | Tensor,
+        shift: Tensor | None = None,
+        *,
+        keys: bool,
     ) -> None:
         sequences, tensor = (call.keys, call.k) if keys else (call.queries, call.q)
         padding = call.padding_kv if keys else call.padding_q
-        self.span = span if shift is None else None
-        positions = torch.arange(span.start, span.stop, device=tensor.device)[None]
+        self.span = span if shift is None and isinstance(span, slice) else None
+        if isinstance(span, slice):
+            positions = torch.arange(span.start, span.stop, device=tensor.device)[None]
+        else:
+            positions = span[None]
 
         self.valid: Tensor | None = None
         """[b, n], or None when every row is."""
@@ -40,7 +49,7 @@ class Rows:
         if padding is not None:
             self._keep(~padding[batch].take_along_dim(positions, 1))
 
-        self.index: tuple[slice, slice] | tuple[Tensor, Tensor] = (batch, span)
+        self.index: tuple[slice | Tensor, slice | Tensor] = (batch, span)
         if keys and call.page_table is not None:
             page_count, page_size = tensor.shape[:2]
             pages = call.page_table[batch].take_along_dim(positions // page_size, 1).long()
@@ -85,12 +94,14 @@ class Block(NamedTuple):
     def cut(self, tensor: Tensor) -> Tensor:
         """Return this block's part of a tensor that broadcasts to [b, h, sq, skv]."""
         view, index = self._part(tensor)
+        if self.queries.span is None and tensor.size(2) > 1:
+            view = view.index_select(2, self.queries.positions[0])
         return view if index is None else view.take_along_dim(index, 3)
 
     def add_to(self, tensor: Tensor, values: Tensor) -> None:
         """Add values to the part that `cut` reads.
 
-        With shifted keys, it must be a single sequence.
+        The queries must be a slice. With shifted keys, it must be a single sequence.
         """
         view, index = self._part(tensor)
         if index is None:
@@ -142,6 +153,18 @@ def blocks(call: Call) -> Iterator[Block]:
                 window = slice(start - left, span.stop + right)
                 keys = Rows(call, batch, window, shifts[batch], keys=True)
             yield Block(batch, Rows(call, batch, span, keys=False), keys, offset)
+
+
+def whole(call: Call, queries: Tensor | None = None) -> Block:
+    """Return one block of all sequences and keys, with all queries or those at [n] positions."""
+    params, offsets = call.params, call.diagonal_offsets()
+    batch, span = slice(0, params.batch_size), slice(0, params.max_seqlen_q)
+    return Block(
+        batch,
+        Rows(call, batch, span if queries is None else queries, keys=False),
+        Rows(call, batch, slice(0, params.max_seqlen_kv), keys=True),
+        offsets if isinstance(offsets, int) else offsets[:, None, None, None],
+    )
 
 
 def _extremes(offset: Tensor | int) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """The scores of one block: the definition of a call, term by term."""
 
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,11 +25,13 @@ class Scores(NamedTuple):
 
 def read_qkv(call: Call, block: Block) -> tuple[Tensor, Tensor, Tensor]:
     """Read a block's q, k and v as [b, heads, n, d], in the precision that it is computed in."""
-    dtype = call.lse_dtype
+    return *read_qk(call, block), _descale(block.keys.read(call.v, call.lse_dtype), call.v_descale)
+
+
+def read_qk(call: Call, block: Block) -> tuple[Tensor, Tensor]:
     return (
-        _descale(block.queries.read(call.q, dtype), call.q_descale),
-        _descale(block.keys.read(call.k, dtype), call.k_descale),
-        _descale(block.keys.read(call.v, dtype), call.v_descale),
+        _descale(block.queries.read(call.q, call.lse_dtype), call.q_descale),
+        _descale(block.keys.read(call.k, call.lse_dtype), call.k_descale),
     )
 
 
@@ -50,22 +52,47 @@ def grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:
 
 
 def compute(call: Call, block: Block, q: Tensor, k: Tensor) -> Scores:
+    """Return the block's scores, which autograd can differentiate to any order."""
     scores, tanh = grouped_matmul(q, k.mT).mul_(call.scale), None
     if softcap := call.params.softcap:
         tanh = scores.div_(softcap).tanh_()
         scores = tanh * softcap
-    score_mod = None
+    score_mod, mask = None, hidden(call, block)
     if call.mods is not None and call.mods.score is not None:
         score_mod = _evaluation(call.mods.score, call.mods, call, block, score=scores)
+        is_followed = any(x.requires_grad for x in (scores, *call.captured))
         scores = torch.empty_like(scores).copy_(score_mod.result)
+        if is_followed and torch.is_grad_enabled():
+            scores = _with_slopes(scores, score_mod, mask)
     if call.bias is not None:
         scores += block.cut(call.bias).to(scores.dtype)
     if call.alibi_slopes is not None:
         slopes = block.cut(call.alibi_slopes[:, :, None, None]).to(scores.dtype)
         scores -= slopes * _past_diagonal(block).abs()
-    if (hidden := _hidden(call, block)) is not None:
-        scores.masked_fill_(hidden, -torch.inf)
+    if mask is not None:
+        scores.masked_fill_(mask, -torch.inf)
     return Scores(scores, tanh, score_mod)
+
+
+def _with_slopes(scores: Tensor, score_mod: Evaluation, mask: Tensor | None) -> Tensor:
+    """Give modified scores the derivatives that the kernels use.
+
+    Autograd's own would ignore a `detach()` in the mod, and take NaN from hidden pairs.
+    """
+    counts = scores != -torch.inf if mask is None else (scores != -torch.inf) & ~mask
+    pairs = [(x, slope.where(counts, 0)) for x, slope in score_mod.slopes()]
+    return _WithSlopes.apply(scores.detach(), *(x for pair in pairs for x in pair))
+
+
+class _WithSlopes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, *inputs_and_slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs_and_slopes[1::2])
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(x for slope in ctx.saved_tensors for x in (grad * slope, None))
 
 
 def _evaluation(
@@ -82,7 +109,8 @@ def _past_diagonal(block: Block) -> Tensor:
     return keys - (queries + block.offset)
 
 
-def _hidden(call: Call, block: Block) -> Tensor | None:
+def hidden(call: Call, block: Block) -> Tensor | None:
+    """Return a mask that broadcasts to the block's scores, or None if all keys are visible."""
     left, right, _ = call.params.band
     parts = []
     if left != OPEN:

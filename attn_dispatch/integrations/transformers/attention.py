@@ -18,7 +18,8 @@ from attn_dispatch.integrations.transformers.packing import (
     with_documents,
 )
 from attn_dispatch.integrations.transformers.paged_step import STEP
-from attn_dispatch.integrations.transformers.structure import NAME, NO_WEIGHTS, Structure
+from attn_dispatch.integrations.transformers.structure import NAME, Structure
+from attn_dispatch.integrations.transformers.weights import are_collected, with_weights
 
 _REFUSED = ("indices", "block_indices", "head_mask", "cache")
 """What some models leave to the attention function, and which changes the result."""
@@ -39,14 +40,18 @@ def attention_forward(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """Attend over [b, h, s, d] tensors. Return the output as [b, s, h, d], and no weights.
+) -> tuple[Tensor, Tensor | None]:
+    """Attend over [b, h, s, d] tensors. Return the output as [b, s, h, d], and any weights.
 
     `s_aux` is a sink for each head, and `sinks` one for each query, as [b, h, s, 1].
     """
+    gives_weights = are_collected()
     if not _UNUSUAL.isdisjoint(kwargs):
+        gives_weights |= bool(kwargs.get("output_attentions"))
         if STEP in kwargs:
-            _check_unusual(kwargs | {"cache": None})
+            _refuse_unusual(kwargs | {"cache": None})
+            if gives_weights:
+                warn(f"{NAME!r} gives no attention weights in generate_batch", 2)
             _refuse_any({"position_bias": position_bias, "sinks": sinks}, " in generate_batch")
             request = kwargs[STEP].request_of(module.layer_idx, query, key, value, attention_mask)
             request = request._replace(
@@ -57,8 +62,8 @@ def attention_forward(
                 dropout_p=dropout,
             )
             return attend(request, SCOPES)[None].contiguous(), None
-        _check_unusual(kwargs)
-    structure, bias = attention_mask, position_bias
+        _refuse_unusual(kwargs)
+    structure, bias, all_keys = attention_mask, position_bias, key
     if not isinstance(structure, Structure):
         if structure is not None and structure.is_floating_point():
             refuse_if_batch_invariant(ADDITIVE_MASK)
@@ -105,6 +110,8 @@ def attention_forward(
         out = attend(request, SCOPES).unflatten(0, (query.size(0), -1))
     else:
         out = attend(request, SCOPES).transpose(1, 2)
+    if gives_weights:
+        return with_weights(out.contiguous(), request, (query, key, value), sinks, all_keys.size(2))
     return out.contiguous(), None
 
 
@@ -124,10 +131,8 @@ def _with_query_sinks(out: Tensor, lse: Tensor, sinks: Tensor, batch_size: int) 
     return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype)
 
 
-def _check_unusual(kwargs: dict[str, Any]) -> None:
+def _refuse_unusual(kwargs: dict[str, Any]) -> None:
     _refuse_any({name: kwargs.get(name) for name in _REFUSED})
-    if kwargs.get("output_attentions"):
-        warn(NO_WEIGHTS, 3)
 
 
 def _refuse_any(options: dict[str, Any], where: str = "") -> None:

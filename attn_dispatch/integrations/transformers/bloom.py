@@ -30,7 +30,7 @@ class BloomAttention(modeling_bloom.BloomAttention):
         attention_mask: Any,
         layer_past: Any = None,
         **kwargs: Any,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         q, k, v = self._reshape(self.query_key_value(hidden_states))
         if layer_past is not None:
             k, v = layer_past.update(k, v, self.layer_idx)
@@ -40,11 +40,12 @@ class BloomAttention(modeling_bloom.BloomAttention):
         else:
             kwargs["position_bias"] = alibi.unflatten(0, (-1, self.num_heads))
         dropout = self.attention_dropout.p * self.training
-        out, _ = attention_forward(
+        out, weights = attention_forward(
             self, q, k, v, attention_mask, dropout, self.inv_norm_factor, **kwargs
         )
         out = self.dense(out.flatten(2))
-        return modeling_bloom.dropout_add(out, residual, self.hidden_dropout, self.training), None
+        out = modeling_bloom.dropout_add(out, residual, self.hidden_dropout, self.training)
+        return out, weights
 
 
 def _has_plain_distances(mask: Any) -> bool:

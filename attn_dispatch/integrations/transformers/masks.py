@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils import import_utils
 
-from attn_dispatch.core.errors import warn
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.mask import OPEN
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.dispatch.describe import can_sync
 from attn_dispatch.integrations.invariance import is_batch_invariant, refuse_if_batch_invariant
 from attn_dispatch.integrations.transformers.dense import Form
 from attn_dispatch.integrations.transformers.documents import split_at
@@ -19,7 +19,6 @@ from attn_dispatch.integrations.transformers.inputs import inputs_for, thread
 from attn_dispatch.integrations.transformers.packing import read_ahead
 from attn_dispatch.integrations.transformers.rules import Band, Rule, read_band
 from attn_dispatch.integrations.transformers.structure import (
-    NO_WEIGHTS,
     Keys,
     Structure,
     reads_positions,
@@ -63,8 +62,6 @@ def mask_structure(
         thread.positions = None
     if isinstance(attention_mask, Structure):
         return attention_mask  # `generate` made it ahead, for a static cache
-    if getattr(config, "output_attentions", False):
-        warn(NO_WEIGHTS, 3)  # the layers see this option only if it is an argument
     # In this order, as a graph that looks at the offset is tied to whether it is 0.
     if is_batch_invariant() and kv_offset:
         refuse_if_batch_invariant(_DROPPED_KEYS)
@@ -99,7 +96,7 @@ def mask_structure(
         kv_length = used
     if attention_mask is not None:
         tokens = _over_keys(attention_mask, kv_offset, kv_length)
-        may_wait = "seqlens_kv" not in arguments and not import_utils.is_tracing(tokens)
+        may_wait = "seqlens_kv" not in arguments and _is_readable(tokens)
         arguments |= _padding(tokens, may_wait, takes_lengths=is_square or is_free)
     keys = None if is_free else Keys(stored, kv_length)
     structure = Structure(arguments, keys, may_pack and kv_length == q_length, form)
@@ -183,7 +180,11 @@ def _are_runs(band: Band, batch_size: int, length: int) -> bool:
     if torch.compiler.is_compiling():
         private.assert_on_device(holds.all(), "a packed document is not one run of positions")
         return True
-    return not import_utils.is_tracing(holds) and bool(holds.all())
+    return _is_readable(holds) and bool(holds.all())
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return not import_utils.is_tracing(tensor) and can_sync(tensor)
 
 
 def _fits(window: tuple[int, int], used: int | Tensor, keys: int) -> bool:

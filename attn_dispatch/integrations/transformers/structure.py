@@ -16,7 +16,6 @@ from attn_dispatch.integrations.transformers.dense import (
 from attn_dispatch.integrations.transformers.functions import MaskFunction
 
 NAME = "attn_dispatch"
-NO_WEIGHTS = f"{NAME!r} gives no attention weights; use attn_implementation='eager' for them"
 INSTEAD = (
     "A model that can use 'sdpa' may run within attn_dispatch.intercept_sdpa(). "
     "For BLOOM, call attn_dispatch.integrations.transformers.swap_bloom_attention(model)"

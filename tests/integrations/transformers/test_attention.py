@@ -280,8 +280,3 @@ def test_what_cannot_be_served_is_refused():
     q, more_keys = torch.zeros(1, 1, 4, 8), torch.zeros(1, 1, 6, 8)
     with pytest.raises(NotImplementedError, match="reads its attention mask itself"):
         hf.AttentionInterface()["attn_dispatch"](None, q, more_keys, more_keys, mask)
-    with pytest.warns(UserWarning, match="no attention weights"):
-        llama(**batch(), output_attentions=True)
-    config = hf.LlamaConfig(**{**llama.config.to_dict(), "output_attentions": True})
-    with pytest.warns(UserWarning, match="no attention weights"):
-        hf.AutoModel.from_config(config, attn_implementation="attn_dispatch")(**batch())
