@@ -24,7 +24,7 @@ from attn_dispatch.selection.platform import Platform
 
 FAILED, BAD_USAGE = 1, 2
 
-_PIPE_WIDTH = 140
+PIPE_WIDTH = 140
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES} | {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
@@ -123,9 +123,7 @@ def platform_record(platform: Platform) -> dict[str, Any]:
 
 
 def console() -> Console:
-    return Console(
-        markup=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
-    )
+    return Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH)
 
 
 def progress() -> Progress:

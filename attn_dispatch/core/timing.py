@@ -15,6 +15,7 @@ from attn_dispatch.core.torch_compat import private
 
 Step = Callable[[], object]
 K = TypeVar("K")
+T = TypeVar("T")
 
 _FLUSH_BYTES = 256 << 20
 _CYCLES_PER_MS = 2_000_000
@@ -33,7 +34,7 @@ def device_ms(
     """
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
     clock = partial(_gpu_ms, flush, head_start_ms) if flush.is_cuda else _host_ms
-    taken = _in_turns({key: partial(clock, step) for key, step in steps.items()}, repeats + 1)
+    taken = in_turns({key: partial(clock, step) for key, step in steps.items()}, repeats + 1)
     return {key: median(times[1:]) for key, times in taken.items()}
 
 
@@ -49,7 +50,7 @@ def wall_ms(
     for key, step in steps.items():
         calls = max(ceil(turn_ms / synced_ms(step, device)), 1)
         clocks[key] = partial(synced_ms, step, device, calls)
-    return medians_at_one_pace(_in_turns(clocks, repeats))
+    return medians_at_one_pace(in_turns(clocks, repeats))
 
 
 def medians_at_one_pace(taken: Mapping[K, Sequence[float]]) -> dict[K, float]:
@@ -63,21 +64,22 @@ def medians_at_one_pace(taken: Mapping[K, Sequence[float]]) -> dict[K, float]:
 
 def synced_ms(step: Step, device: torch.device, calls: int = 1) -> float:
     """Return the milliseconds per call of calls made back to back, until the device is done."""
-    _wait_for(device)
+    wait_for(device)
     began = time.perf_counter()
     for _ in range(calls):
         step()
-    _wait_for(device)
+    wait_for(device)
     return (time.perf_counter() - began) * 1e3 / calls
 
 
-def _wait_for(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
-def _in_turns(clocks: Mapping[K, Callable[[], float]], turns: int) -> dict[K, list[float]]:
-    taken: dict[K, list[float]] = {key: [] for key in clocks}
+def in_turns(clocks: Mapping[K, Callable[[], T]], turns: int) -> dict[K, list[T]]:
+    """Read each clock once in each turn, in an order that changes."""
+    taken: dict[K, list[T]] = {key: [] for key in clocks}
     order = list(clocks)
     for turn in range(turns):
         random.Random(turn).shuffle(order)
@@ -97,12 +99,17 @@ def copy_bandwidth(device: torch.device) -> float:
 def _gpu_ms(flush: torch.Tensor, head_start_ms: int, step: Step) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     flush.zero_()  # evicts L2
-    private.spin_on_gpu(head_start_ms * _CYCLES_PER_MS)
+    delay_gpu(head_start_ms)
     start.record()
     step()
     end.record()
     end.synchronize()
     return start.elapsed_time(end)
+
+
+def delay_gpu(ms: float) -> None:
+    """Hold the current stream back for about this long, while the host goes on."""
+    private.spin_on_gpu(int(ms * _CYCLES_PER_MS))
 
 
 def _host_ms(step: Step) -> float:

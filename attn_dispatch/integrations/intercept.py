@@ -55,7 +55,7 @@ class _Interceptor(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and not _is_in_backend():
+        if func is F.scaled_dot_product_attention and not is_in_backend():
             func = scaled_dot_product_attention
             self._note_call()
         elif func is F.multi_head_attention_forward:
@@ -98,7 +98,7 @@ class _Interceptor(TorchFunctionMode):
         return result
 
 
-def _is_in_backend() -> bool:
+def is_in_backend() -> bool:
     """Tell whether a backend is running. Another package's may be built on PyTorch's SDPA."""
     if torch.compiler.is_compiling():
         return False
@@ -107,6 +107,12 @@ def _is_in_backend() -> bool:
     while frame is not None and (code := frame.f_code) is not forward and code is not backward:
         frame = frame.f_back
     return frame is not None
+
+
+def note_replaced_call() -> None:
+    """Keep an open block from warning of no calls, where SDPA itself has been replaced by ours."""
+    if not torch.compiler.is_compiling() and thread.watchers:
+        thread.watchers[-1].is_used = True
 
 
 def _begin() -> None:

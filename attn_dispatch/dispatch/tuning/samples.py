@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.call import Call
-from attn_dispatch.core.layout import dense_strides
+from attn_dispatch.core.layout import dense_strides, unexpanded
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.profile import Section
@@ -19,9 +19,9 @@ _MOST_ROOM = 4
 
 def outline(call: Call) -> Call:
     """Put q, k, v and the bias on the meta device, and drop the pages that the call never reads."""
-    hollow = {name: _hollow(x) for name in _DRAWN if (x := getattr(call, name)) is not None}
+    layouts = {name: hollow(x) for name in _DRAWN if (x := getattr(call, name)) is not None}
     sinks = None if call.sinks is None else call.sinks.detach()
-    call = call._replace(**hollow, sinks=sinks, seed=None)  # type: ignore[arg-type]
+    call = call._replace(**layouts, sinks=sinks, seed=None)  # type: ignore[arg-type]
     if call.page_table is None:
         return call
     pages, table = call.page_table.unique(return_inverse=True)
@@ -62,12 +62,19 @@ def load(path: Path) -> tuple[Call, Section]:
 
 
 def moved(call: Call, device: torch.device) -> Call:
-    """Move an outline's real tensors. Those that were one and the same still are."""
-    copies = {id(x): x.to(device) for x in call if isinstance(x, Tensor) and not x.is_meta}
+    """Copy an outline's real tensors. Those that were expanded, or one and the same, still are.
+
+    It does not wait for a GPU, so read copies on the CPU only after a sync.
+    """
+    copies = {
+        id(x): unexpanded(x).to(device, non_blocking=True, copy=True).expand(x.shape)
+        for x in call
+        if isinstance(x, Tensor) and not x.is_meta
+    }
     return Call._make(copies.get(id(value), value) for value in call)
 
 
-def _hollow(tensor: Tensor) -> Tensor:
+def hollow(tensor: Tensor) -> Tensor:
     """Keep only the layout. A small part of a large tensor, such as a cache, loses its gaps."""
     has_room = _span(tensor) <= _MOST_ROOM * tensor.numel()
     strides = tensor.stride() if has_room else dense_strides(tensor, tensor.size(3))

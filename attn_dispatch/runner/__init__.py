@@ -1,0 +1,1 @@
+"""This package runs an unmodified program on the drop-ins, for `attn-dispatch run`."""

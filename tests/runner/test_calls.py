@@ -1,0 +1,172 @@
+"""Which of a program's calls reach us under `attn-dispatch run`, and how they are counted."""
+
+import pytest
+
+from tests.runner.conftest import PRELUDE
+
+
+def counts(report, *fields):
+    return {tuple(row[name] for name in fields): row["count"] for row in report["calls"]}
+
+
+def test_every_thread_and_every_spelling_of_sdpa_is_served(folder):
+    report = folder.report("""
+        import pickle, threading, warnings
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
+        import attn_dispatch
+
+        warnings.simplefilter("error")
+        thread = threading.Thread(target=attend, args=(1, 1, 8, 16))
+        thread.start()
+        thread.join()
+        q = torch.randn(1, 2, 8, 16)
+        out = sdpa(query=q, key=q, value=q, is_causal=True)
+        right = torch.ops.aten.scaled_dot_product_attention(q, q, q, is_causal=True)
+        torch.testing.assert_close(out, right)
+        torch.nn.TransformerEncoderLayer(48, 3, dropout=0.0)(torch.randn(8, 1, 48))
+        with attn_dispatch.intercept_sdpa():
+            attend(1, 4, 8, 16)
+        attn_dispatch.attention(q, q, q, backend="unfused")
+        assert pickle.loads(pickle.dumps(sdpa)) is sdpa
+        assert b"attn_dispatch" not in pickle.dumps(sdpa)
+    """)
+    served = {("sdpa", heads, "flash_torch"): 1 for heads in (1, 2, 3, 4)}
+    assert counts(report, "entry", "heads", "backend") == served | {("attention", 8, "unfused"): 1}
+    assert report["comparison"] is None
+
+
+def test_a_growing_decode_is_one_row(folder):
+    report = folder.report(
+        """
+        q = torch.randn(2, 4, 1, 16)
+        for keys in range(2, 300):
+            k = torch.randn(2, 2, keys, 16)
+            for layer in range(2):
+                F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+        """,
+        "--compare",
+    )
+    (row,) = report["calls"]
+    assert (row["count"], row["seqlen_q"], row["seqlen_kv"]) == (596, [1, 1], [2, 299])
+    assert 1 < len(row["timed"]) <= 4
+
+
+def test_calls_that_only_pytorch_takes_stay_with_it(folder):
+    report = folder.report("""
+        import pytest
+        from torch.nn.attention.bias import causal_lower_right
+        import attn_dispatch
+
+        class Model(torch.nn.Module):
+            def forward(self, q):
+                return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+        q = torch.randn(1, 2, 8, 16)
+        graphs = [torch.fx.symbolic_trace(Model()), torch.export.export(Model(), (q,)).module()]
+        assert not any("attn_dispatch" in graph.code for graph in graphs)
+        if torch.__version__ < "2.16":
+            graphs += [torch.jit.script(Model()), torch.jit.trace(Model(), q, check_trace=False)]
+            assert "attn_dispatch" not in graphs[-1].code
+        for graph in graphs:
+            torch.testing.assert_close(graph(q), Model()(q))
+
+        attend(scale=float("inf"))
+        attend(scale=float("inf"), attn_mask=causal_lower_right(8, 8))
+        with pytest.raises(RuntimeError):  # as from PyTorch, where ours is a ValueError
+            F.scaled_dot_product_attention(q, q[..., :3], q)
+        with attn_dispatch.use_backend("flash4"), pytest.raises(attn_dispatch.NoBackendError):
+            attend()
+        with attn_dispatch.use_backend("unfused"), pytest.raises(ValueError, match="scale"):
+            attend(scale=float("inf"))
+    """)
+    stays = {stay["reason"]: stay["calls"] for stay in report["stayed_on_sdpa"]}
+    assert stays.pop("scale is inf; expected a finite number") == 2
+    assert ["Proxy" in reason for reason in stays] == [True, False]
+    assert "exported" in list(stays)[1]
+
+
+def test_a_kernels_failure_is_not_retried_on_pytorch(folder):
+    report = folder.report("""
+        import pytest
+        from attn_dispatch.backends.unfused import scores
+
+        def fail(*_):
+            raise ValueError("a bug")
+
+        scores.compute = fail
+        with pytest.raises(ValueError, match="a bug"):
+            attend(dropout_p=0.5)
+    """)
+    assert report["calls"] == report["stayed_on_sdpa"] == []
+
+
+def test_compiled_calls_are_counted_as_they_run(folder):
+    source = """
+        layer = torch.nn.TransformerEncoderLayer(32, 2, dropout=0.0)
+        def step(q, x):
+            return F.scaled_dot_product_attention(q, q, q).sum() + layer(x).sum()
+
+        compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+        q, x = torch.randn(1, 3, 8, 16), torch.randn(8, 1, 32)
+        for _ in range(5):
+            compiled(q, x).backward()
+    """
+    report = folder.report(source, "--compare")
+    fields = "entry", "heads", "backward_passes"
+    assert counts(report, *fields) == {("compiled", 3, 0): 5, ("compiled", 2, 5): 5}
+    assert report["stayed_on_sdpa"] == []
+
+
+def test_no_call_is_said_plainly(folder):
+    source = """
+        layer = torch.nn.TransformerEncoderLayer(32, 2, batch_first=True).eval()
+        with torch.no_grad():
+            layer(torch.randn(1, 8, 32))
+    """
+    folder.write("script.py", source, PRELUDE)
+    text = folder.run("--compare", "script.py").stderr
+    assert "No attention call reached attn-dispatch" in text
+    assert "set_fastpath_enabled(False)" in text
+
+
+def test_the_name_works_in_transformers_which_still_knows_that_flash_attn_is_missing(folder):
+    source = """
+        import flash_attn
+        import transformers as hf
+        from diffusers.utils import is_flash_attn_available
+
+        assert not is_flash_attn_available()
+        assert not hf.utils.import_utils.is_flash_attn_greater_or_equal("2.0")
+        sizes = dict(hidden_size=32, intermediate_size=8, num_attention_heads=2, vocab_size=9)
+        config = hf.LlamaConfig(num_hidden_layers=3, **sizes)
+        model = hf.AutoModel.from_config(config, attn_implementation="attn_dispatch")
+        model(torch.ones(1, 4, dtype=torch.long)).last_hidden_state.sum().backward()
+    """
+    report = folder.report(source, "--compare")
+    assert counts(report, "entry", "backward_passes") == {("transformers", 3): 3}
+
+
+def test_flash_attn_is_served_beside_flash_attention_4(folder):
+    folder.write("flash_attn/cute/__init__.py", "IS_FA4 = True")
+    report = folder.report("""
+        import flash_attn
+        from flash_attn.bert_padding import pad_input, unpad_input
+        from flash_attn.cute import IS_FA4
+        from flash_attn.flash_attn_interface import flash_attn_varlen_func
+
+        assert flash_attn.__version__.startswith("2.8")
+        x, indices, offsets, longest, _ = unpad_input(torch.randn(2, 4, 1, 8), torch.eye(2, 4))
+        out = flash_attn_varlen_func(x, x, x, offsets, offsets, longest, longest)
+        assert pad_input(out, indices, 2, 4).shape == (2, 4, 1, 8)
+    """)
+    assert counts(report, "entry") == {("flash_attn",): 1}
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_flash_attn_is_left_alone_if_it_is_installed_or_if_asked(folder, is_installed):
+    if is_installed:
+        folder.write("flash_attn/__init__.py", "")
+        folder.write("flash_attn/bert_padding.py", "pad_input = None")
+    folder.write("script.py", "from flash_attn.bert_padding import pad_input; print(pad_input)")
+    done = folder.run(*([] if is_installed else ["--no-flash-attn"]), "script.py")
+    assert done.stdout == "None\n" if is_installed else "ModuleNotFoundError" in done.stderr
