@@ -1,7 +1,6 @@
 """`attention()`: normalize the request, find its plan, and run that."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,15 @@ from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request, draw_seed
 from attn_dispatch.core.tensors import is_dtensor
-from attn_dispatch.core.torch_compat.transforms import may_be_transformed, open_transforms
-from attn_dispatch.core.tracing import always_recomputed, is_graph_traced, is_traced, outside_graphs
+from attn_dispatch.core.torch_compat.transforms import may_be_transformed
+from attn_dispatch.core.tracing import is_traced, outside_graphs
 from attn_dispatch.dispatch.form import with_seed
 from attn_dispatch.dispatch.jagged import attend_jagged, is_jagged
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for
-from attn_dispatch.dispatch.transforms import is_transformed, run_transformed
-from attn_dispatch.ops.decomposed import decomposed
+from attn_dispatch.dispatch.transforms import is_transformed
 from attn_dispatch.ops.traced_call import run_as_op
+from attn_dispatch.ops.transformed import attend_transformed
 from attn_dispatch.selection.decision import Decision
 from attn_dispatch.selection.reporting import latest_decision
 from attn_dispatch.selection.scope import ScopeMemory
@@ -151,18 +150,10 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
         return attend_sharded(request, partial(attend, caller=caller))
     request = normalize(request)
     if may_be_transformed() and is_transformed(request):
-        return requested_results(request, *_run_transformed(request, caller))
+        return requested_results(request, *attend_transformed(request, caller))
     if is_traced(or_counted=True) or (is_subclass and is_wrapper(request.q)):
         return requested_results(request, *run_as_op(request, caller))
     return _run_eagerly(request, caller)
-
-
-@outside_graphs
-def _run_transformed(request: Request, caller: ScopeMemory | None) -> Sequence[Any]:
-    if is_graph_traced() or "Functionalize" in open_transforms():
-        return decomposed(request, "a trace of torch.func or forward mode", is_differentiated=True)
-    with always_recomputed(), nullcontext() if caller is None else caller.recall():
-        return run_transformed(request, caller)
 
 
 @outside_graphs

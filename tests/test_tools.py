@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
-from torch.func import functional_call, grad, vmap
+from torch.autograd import forward_ad
+from torch.func import functional_call, grad, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import (
     FlopCounterMode,
@@ -17,12 +18,17 @@ from torch.utils.flop_counter import (
 
 from attn_dispatch import attention, intercept_sdpa, last_decision
 from attn_dispatch import scaled_dot_product_attention as sdpa
+from attn_dispatch.bench.ring import Loopback
+from attn_dispatch.core.request import Request
 from attn_dispatch.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func
 from attn_dispatch.integrations.flex_attention import flex_attention
+from attn_dispatch.parallel.attention import attend_across
+from attn_dispatch.parallel.group import ContextGroup
 from attn_dispatch.testing.accuracy import textbook
 from tests.support.derivatives import gradients, penalty_gradients, tangents
 from tests.support.drop_ins import leaves, with_gradients
 from tests.support.helpers import (
+    OURS,
     assert_near,
     half,
     int32,
@@ -75,6 +81,18 @@ def test_packed_sequences_count_by_their_lengths():
     each = [sdpas_flops(1, 4, *lengths, 64, 64) for lengths in ((3, 5), (7, 2))]
     found = flops_of(attention, trained(packed([3, 7], [5, 2])))
     assert found == tuple(map(sum, zip(*each, strict=True)))
+
+
+def test_paged_sequences_count_by_their_lengths_and_fake_ones_as_the_longest():
+    def count():
+        q, pool = torch.randn(2, 1, 4, 64), torch.randn(6, 4, 4, 64)
+        with FlopCounterMode(display=False) as counter:
+            attention(q, pool, pool, page_table=int32([[0, 1, 2]] * 2), seqlens_kv=int32([3, 7]))
+        return counter.get_total_flops()
+
+    assert count() == sdpas_flops(1, 4, 1, 10, 64, 64)[0]
+    with FakeTensorMode():
+        assert count() == sdpas_flops(2, 4, 1, 12, 64, 64)[0]
 
 
 def test_an_exported_program_is_counted():
@@ -213,6 +231,17 @@ def test_intercepting_keeps_every_derivative_of_a_model(derive):
             torch.testing.assert_close(run(), expected)
 
 
+@pytest.mark.gpu
+def test_a_program_that_asks_for_sdpas_math_gets_second_derivatives_of_dropout():
+    (x,) = leaves((2, 4, 64, 64), device="cuda")
+    with sdpa_kernel(SDPBackend.MATH), intercept_sdpa():
+        found = penalty_gradients(
+            lambda x: (F.scaled_dot_product_attention(x, x, x, None, 0.5),), [x]
+        )
+    assert last_decision().backend in OURS
+    assert found[0].isfinite().all()
+
+
 def _flex(q, k, v):
     heads_first = (x.transpose(1, 2) for x in (q, k, v))
     return flex_attention(
@@ -248,3 +277,40 @@ def test_a_layer_has_per_sample_gradients_and_passes_a_check_of_its_derivatives(
     sample = x[0].requires_grad_()
     assert torch.autograd.gradcheck(layer, sample, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(layer, sample, check_fwd_over_rev=True, fast_mode=True)
+
+
+def test_context_parallelism_refuses_a_transform():
+    q = torch.randn(1, 8, 2, 8)
+    group = ContextGroup([Loopback(0, [[q, q]] * 2)], "p2p")
+    with pytest.raises(NotImplementedError, match="context parallelism has no"):
+        jvp(lambda q: attend_across(Request(q, q, q), group), (q,), (q,))
+    with pytest.raises(RuntimeError, match="second-order gradients under context parallelism"):
+        penalty_gradients(lambda q: (attend_across(Request(q, q, q), group),), (q,))
+
+
+def test_an_exported_program_takes_transforms_and_refuses_duals():
+    layer, x = small_layer().requires_grad_(False), torch.randn(2, 8, 32)
+    program = torch.export.export(layer, (x,)).module()
+    for derive in (tangents, gradients):
+        assert_near(derive(lambda x: (program(x),), (x,)), derive(lambda x: (layer(x),), (x,)))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"torch\.func\.jvp"):
+        program(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_transformers_model_has_tangents_and_per_sample_gradients(name):
+    small_models = pytest.importorskip("tests.support.small_models")
+    ids, mask = small_models.batch("right").values()
+
+    def derivatives(model):
+        def loss(parameters, ids, mask):
+            logits = functional_call(model, parameters, ids, {"attention_mask": mask}).logits
+            return (logits.sin() * mask[..., None]).sum()
+
+        parameters = {key: x.detach() for key, x in model.named_parameters()}
+        _, tangent = jvp(lambda x: loss(x, ids, mask), (parameters,), (parameters,))
+        each = vmap(grad(loss), (None, 0, 0))(parameters, ids[:, None], mask[:, None])
+        return [tangent, *each.values()]
+
+    small_models.assert_same(*map(derivatives, small_models.twins(name)), tolerance=1e-3)

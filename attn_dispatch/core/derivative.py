@@ -83,5 +83,5 @@ class Derivative:
 
     def call_in(self, arguments: Tensors) -> Call:
         captured = tuple(arguments[CAPTURED : Q + self.input_count])
-        fields = *arguments[Q:CAPTURED], captured, self.mods
+        fields: Tensors = *arguments[Q:CAPTURED], captured, self.mods
         return Call(self.params, self.scale, *fields)

@@ -31,10 +31,12 @@ from attn_dispatch.core.torch_compat.transforms import (
     is_batched_gradient,
     stacked_gradients,
 )
+from attn_dispatch.core.tracing import never_compiled
 
 _DIFFERENTIABLE = OUT, LSE, Q, K, V, BIAS, SINKS
 
 
+@never_compiled
 def differentiably(derivative: Derivative, arguments: Tensors) -> Tensors:
     """Evaluate a derivative such that its results can be differentiated and mapped in turn."""
     if any(map(is_batched_gradient, arguments)):
@@ -77,18 +79,22 @@ def _pushed_forward(
     derivative: Derivative, arguments: Tensors, tangents: Tensors
 ) -> tuple[Tensors, Tensors]:
     """Return the results and their tangents."""
-    roles, result_roles = derivative.roles()
+    _, result_roles = derivative.roles()
     by = _present(tangents)
-    for name in (name_of(roles[at]) for at in by if not _has_derivatives(roles[at])):
-        raise ValueError(f"{name} has a tangent, but no derivative; pass {name}.detach()")
+    _check_differentiable(derivative, arguments, by)
     of = tuple(at for at, role in enumerate(result_roles) if role != MAX_LOGIT)
     step, count = Step(is_forward=True, of=of, by=by), len(result_roles)
     results = _Function.apply(derivative.then(step), None, *arguments, *(tangents[at] for at in by))
     return results[:count], _spread(results[count:], of, count)
 
 
-def _has_derivatives(role: int) -> bool:
-    return role in _DIFFERENTIABLE or role >= CAPTURED
+def _check_differentiable(derivative: Derivative, arguments: Tensors, by: tuple[int, ...]) -> None:
+    roles, _ = derivative.roles()
+    for role in (roles[at] for at in by):
+        is_fp8 = role in (Q, K, V) and arguments[role].element_size() == 1
+        if is_fp8 or not (role in _DIFFERENTIABLE or role >= CAPTURED):
+            name = name_of(role)
+            raise ValueError(f"attention has no derivative by this {name}; pass {name}.detach()")
 
 
 def _present(tensors: Tensors) -> tuple[int, ...]:
@@ -138,6 +144,7 @@ class _Function(torch.autograd.Function):
         if not by:
             return (None,) * (2 + len(needs))
         given = *_saved_in(ctx)[:count], *(grads[at] for at in of)
+        _check_differentiable(derivative, given, by)
         results = differentiably(derivative.then(Step(is_forward=False, of=of, by=by)), given)
         return None, None, *_spread(results, by, len(needs))
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from attn_dispatch.core.call import Sequences
 from attn_dispatch.core.errors import as_integer
 from attn_dispatch.core.tensors import check_integer, check_tensor
-from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.transforms import is_mapped
 
 
@@ -105,7 +104,7 @@ def _same(this: object, that: object) -> bool:
     """Tell whether two arguments are known to be equal, without reading device memory."""
     if isinstance(this, Tensor) and isinstance(that, Tensor) and this is not that:
         alike = this.dtype == that.dtype and this.device == that.device
-        if private.is_in_func_transform() and (is_mapped(this) or is_mapped(that)):
+        if is_mapped(this) or is_mapped(that):
             return False
         return alike and not this.is_meta and this.is_set_to(that)
     return this is that or (type(this) is type(that) is int and this == that)

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils import checkpoint
 
 from attn_dispatch.core.torch_compat import private
-from attn_dispatch.core.torch_compat.dynamo import at_trace_time
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time, has_been_imported
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,6 +85,17 @@ def outside_graphs(function: Callable[P, R]) -> Callable[P, R]:
         return function(*args, **kwargs)
 
     return call
+
+
+def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Do as `outside_graphs`, and also under a transform, where Dynamo skips just that frame."""
+    disabled = cache(lambda: torch.compiler.disable(function))
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (disabled() if has_been_imported() else function)(*args, **kwargs)
+
+    return outside_graphs(call)
 
 
 def is_captured(device: torch.device) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from attn_dispatch.backends.unfused.derivatives import Unfused
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.derivative import CAPTURED, LSE, OUT, SINKS, Q, Step, Tensors, name_of
 from attn_dispatch.core.features import features_of
+from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.plain import as_plain
 from attn_dispatch.core.profiling import named
 from attn_dispatch.core.recording import run_or_replay
@@ -51,6 +53,8 @@ class Routed(Unfused):
     scope: Names
     """The names of `use_backend` at the call, which a backward pass may have outlived."""
     caller: ScopeMemory | None = None
+    decided: tuple[AttentionParams, Decision] | None = None
+    """An ordinary forward pass has decided already, for as long as no `vmap` changes the batch."""
     rng_state: Tensor | None = None
 
     def evaluate(self, arguments: Tensors) -> Tensors:
@@ -68,6 +72,8 @@ class Routed(Unfused):
             return self._unfused(call, arguments)
 
     def _decision(self, call: Call, is_announced: bool = False) -> Decision:
+        if self.decided is not None and self.decided[0] is call.params:
+            return self.decided[1]
         backend, settings = self.dropped_by or self.backend, current_settings()
         if is_announced:
             return select(call, backend, settings, self.caller)
@@ -130,20 +136,15 @@ def _jvp_backend(call: Call, decision: Decision) -> str | None:
     if decision.backend == "unfused" or not registry.has_triton(call.q.device):
         return "triton" if decision.backend == "triton" else None
     # To force a backend that has no forward mode binds only the two passes that it has.
-    objections = {name: decision.rejected.get(name, ()) for name in ("hopper", "triton")}
-    return next(
-        (x for x, its in objections.items() if all(y.field == "backend" for y in its)), None
-    )
+    for name in ("hopper", "triton"):
+        if all(reason.field == "backend" for reason in decision.rejected.get(name, ())):
+            return name
+    return None
 
 
 def _fused_jvp(name: str, form: Form, count: int, *tensors: Any) -> Tensors:
-    from attn_dispatch.backends.triton.jvp import Tangents, jvp
-
-    if name == "hopper":
-        from attn_dispatch.backends.hopper.jvp import jvp  # type: ignore[assignment]
-
-    inputs: Inputs = tensors[:count]
-    call = form.call_of(inputs)
-    result, *tangents = jvp(call, Tangents(*tensors[count:]))
+    module = import_module(f"attn_dispatch.backends.{name}.jvp")
+    call = form.call_of(tensors[:count])
+    result, *tangents = module.jvp(call, module.Tangents(*tensors[count:]))
     result = result if call.sinks is None else sinks.absorb(call, result, call.sinks)
     return result.out, result.lse, *tangents

@@ -12,6 +12,7 @@ from attn_dispatch.core.mods.checks import checked_mods
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.sequences import Given, resolve_layout, resolve_prefix
+from attn_dispatch.core.torch_compat.transforms import is_mapped
 from attn_dispatch.core.tracing import is_captured
 from attn_dispatch.selection.history import seqlens_vary
 from attn_dispatch.selection.settings import Settings
@@ -19,9 +20,7 @@ from attn_dispatch.selection.settings import Settings
 _params = lru_cache(maxsize=1024)(AttentionParams)
 
 
-def describe(
-    request: Request, trained: Trained, settings: Settings, reads_lengths: bool = True
-) -> Call:
+def describe(request: Request, trained: Trained, settings: Settings) -> Call:
     """Return the call of a normalized request, or raise if an argument is malformed.
 
     Its tensors must be plain ones, as from `plain_request`, or a transform's.
@@ -34,7 +33,9 @@ def describe(
 
     given_q, given_kv = given_lengths(request)
     packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
-    check_values = reads_lengths and (q.is_cpu or (settings.check and can_sync(q)))
+    check_values = (q.is_cpu or (settings.check and can_sync(q))) and not has_mapped_lengths(
+        request
+    )
     batch_size, queries, keys, same_seqlens = resolve_layout(
         q, k, given_q, given_kv, packed=packed, page_table=pages, check_values=check_values
     )
@@ -135,12 +136,18 @@ def given_lengths(of: Request) -> tuple[Given, Given]:
     )
 
 
+def has_mapped_lengths(request: Request) -> bool:
+    """Tell whether lengths or pages differ between the samples of a `vmap`, and cannot be read."""
+    of_q, of_kv = given_lengths(request)
+    return any(map(is_mapped, (*of_q, *of_kv, request.page_table, request.seqlens_prefix)))
+
+
 def _is_per_head(descale: Tensor | None) -> bool:
     return descale is not None and descale.numel() > 1
 
 
 def can_sync(q: Tensor) -> bool:
-    return not (q.is_meta or is_captured(q.device))
+    return not (q.is_meta or is_captured(q.device) or is_mapped(q))
 
 
 def _spell_shape(bias: Tensor) -> str:

@@ -55,7 +55,8 @@ class Plan(Prepared):
         forward = Routed(
             form.params, form.scale, form.mods, len(inputs), steps=(),
             dropped_by=name if form.params.attention_dropout else None,
-            plan_for=plan_for_inputs, backend=backward_name, scope=(),
+            plan_for=plan_for_inputs, decided=(form.params, self.decision),
+            backend=backward_name if self.decision.forced_by else None, scope=(),
         )  # fmt: skip
         return followed_backward.gradients(forward, form, inputs, saved, grads)
 

@@ -51,7 +51,9 @@ class Prepared:
 
     def forward(self, inputs: Inputs) -> Forward:
         run = self._forward_pass or self._prepare_forward(inputs)
-        return (named(self.backends[0], "forward")(run) if private.is_profiling() else run)(inputs)
+        if private.is_profiling():
+            run = named(self.backends[0], "forward")(run)
+        return run(inputs)
 
     def backward(
         self, inputs: Inputs, saved: Forward, grad_out: Tensor, grad_lse: Tensor | None
@@ -69,9 +71,9 @@ class Prepared:
             else:
                 state = device_state(inputs[0])
                 run = keep(kind, tensors, state, self._prepare_backward(tensors, kind[1]))
-        return (named(self.backends[1], "backward")(run) if private.is_profiling() else run)(
-            tensors
-        )
+        if private.is_profiling():
+            run = named(self.backends[1], "backward")(run)
+        return run(tensors)
 
     def _prepare_forward(self, inputs: Inputs) -> _Pass:
         (name, backward_name), params = self.backends, self.form.params

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attn_dispatch.backends.unfused.derivatives import REPEATABLE_DROPOUT
 from attn_dispatch.core.call import Call
@@ -11,7 +10,6 @@ from attn_dispatch.core.derivative import RESULTS, Tensors
 from attn_dispatch.core.differentiation import differentiably
 from attn_dispatch.core.layout import from_rows
 from attn_dispatch.core.request import (
-    ARGUMENTS,
     DIFFERENTIABLE_COUNT,
     Request,
     Trained,
@@ -20,11 +18,10 @@ from attn_dispatch.core.request import (
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.transforms import (
     has_tangent,
-    is_mapped,
     is_trained,
 )
 from attn_dispatch.dispatch.derivatives import Routed
-from attn_dispatch.dispatch.describe import describe
+from attn_dispatch.dispatch.describe import describe, has_mapped_lengths
 from attn_dispatch.dispatch.plan import plan_for_inputs
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.scope import ScopeMemory, scoped_names
@@ -40,9 +37,9 @@ def is_transformed(request: Request) -> bool:
 
 def run_transformed(request: Request, caller: ScopeMemory | None) -> Tensors:
     """Return the output, the LSE and the largest logits of a normalized request."""
-    settings, has_mapped_lengths = current_settings(), any(map(is_mapped, _integers_in(request)))
-    call = describe(request, _trained_in(request), settings, reads_lengths=not has_mapped_lengths)
-    if has_mapped_lengths:
+    settings = current_settings()
+    call = describe(request, _trained_in(request), settings)
+    if has_mapped_lengths(request):
         call = _clamped(call)
     dropped_by = None
     if call.params.attention_dropout:
@@ -54,11 +51,6 @@ def run_transformed(request: Request, caller: ScopeMemory | None) -> Tensors:
     )  # fmt: skip
     out, lse, max_logit = differentiably(derivative, (*[None] * len(RESULTS), *call.tensors))
     return from_rows(out, request.qkv_format), lse, max_logit
-
-
-def _integers_in(request: Request) -> list[Tensor]:
-    given = (x for name, x in request._asdict().items() if ARGUMENTS[name].is_tensor)
-    return [x for x in given if isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64)]
 
 
 def _clamped(call: Call) -> Call:

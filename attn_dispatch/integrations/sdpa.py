@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attn_dispatch.backends.unfused.derivatives import REPEATABLE_DROPOUT
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import Request
+from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.core.torch_compat.nested import ragged_axis
 from attn_dispatch.dispatch.jagged import is_jagged, with_values
 from attn_dispatch.functional import attend
@@ -17,6 +19,9 @@ from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations import sdpa_arguments as arguments
 from attn_dispatch.integrations.native import pytorchs_sdpa, takes_native_sdpa
 from attn_dispatch.integrations.sdpa_arguments import Options, Shape
+from attn_dispatch.selection.scope import may_be_recomputed
+from attn_dispatch.selection.selector import force_of
+from attn_dispatch.selection.settings import current_settings
 
 
 def scaled_dot_product_attention(
@@ -97,8 +102,25 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
         attn_mask_type=options.mask_type,
         softmax_scale=options.scale,
         dropout_p=options.dropout_p,
+        backend=_like_math(q) if options.dropout_p else None,
     )
     return attend(request, SCOPES)
+
+
+def _like_math(q: Tensor) -> list[str] | None:
+    """Name backends whose dropout has second derivatives, if the program allows only SDPA's MATH.
+
+    That is how it gets those from SDPA. A recompute may run outside its `sdpa_kernel` block.
+    """
+    if not q.is_cuda or torch.compiler.is_compiling() or may_be_recomputed() or in_backward():
+        return None
+    cuda, settings = torch.backends.cuda, current_settings()
+    is_fused = (
+        cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+    )
+    if is_fused or force_of(None, settings):
+        return None
+    return [name for name in REPEATABLE_DROPOUT if name not in settings.disabled]
 
 
 def _attend_nested(q: Any, k: Any, v: Any, options: Options, enable_gqa: bool) -> Tensor:
@@ -110,8 +132,8 @@ def _attend_nested(q: Any, k: Any, v: Any, options: Options, enable_gqa: bool) -
     if not is_jagged(q):  # The older, strided layout has no offsets.
         return torch.nested.as_nested_tensor(list(map(dense, q.unbind(), k.unbind(), v.unbind())))
     if q.dim() == 3:
-        heads_first = (x.unsqueeze(2).transpose(1, 2) for x in (q, k, v))
-        return _attend_nested(*heads_first, options, enable_gqa).transpose(1, 2).flatten(2)
+        q, k, v = (x.unsqueeze(2).transpose(1, 2) for x in (q, k, v))
+        return _attend_nested(q, k, v, options, enable_gqa).transpose(1, 2).flatten(2)
     if ragged_axis(q) == 1:  # It is one of the batch axes.
         return with_values(q, dense(q.values(), k.values(), v.values()))
     if q.size(1) != k.size(1) and k.size(1) != 1 and not enable_gqa:

@@ -66,7 +66,9 @@ def decomposed(
     q, k, v = _heads_first(q, queries, heads), *(_heads_first(x, keys, heads) for x in (k, v))
 
     scale = q.size(3) ** -0.5 if request.softmax_scale is None else request.softmax_scale
-    logits, hidden = _logits((q * scale @ k.mT).to(lse_dtype(q)), request, queries, keys)
+    logits, hidden = _logits(
+        (q * scale @ k.transpose(2, 3)).to(lse_dtype(q)), request, queries, keys
+    )
     hidden += [] if masks.hidden is None else [masks.hidden]
     if hidden:
         logits = logits.masked_fill(reduce(torch.logical_or, hidden), -torch.inf)

@@ -11,7 +11,9 @@ from torch import Tensor
 from attn_dispatch.core.layout import kv_format_of, to_rows
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request
+from attn_dispatch.core.sequences import Given
 from attn_dispatch.core.tracing import FLOP_COUNTER, flop_counters
+from attn_dispatch.dispatch.describe import given_lengths
 from attn_dispatch.ops import call_site, schema
 
 _Unpack = Callable[[tuple[Any, ...]], Request]
@@ -41,22 +43,24 @@ def _pairs(request: Request) -> Any:
     keys = to_rows(request.k, kv_format_of(request.qkv_format, pages is not None)).size(1)
     if request.qkv_format != "thd" and pages is None:
         return batch * rows * keys
-    offsets_q, offsets_kv = request.cu_seqlens_q, request.cu_seqlens_kv
-    longest_kv = request.max_seqlen_kv or (keys if pages is None else keys * pages.size(1))
-    if offsets_kv is None and request.seqlens_kv is None:
-        offsets_kv, longest_kv = offsets_q, request.max_seqlen_q or keys
-    batch = batch if offsets_q is None else offsets_q.size(0) - 1
-    of_q = _lengths(request.seqlens_q, offsets_q, request.max_seqlen_q or rows, batch)
-    of_kv = _lengths(request.seqlens_kv, offsets_kv, longest_kv, batch)
-    return sum(x * y for x, y in zip(of_q, of_kv, strict=True))
+    of_q, of_kv = given_lengths(request)
+    if not of_kv.has_lengths:
+        of_kv = of_q
+    keys = keys if pages is None else keys * pages.size(1)
+    batch = batch if of_q.cu_seqlens is None else of_q.cu_seqlens.size(0) - 1
+    given = [x for x in (*of_q[1:3], *of_kv[1:3]) if isinstance(x, Tensor)]
+    if any(x.is_meta or is_wrapper(x) for x in given):  # With no values, all count as the longest.
+        return batch * _longest(of_q, rows) * _longest(of_kv, keys)
+    return int((_lengths(of_q, rows) * _lengths(of_kv, keys)).sum())
 
 
-def _lengths(lengths: Tensor | None, offsets: Tensor | None, longest: Any, batch: int) -> list[Any]:
-    """Without values to read, every sequence counts as the longest."""
-    given = lengths if offsets is None else offsets
-    if given is None or given.is_meta or is_wrapper(given):
-        return [longest] * batch
-    return (given if offsets is None else given.diff()).tolist()
+def _longest(side: Given, rows: int) -> int:
+    return rows if side.max_seqlen is None else side.max_seqlen
+
+
+def _lengths(side: Given, rows: int) -> Any:
+    lengths = side.seqlens if side.cu_seqlens is None else side.cu_seqlens.diff()
+    return rows if lengths is None else lengths.long()
 
 
 def _of_released(pair: schema.Pair, skipped: int, arguments: tuple[Any, ...]) -> Request:

@@ -86,11 +86,9 @@ def backward(
     run = partial(_backward, site, sizes, finish)
     if (plan := kernels.replayable_plan(tensors[site.lse_at], site.trained)) is None:
         return run(*tensors)
-    replay = (
-        named(plan.backends[1], "backward")(run_or_replay)
-        if private.is_profiling()
-        else run_or_replay
-    )
+    replay: Any = run_or_replay
+    if private.is_profiling():
+        replay = named(plan.backends[1], "backward")(replay)
     return replay((plan, site.kind_and_token(sizes)[0]), tensors, run, device_state)
 
 

@@ -1,6 +1,7 @@
 """The `torch.library` ops, and their rules for autograd and autocast."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,17 @@ from torch import Tensor
 from attn_dispatch.core.errors import refuse_second_order
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.precision import cast_operand
-from attn_dispatch.core.request import AUTOCAST, DIFFERENTIABLE, DIFFERENTIABLE_COUNT
+from attn_dispatch.core.request import AUTOCAST, DIFFERENTIABLE, DIFFERENTIABLE_COUNT, Request
+from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 from attn_dispatch.core.torch_compat.dynamo import has_memory_budget, is_exporting
 from attn_dispatch.core.tracing import is_graph_traced
 from attn_dispatch.dispatch import autograd
+from attn_dispatch.dispatch.normalize import normalize
+from attn_dispatch.dispatch.transforms import is_transformed
 from attn_dispatch.ops import fakes, flops, kernels, lean, schema
-from attn_dispatch.ops.schema import Pair
+from attn_dispatch.ops.schema import Context, Pair
+from attn_dispatch.ops.transformed import attend_transformed
+from attn_dispatch.selection.scope import Scope
 
 _rules = torch.library.Library("attn_dispatch", "FRAGMENT")
 
@@ -103,6 +109,19 @@ def _forward(pair: Pair, run: Any, *arguments: Any) -> tuple[Tensor, ...]:
     return schema.forward_results(run(*pair.unpack(arguments)))
 
 
+def _transformed(pair: Pair, *arguments: Any) -> tuple[Tensor, ...]:
+    """Serve an exported graph under `torch.func`, which would take the op's tangents for 0."""
+    request, context = pair.unpack(arguments)
+    with Scope(tuple(context.scope.split(","))) if context.scope else nullcontext():
+        return schema.forward_results((*attend_transformed(normalize(request), None), None))
+
+
+def _kernel(request: Request, context: Context) -> schema.Results:
+    if may_have_tangents() and is_transformed(request):
+        raise NotImplementedError("an exported graph takes no dual tensors; use torch.func.jvp")
+    return kernels.forward(request, context)
+
+
 def _backward(pair: Pair, run: Any, *arguments: Any) -> tuple[Tensor, ...]:
     saved, rest = arguments[: len(schema.SAVED)], arguments[len(schema.SAVED) :]
     grads = run(saved, *pair.unpack(rest))
@@ -119,12 +138,13 @@ def _define(name: str, signature: str, kernel: Any, fake: Any, *tags: torch.Tag)
 
 
 def _define_forward(name: str, pair: Pair, backward_op: Any, *tags: torch.Tag) -> Any:
-    real, fake = (partial(_forward, pair, run) for run in (kernels.forward, fakes.forward))
+    real, fake = (partial(_forward, pair, run) for run in (_kernel, fakes.forward))
     definition = _define(name, pair.forward, real, fake, *tags)
     definition.register_autograd(_differentiate, setup_context=partial(_save, pair, backward_op))
     op = getattr(torch.ops.attn_dispatch, name).default
     for device in ("cpu", "cuda"):
         _rules.impl(name, partial(_autocast, pair, op, device), f"Autocast{device.upper()}")
+    _rules.impl(name, partial(_transformed, pair), "FuncTorchDynamicLayerFrontMode")
     return op
 
 

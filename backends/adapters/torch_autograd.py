@@ -45,7 +45,8 @@ def _before_backward(
     grads: _Grads,
 ) -> _Grads:  # fmt: skip
     if torch.is_grad_enabled():
-        node, hooks = private.running_node(), []
+        node = private.running_node()
+        hooks: list[Any] = []
         hook = partial(_tie_results, hooks, Call(params, scale, *saved_qkv(node)), axes)
         hooks.append(node.register_hook(hook))
     # PyTorch passes a contiguous gradient on at any address, and the CUDA kernel then faults.
@@ -59,7 +60,7 @@ def _tie_results(hooks: list[Any], call: Call, axes: str, results: _Grads, grads
     found = {Q + at: to_rows(x, axes) for at, x in enumerate(results[:3]) if x is not None}
     if grads[0] is None or not found:
         return results
-    inputs = *(to_rows(x, axes) for x in call.tensors[:3]), *call.tensors[3:]
+    inputs = *(to_rows(x, axes) for x in (call.q, call.k, call.v)), *call.tensors[3:]
     step = Step(is_forward=False, of=(OUT,), by=tuple(found))
     derivative = Unfused(call.params, call.scale, None, len(inputs), (step,))
     arguments = *[None] * len(RESULTS), *inputs, to_rows(grads[0], axes)

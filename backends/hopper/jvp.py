@@ -1,5 +1,7 @@
 """The host's side of forward mode. What Hopper's kernel does not take, the portable one does."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,10 +46,10 @@ def _can_load(x: Tensor) -> bool:
 def _launch(call: Call, tangents: Tangents, out: Tensor, tout: Tensor, rest: Statistics) -> None:
     shape = jvp_shape(call)
     shared = Arguments(call).for_tiled_kernel(shape.tile, owns_keys=False)
-    order = schedule.forward_order(call, shape.tile.own)
+    order = schedule.jvp_order(call, shape.tile.own)
     counter = (out.new_zeros if order.is_dynamic else out.new_empty)(1, dtype=torch.int32)
     sides = (call.queries, ROWS.value), *[(call.keys, shape.tile.other)] * 2
-    pairs = zip((call.q, call.k, call.v), tangents, sides, strict=False)
+    pairs: Any = zip((call.q, call.k, call.v), tangents, sides, strict=False)
     sources = [descriptors.of_rows(x, *side) for *both, side in pairs for x in both]
     results = view_of(out), view_of(tout), rest
     launch_persistent(jvp_kernel, shape, sources, results, order, counter, shared)

@@ -48,15 +48,20 @@ class Split(NamedTuple):
     """Each head's queries are cut into this many shares, of which a tile has one."""
 
 
-def forward_order(call: Call, block: int) -> Order:
+def forward_order(call: Call, block: int, room: int = _FORWARD_BUNDLE_BYTES) -> Order:
     (_, rows, heads, _), params = call.q.shape, call.params
     count = program_count(rows, params.batch_size, heads, block, call.starts_q is not None)
-    bundles = -(-(call.k.nbytes + call.v.nbytes) // _FORWARD_BUNDLE_BYTES)
+    bundles = -(-(call.k.nbytes + call.v.nbytes) // room)
     # A fixed deal evens out one run of tiles from long to short, if the host knows their lengths.
     is_fair = _has_even_tiles(call) or (bundles == 1 and _knows_lengths(call))
     per_core = count / cores(call.q.device)
     is_fixed = per_core <= 1 or (is_fair and per_core < _FEW_TILES_PER_CORE)
     return _order(count, bundles, not is_fixed, doubles_last=not (is_fixed or is_fair))
+
+
+def jvp_order(call: Call, block: int) -> Order:
+    """Tiles take three times as long as the forward pass's, so uneven ones get larger bundles."""
+    return forward_order(call, block, _FORWARD_BUNDLE_BYTES * (1 if _has_even_tiles(call) else 2))
 
 
 def backward_split(call: Call, block: int) -> Split:

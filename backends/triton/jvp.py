@@ -56,11 +56,9 @@ def jvp(
     out, tout = (empty_rows(call.q, call.v.size(3)) for _ in range(2))
     lse, tlse, sinks = call.empty_lse(), call.empty_lse(), readable(tangents.sinks)
     if call.starts_q is not None:  # No tile covers the rows between sequences.
-        tlse = tlse.zero_() if sinks is None else tlse.copy_(_of_lone_sinks(call, sinks))
+        tlse.zero_()
+        if sinks is not None and call.sinks is not None:
+            tlse += sinks.where(call.sinks != -torch.inf, 0)[:, None]
     kernel(call, tangents, out, tout, Statistics(lse, tlse, readable(call.sinks), sinks))
     clear_between_sequences(call.queries, call.keys, [out, tout], lse)
     return Forward(out, lse, has_sinks=True), tout, tlse
-
-
-def _of_lone_sinks(call: Call, tangent: Tensor) -> Tensor:
-    return tangent.where(call.sinks != -torch.inf, 0)[:, None]

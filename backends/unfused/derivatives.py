@@ -59,12 +59,13 @@ class Unfused(Derivative):
         self._warn_if_slow(call)
         factors, dtype = self._dropout_of(call), call.lse_dtype
         likes = [_like(role, call, arguments) for role in result_roles]
-        totals = [x if x is None else torch.zeros_like(x, dtype=dtype) for x in likes]
+        totals: Tensors = [x if x is None else torch.zeros_like(x, dtype=dtype) for x in likes]
         reached = call.empty_lse().zero_()
 
         with without_autocast(call), _without_hooks():
             for block in blocks(call) if call.q.numel() and call.k.numel() else ():
-                parts = [_cut(block, *pair, dtype) for pair in zip(roles, arguments, strict=True)]
+                pairs = zip(roles, arguments, strict=True)
+                parts: Any = [_cut(block, role, x, dtype) for role, x in pairs]
                 parts[Q:BIAS] = scores.read_qkv(call, block)
                 results = _evaluate(partial(_attend, self, call, block, factors), self.steps, parts)
                 for role, total, result in zip(result_roles, totals, results, strict=True):
@@ -72,8 +73,9 @@ class Unfused(Derivative):
                 block.queries.add_to(as_rows(reached), torch.ones_like(parts[Q][..., :1]))
             if call.sinks is not None:
                 self._add_lone_sinks(arguments, totals, reached == 0)
-        pairs = zip(totals, likes, strict=True)
-        return [None if like is None else total.to(like.dtype) for total, like in pairs]
+        return [
+            x if x is None else total.to(x.dtype) for total, x in zip(totals, likes, strict=True)
+        ]
 
     def _add_lone_sinks(self, arguments: Tensors, totals: Tensors, is_alone: Tensor) -> None:
         """A row that no block holds has its sink for an LSE, and depends on nothing else."""
@@ -100,12 +102,13 @@ class Unfused(Derivative):
                 f"{self.dropped_by}'s dropout cannot be repeated for a second derivative; "
                 f"make the call under use_backend({list(REPEATABLE_DROPOUT)})"
             )
+        source: Any = dropout
         if self.dropped_by in registry.WRITTEN_IN_TRITON:
-            from attn_dispatch.backends.triton.prepass import dropout_words
+            from attn_dispatch.backends.unfused import triton_dropout  # It imports Triton.
 
-            return partial(dropout_words.factors, call, dropout_words.dropout_of(call))
-        words: Any = dropout.words_of(call)
-        return lambda block: dropout.factors(call, block, words)
+            source = triton_dropout
+        words = source.words_of(call)
+        return lambda block: source.factors(call, block, words)
 
     def _warn_if_slow(self, call: Call) -> None:
         batch, rows, heads, _ = call.q.shape

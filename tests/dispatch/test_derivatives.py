@@ -38,6 +38,7 @@ from tests.support.helpers import (
     qkv,
     targets,
 )
+from tests.support.spies import launches_of
 
 
 def cases_of(*backends):
@@ -324,7 +325,7 @@ def test_a_call_without_scores_has_derivatives_of_zero(sizes):
 
 def test_a_tangent_that_has_no_derivative_is_refused():
     slopes = torch.ones(4)
-    with pytest.raises(ValueError, match="alibi_slopes has a tangent"):
+    with pytest.raises(ValueError, match="no derivative by this alibi_slopes"):
         jvp(lambda x: attention(**qkv(), alibi_slopes=x), (slopes,), (slopes,))
 
 
@@ -338,3 +339,18 @@ def test_a_large_second_order_warns_and_a_jvp_takes_linear_memory(backend, devic
     assert torch.cuda.max_memory_allocated() - before < 8 * primals[0].nbytes
     with pytest.warns(SlowPathWarning, match="second or a higher order"):
         penalty_gradients(function, primals)
+
+
+@on_gpus("hopper")
+@pytest.mark.parametrize(("dim", "is_packed"), [(64, False), (128, False), (80, True)])
+def test_hoppers_jvp_is_right_over_many_tiles_and_in_a_replay(backend, device, dim, is_packed):
+    from attn_dispatch.backends.hopper import launch
+
+    sizes = {"h": 16, "hkv": 4, "d": dim, "dtype": torch.bfloat16, "device": device}
+    options = {"attn_mask_type": "causal_bottom_right", "return_lse": True}
+    with launches_of(launch) as launched:
+        for _ in range(2):
+            lengths = [1500, 0, 700, 130], [1700, 5, 300, 0]
+            arguments = packed(*lengths, 3, **sizes) if is_packed else qkv(2, 1300, 1500, **sizes)
+            assert_derivative_right(tangents, backend, arguments | options)
+    assert launched == ["jvp_kernel"]

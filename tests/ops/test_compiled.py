@@ -351,12 +351,16 @@ def test_the_decision_read_inside_compiled_code_is_the_calls_own():
             assert model(q)[1:] == (backend, backend)
 
 
-def test_a_transform_in_compiled_code_gives_what_it_does_eagerly(graphs):
+def test_a_transform_in_compiled_code_runs_eagerly_unless_the_graph_must_be_whole(graphs, calls):
     def model(q):
         return torch.func.jvp(lambda x: attention(x, x, x), (q,), (q,))
 
     q = qkv()["q"]
     torch.testing.assert_close(torch.compile(model, backend="aot_eager")(q), model(q))
+    assert len(calls) == 2
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="keeps all of its scores"):
+        assert_near(traced(model)(q), model(q))
 
 
 def test_offsets_made_inside_the_graph(graphs):

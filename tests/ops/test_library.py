@@ -94,7 +94,7 @@ def op_calls(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(functional, "is_traced", lambda: True)
+    monkeypatch.setattr(functional, "is_traced", lambda **_: True)
     for name in ("attention", "attention_dropout", "attention_with_mods"):
         monkeypatch.setattr(library, name, spy(getattr(library, name)))
     backward = library._call_backward_op
@@ -268,6 +268,7 @@ def test_a_graph_exported_in_fp32_runs_under_autocast():
 def test_the_op_has_second_order_gradients(op_calls):
     arguments = {**qkv(hkv=2, d=8), "bias": torch.randn(8, 8), "sinks": torch.randn(4)}
     assert_derivative_right(penalty_gradients, None, {**arguments, "return_lse": True})
+    assert_derivative_right(penalty_gradients, "flash_torch", qkv(d=8))
     assert op_calls
 
 

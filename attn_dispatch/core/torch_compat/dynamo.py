@@ -1,6 +1,7 @@
 """Instructions to Dynamo that do not import it, which would cost an eager program seconds."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,10 @@ def at_trace_time(function: F) -> F:
     """Mark a function as `torch.compiler.assume_constant_result` does."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def has_been_imported() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 @at_trace_time
@@ -109,3 +114,22 @@ def _note_contexts(frame: Any) -> None:
 @at_trace_time
 def _noted_contexts() -> int:
     return _contexts[0]
+
+
+def needs_one_graph() -> bool:
+    """Tell whether a graph break would be an error, in code that Dynamo is tracing."""
+    private.comptime(_note_one_graph)
+    return _noted_one_graph()
+
+
+_one_graph = [False]
+
+
+def _note_one_graph(frame: Any) -> None:
+    root = frame._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
+    _one_graph[0] = root.one_graph
+
+
+@at_trace_time
+def _noted_one_graph() -> bool:
+    return _one_graph[0]

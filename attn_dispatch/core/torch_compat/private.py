@@ -123,7 +123,9 @@ NAMES = {
     ),
     "functorch_config": Name("torch._functorch.config", "dropout in compiled code"),
     "new_unbacked_size": Name("torch._library.fake_impl:allocate_size", _COMPILED_PACKING),
-    "comptime": Name("torch._dynamo.comptime:comptime", f"{_MODS} in compiled code"),
+    "comptime": Name(
+        "torch._dynamo.comptime:comptime", f"{_MODS}, or torch.func, in compiled code"
+    ),
     "assume": Name("torch:_check", "thd_arguments()"),
     "assert_on_device": Name("torch:_assert_async", "a check that must not wait for the device"),
     "spin_on_gpu": Name("torch.cuda:_sleep", "timing on a GPU"),

@@ -40,7 +40,7 @@ def is_trained(value: object) -> bool:
 
 def is_mapped(value: object) -> bool:
     """Tell whether a tensor has other values for each sample of a `vmap`."""
-    return any(map(private.is_batched, _layers(value)))
+    return private.is_in_func_transform() and any(map(private.is_batched, _layers(value)))
 
 
 def _layers(value: object) -> Iterator[Tensor]:

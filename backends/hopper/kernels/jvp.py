@@ -1,10 +1,10 @@
 """The kernel of forward mode, with the algebra of the portable one. Each warpgroup owns 64 queries.
 
 The output and its tangent leave no registers for a second step in flight. So a step's softmax runs
-under the products of its own tangents, and the other warpgroup's products fill the gaps.
+under the products of its tangents, and the two warpgroups take turns at it, so that the other one's
+products fill the gaps.
 """
 
-import os
 from typing import NamedTuple
 
 import triton.language as tl
@@ -66,7 +66,6 @@ from attn_dispatch.backends.triton.device.scoring import Scoring
 from attn_dispatch.backends.triton.device.softmax import online_softmax
 from attn_dispatch.backends.triton.kernels.jvp import Statistics, store_statistics
 
-MODE = tl.constexpr(int(os.environ.get("JVP_MODE", "1")))
 _QUEUE_STAGES = tl.constexpr(2)
 
 
@@ -224,12 +223,9 @@ def _step(
     k, tk = _with_tangent(shared.k, 2 * acquire(shared.k_gate, turn), config.DIM_QK)
     products = start_row_products(q, k)
     tproducts = start_row_products(tq + q, k + tk)  # These join the columns of two matrices.
-    if MODE == 2:
-        wait_for_turn(RANK)
 
     scores = finish(products, 2 * part_count(config.DIM_QK))
-    if MODE != 2:
-        wait_for_turn(RANK)
+    wait_for_turn(RANK)
     if EDGE:
         coord = TileCoord(work.queries.number, work.head, work.first + RANK * ROWS, key)
         scores = apply_mask(scores, work.band, coord, 0, problem.mods, view, work.keys)
@@ -237,16 +233,13 @@ def _step(
         scores, rows.max, rows.sum, problem.scoring, EDGE
     )
     out, tout = scale_rows(out, row_scale), scale_rows(tout, row_scale)
-    if MODE == 3:
-        pass_turn(RANK)
     tweights = finish(tproducts, 0) * problem.scoring.scale * weights
     release(shared.k_gate, turn)
     trow_sum = trow_sum * row_scale + tl.sum(tweights, 1)
     kept, tkept = weights.to(shared.v.dtype), tweights.to(shared.v.dtype)
 
     v, tv = _with_tangent(shared.v, 2 * acquire(shared.v_gate, turn), config.DIM_V)
-    if MODE != 3:
-        pass_turn(RANK)
+    pass_turn(RANK)
     sums = start_weighted(out, kept, v)
     tsums = start_weighted(start_weighted(tout, kept, tv), tkept, v)
     out, tout = finish_all(sums, 0), finish_all(tsums, 0)

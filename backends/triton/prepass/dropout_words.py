@@ -1,16 +1,12 @@
 """This kernel draws the random words, one for each query and each key, that dropout multiplies."""
 
-from ctypes import c_float
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from attn_dispatch.backends.triton.device.addressing import even_rows
 from attn_dispatch.backends.triton.device.dropout import Dropout
 from attn_dispatch.backends.triton.launch import launch
-from attn_dispatch.backends.unfused.blocks import Block
 from attn_dispatch.core.call import Call
 
 _HALF_RANGE = 2**31
@@ -29,26 +25,6 @@ def dropout_of(call: Call) -> Dropout | None:
     rate = call.params.attention_dropout
     threshold = min(rate * 2 - 1, 1 - 2**-24) * _HALF_RANGE
     return Dropout(words, words[_query_words(call) :], threshold, 1 / (1 - rate))
-
-
-def factors(call: Call, dropout: Dropout, block: Block) -> Tensor:
-    """Return what the kernels multiply a block's weights by, for derivatives that they lack."""
-    queries = _words_in(dropout.query_words, call, block, of_keys=False)
-    keys = _words_in(dropout.key_words, call, block, of_keys=True)
-    keys = keys.repeat_interleave(queries.size(1) // keys.size(1), 1)
-    threshold = int(c_float(dropout.threshold).value)  # A kernel gets it in fp32.
-    return (queries[..., None] * keys[:, :, None] >= threshold).to(call.lse_dtype) * dropout.gain
-
-
-def _words_in(words: Tensor, call: Call, block: Block, of_keys: bool) -> Tensor:
-    """Return [b, heads, rows], from the places that `even_offset` gives."""
-    rows, starts = (block.keys, call.starts_kv) if of_keys else (block.queries, call.starts_q)
-    heads = call.k.size(2) if of_keys else call.q.size(2)
-    width = even_rows(call.key_rows[1] if of_keys else call.q.size(1), starts)
-    numbers = torch.arange(block.batch.start, block.batch.stop, device=words.device)
-    first = numbers * heads * width if starts is None else 2 * (starts[block.batch] // 2 + numbers)
-    lanes = first[:, None] + torch.arange(heads, device=words.device) * width
-    return words[(lanes[:, :, None] + rows.positions[:, None]).clamp(0, words.numel() - 1)]
 
 
 def _query_words(call: Call) -> int:
