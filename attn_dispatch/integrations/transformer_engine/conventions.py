@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.tensors import check_integer
 from attn_dispatch.nn.parameters import Device
 from attn_dispatch.nn.te_arguments import te_mask_type
 
@@ -60,8 +61,18 @@ def masking_of(
         return dense_mask, {}
     covers_keys = cu_seqlens_kv is not None or attention_type == "self"
     if mask is not None and not (cu_seqlens_q is not None and covers_keys):
+        if isinstance(mask, (tuple, list)) and len(mask) == 2:
+            mask = _overruled(mask[0], cu_seqlens_q), _overruled(mask[1], cu_seqlens_kv)
         return mask, {}
     return None, {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv}
+
+
+def _overruled(mask: Any, offsets: Any) -> Any:
+    """Return the padding mask of the queries or the keys, made from their offsets if given."""
+    if offsets is None or not isinstance(mask, Tensor):
+        return mask
+    check_integer("cu_seqlens", offsets, mask.device)
+    return torch.arange(mask.size(-1), device=mask.device) >= offsets.diff()[:, None]
 
 
 def _unless_same(padded: Tensor | None, offsets: Tensor | None) -> Tensor | None:

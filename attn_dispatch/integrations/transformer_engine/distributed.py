@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
 
@@ -70,8 +71,10 @@ def checkpoint(
 
     The recompute sees the same generators, the tracker's included. It is PyTorch's non-reentrant
     one whatever `use_reentrant` says, and so takes its `context_fn`. Other keywords go to
-    `function`.
+    `function`. The first three options may also lead `args`, as in TransformerEngine's old form.
     """
+    if len(args) > 3 and isinstance(args[0], bool) and _are_tracker_and_group(*args[1:3]):
+        (distribute_saved_activations, get_rng_state_tracker), args = args[:2], args[3:]
     if distribute_saved_activations:
         raise ValueError(
             "checkpoint does not support distribute_saved_activations=True; "
@@ -79,7 +82,19 @@ def checkpoint(
         )
     if get_rng_state_tracker is not None:
         return _with_tracker(get_rng_state_tracker, function, *args, **kwargs)
-    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+    def run(_on_device: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # PyTorch saves a GPU's generator only if it finds a positional tensor on that GPU.
+    devices = [x.device for x in args if isinstance(x, Tensor) and not x.is_cpu]
+    current = as_device() if torch.cuda.is_available() else "cpu"
+    on_device = torch.empty(0, device=devices[0] if devices else current)
+    return torch.utils.checkpoint.checkpoint(run, on_device, *args, use_reentrant=False, **kwargs)
+
+
+def _are_tracker_and_group(get_tracker: object, group: object) -> bool:
+    return callable(get_tracker) and (group is None or isinstance(group, dist.ProcessGroup))
 
 
 @outside_graphs

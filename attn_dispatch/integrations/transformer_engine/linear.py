@@ -37,6 +37,8 @@ def with_extras(out: Tensor, biases: list[Tensor] | None, normalized: Tensor | N
 
 
 class _Projection(Sharded, AfterNorm):
+    _starts_by_reset = True
+
     def __init__(
         self,
         norm: Normalization | None,
@@ -97,6 +99,13 @@ class _Projection(Sharded, AfterNorm):
         super()._initialize()
         for weight, bias in self._matrices():
             self.initializer(weight, bias)
+
+    def _label(self) -> None:
+        # Without a parallel mode too, the norm sees only this rank's tokens.
+        for parameter in (self.layer_norm_weight, self.layer_norm_bias):
+            if parameter is not None:
+                vars(parameter).setdefault("sequence_parallel", self.sequence_parallel)
+        super()._label()
 
     def _matrices(self) -> list[tuple[Tensor, Tensor | None]]:
         names = zip(self.weight_names, self.bias_names, strict=True)

@@ -26,6 +26,7 @@ from attn_dispatch.nn.te_arguments import refuse_unsupported
 class LayerNormMLP(Sharded, mlp.LayerNormMLP):
     """A norm, a column-parallel linear layer, an activation and a row-parallel linear layer."""
 
+    _starts_by_reset = True
     eps = norm_setting("eps")
     zero_centered_gamma = norm_setting("zero_centered_gamma")
 

@@ -69,14 +69,17 @@ class _Norm(TEModule):
         factory = as_factory(as_device(device), dtype or params_dtype)
         self.weight = factory.parameter(*self.normalized_shape)
         self.bias = factory.parameter(*self.normalized_shape) if self.kind == "LayerNorm" else None
-        self._initialize()
+        self._label()
+        if not self.weight.is_meta:
+            self.reset_parameters()
 
     def reset_parameters(self, defer_init: bool | None = None) -> None:
         """Initialize the parameters, first moving those on the meta device to the default one."""
         if not defer_init:
             if self.weight.is_meta:
                 self.to_empty(device=as_device())
-            self._initialize()
+            self.normalization.reset(self.weight, self.bias)
+            self._label()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -90,10 +93,6 @@ class _Norm(TEModule):
             return self.normalization(x, self.weight, self.bias)
         bias = None if self.bias is None else self.bias.flatten()
         return self.normalization(x.flatten(-axes), self.weight.flatten(), bias).view(x.shape)
-
-    def _initialize(self) -> None:
-        self.normalization.reset(self.weight, self.bias)
-        self._label()
 
     def _label(self) -> None:
         for parameter in self.parameters(recurse=False):

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 __all__ = [
     "autocast",
     "fp8_autocast",
     "fp8_model_init",
+    "get_default_fp8_recipe",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
@@ -59,6 +61,11 @@ def quantized_model_init(
     """Do nothing if disabled, and else raise `ValueError`."""
     _refuse("quantized_model_init, or fp8_model_init,", enabled=enabled)
     yield
+
+
+def get_default_fp8_recipe() -> NoReturn:
+    """Raise `ValueError`. Programs import this whether or not they turn FP8 on."""
+    raise ValueError(f"there is no default recipe: {_NO_FP8}")
 
 
 def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:

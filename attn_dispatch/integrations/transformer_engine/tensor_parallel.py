@@ -135,15 +135,14 @@ class Sharded(TensorParallel):
     """
 
     _is_built = False
+    _starts_by_reset = False
+    """Whether the constructor calls `reset_parameters`, which a subclass may have overridden."""
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialize the parameters, first moving those on the meta device to the default one."""
-        if defer_init:
-            return
-        if self._is_built:
+        if self._is_built and not defer_init:
             self._allocate(as_device(), 1)
-        self._initialize()
-        if self._is_built:
+            self._initialize()
             self._label()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -157,12 +156,12 @@ class Sharded(TensorParallel):
         self._join(ranks, get_tracker)
         device = as_device(device)
         self._allocate(device, self.split.size)
-        if device.type != "meta":
-            self._initialize()
         self._label()
         for module in self.modules():
             if isinstance(module, Sharded):
                 module._is_built = True
+        if device.type != "meta":
+            (self.reset_parameters if self._starts_by_reset else self._initialize)()
 
     def _allocate(self, device: torch.device, shards: int) -> None:
         """Replace each parameter on the meta device by one of its shards on `device`."""

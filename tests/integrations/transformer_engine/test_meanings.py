@@ -79,6 +79,30 @@ def test_a_decoder_takes_the_encoders_padding_from_its_mask_if_it_has_no_lengths
     assert_close(layer(x, cu_seqlens_q=LENGTHS, **masks), expected)
 
 
+def test_each_side_of_cross_attention_takes_its_lengths_or_else_its_mask():
+    core = te.DotProductAttention(2, 8, None, 0.0, "bshd", "padding", attention_type="cross")
+    inputs, left = qkv(), PADDING.flip(-1)
+    expected = core(*inputs, (OTHER_PADDING, PADDING))
+    assert_close(core(*inputs, (OTHER_PADDING, ~PADDING), cu_seqlens_kv=LENGTHS), expected)
+    expected = core(*inputs, (PADDING, left))
+    assert_close(core(*inputs, (~PADDING, left), cu_seqlens_q=LENGTHS), expected)
+
+
+@pytest.mark.parametrize(
+    ("mask_type", "diagonal", "shift"),
+    [("no_mask", None, 3), ("no_mask", False, 0), ("causal", None, 0), ("arbitrary", None, 3)],
+)
+def test_windows_and_alibi_follow_transformer_engines_diagonal(mask_type, diagonal, shift):
+    (q, k, v), right = qkv(sq=3), int(mask_type != "causal")
+    ahead = (torch.arange(6) - torch.arange(3)[:, None] - shift).to(DEVICE)
+    alibi = -torch.tensor([2**-4, 2**-8], device=DEVICE)[:, None, None] * ahead.abs()
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5 + alibi
+    weights = scores.masked_fill((ahead < -2) | (ahead > right), -torch.inf).softmax(-1)
+    core = te.DotProductAttention(2, 8, None, 0.0, "bshd", mask_type, (2, right), diagonal)
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights, v).flatten(2)
+    assert_close(core(q, k, v, core_attention_bias_type="alibi"), expected)
+
+
 def test_an_arbitrary_type_takes_its_mask_alone_and_may_have_none():
     core, inputs = te.DotProductAttention(2, 8, None, 0.0, "bshd", "arbitrary"), qkv()
     hidden = randn(2, 1, 6, 6) > 0.5
@@ -131,12 +155,13 @@ def test_decoding_as_transformer_engines_programs_do(qkv_format, is_paged):
     arrange = {"sbhd": lambda x: x.transpose(0, 1), "thd": lambda x: x.flatten(0, 1)}.get(
         qkv_format, lambda x: x
     )
+    starts, of_q, of_kv = cache.get_seqlens_pre_step(), cache.cu_seqlens_q, cache.cu_seqlens_kv
     for new in (4, 1, 1):
         cache.pre_step({7: new, 9: new})
         total = start + new
-        assert cache.get_seqlens_pre_step().tolist() == [start, start, 0]
-        assert cache.cu_seqlens_q.tolist() == [0, new, 2 * new, 2 * new]
-        assert cache.cu_seqlens_kv.tolist() == [0, total, 2 * total, 2 * total]
+        assert starts.tolist() == [start, start, 0]
+        assert of_q.tolist() == [0, new, 2 * new, 2 * new]
+        assert of_kv.tolist() == [0, total, 2 * total, 2 * total]
         out = layer(
             arrange(x[:, start:total]),
             PADDING,
@@ -157,6 +182,27 @@ def test_rope_takes_the_context_parallel_place_by_position():
     assert_close(
         te.apply_rotary_pos_emb(x, angles, "sbhd", None, False, True, None, 2, 1), expected
     )
+
+
+def test_rope_is_built_on_the_gpu_under_the_meta_device(monkeypatch):
+    expected = te.RotaryPositionEmbedding(8)(4)
+    monkeypatch.setattr(te.attention.rope, "as_device", lambda: torch.device(DEVICE))
+    with torch.device("meta"):
+        rope = te.RotaryPositionEmbedding(8)
+    assert_close(rope(4), expected)
+
+
+def test_resetting_every_module_keeps_rescaled_frequencies():
+    with torch.device("meta"):
+        rope = te.RotaryPositionEmbedding(8)
+    rope.reset_parameters()
+    expected = te.RotaryPositionEmbedding(8)(4)
+    rope.inv_freq /= 8
+    rope.reset_parameters()
+    assert_close(rope(4), expected / 8)
+    rope.inv_freq = rope.inv_freq.bfloat16()
+    rope.reset_parameters()
+    assert_close(rope(4), expected)
 
 
 def test_a_layer_compiles_whole_and_can_be_copied():

@@ -131,6 +131,29 @@ def test_a_part_compiles_whole_can_be_copied_and_starts_on_the_meta_device(name)
     assert_close(deferred.state_dict(), PARTS[name]().state_dict())
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *((te.LayerNorm, "weight"), (te.RMSNorm, "weight"), (te.Linear, "weight")),
+        *((te.LayerNormLinear, "weight"), (te.LayerNormMLP, "fc2_weight")),
+    ],
+)
+def test_a_subclass_initializes_itself_in_reset_parameters(kind, name):
+    class Sevens(kind):
+        def reset_parameters(self, defer_init=False):
+            super().reset_parameters(defer_init)
+            torch.nn.init.constant_(getattr(self, name), 7.0)
+
+    assert (getattr(Sevens(4, 4), name) == 7).all()
+
+
+@pytest.mark.parametrize("mode", [None, "column"])
+def test_a_norm_on_sharded_tokens_is_marked_for_the_sum_of_its_gradients(mode):
+    module = te.LayerNormLinear(4, 4, sequence_parallel=True, tp_size=2, parallel_mode=mode)
+    marked = [name for name, x in module.named_parameters() if vars(x).get("sequence_parallel")]
+    assert marked == ["layer_norm_weight", "layer_norm_bias"]
+
+
 def new_tracker(seed=5):
     tracker = te.CudaRNGStatesTracker()
     tracker.add("model-parallel-rng", seed)
@@ -177,6 +200,32 @@ def test_a_checkpoint_repeats_dropout_and_leaves_the_generators_as_they_were(
     (results, calls), (expected, _) = train(True), train(False)
     assert_near(results, expected)
     assert calls == (2 if use_reentrant == "core" else 4)
+
+
+@pytest.mark.parametrize("form", ["keyword", "closure", "old", "compiled"])
+def test_a_checkpoint_repeats_dropout_however_the_input_is_passed(form):
+    x, tracker = torch.ones(64, device=DEVICE, requires_grad=True), new_tracker()
+
+    def in_fork(x):
+        with tracker.fork():
+            return F.dropout(x)
+
+    out = {
+        "keyword": lambda: te.checkpoint(F.dropout, input=x),
+        "closure": lambda: te.checkpoint(lambda: F.dropout(x)),
+        "old": lambda: te.checkpoint(in_fork, False, lambda: tracker, None, x),
+        "compiled": traced(lambda: te.checkpoint(F.dropout, x, p=0.5)),
+    }[form]()
+    out.sum().backward()
+    assert_close(x.grad, out)
+
+
+def test_a_checkpoint_shows_pytorch_the_device_whose_generator_it_must_save(monkeypatch):
+    """The meta device passes for a GPU, as PyTorch always saves the CPU's generator."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(te.distributed, "as_device", lambda: torch.device("meta"))
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", lambda _, *args, **__: args)
+    assert any(x.is_meta for x in te.checkpoint(F.dropout, input=torch.ones(1)))
 
 
 def test_distributing_saved_activations_is_refused():

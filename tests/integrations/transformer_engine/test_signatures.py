@@ -115,6 +115,8 @@ def test_what_we_lack_or_is_wrong_is_refused_by_name(name, options, call, words)
 def test_a_missing_name_and_an_unbalanced_order_say_what_to_use():
     with pytest.raises(AttributeError, match=r"use torch\.cuda\.make_graphed_callables"):
         _ = te.make_graphed_callables
+    with pytest.raises(ValueError, match=r"no default recipe.*torch\.autocast"):
+        te.quantization.get_default_fp8_recipe()
     unbalanced = te.CPLoadBalancingStrategy.NO_LOAD_BALANCE
     with pytest.raises(ValueError, match="expected DUAL_CHUNK_SWAP"):
         te.TransformerLayer(16, 24, 2).set_context_parallel_group(None, [], None, "p2p", unbalanced)

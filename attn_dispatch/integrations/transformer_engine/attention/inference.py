@@ -1,14 +1,15 @@
 """`InferenceParams`, with the lengths that TransformerEngine's programs read from it."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from attn_dispatch.integrations.transformer_engine.conventions import as_device, passed_on
 from attn_dispatch.nn import inference
-from attn_dispatch.nn.step_buffers import StepBuffers
+from attn_dispatch.nn.step_buffers import staged, static_zeros
 
 __all__ = ["InferenceParams"]
 
@@ -17,7 +18,7 @@ class InferenceParams(inference.InferenceParams):
     """A KV cache for the attention modules. Further keywords are those of our own class.
 
     Its tensors of lengths are on the current GPU, and are filled up to `max_batch_size` with empty
-    sequences. They describe the current step, so read them again after each `pre_step`.
+    sequences. `pre_step` writes them in place, so a program may keep them.
     """
 
     def __init__(
@@ -38,7 +39,19 @@ class InferenceParams(inference.InferenceParams):
     ) -> None:
         super().__init__(**passed_on(locals(), "options"), **options)
         self.input_qkv_format = qkv_format
-        self._device = torch.empty(0, device=as_device()).device
+        self._lengths = static_zeros(
+            3, self.max_batch_size + 1, dtype=torch.int32, device=as_device()
+        )
+
+    def pre_step(self, step_dict: Mapping[Any, int]) -> None:
+        """Name the rows of the next batch, in order, as {sequence id: number of new tokens}."""
+        super().pre_step(step_dict)
+        step, lengths = self._cache.step, np.zeros(self._lengths.shape, np.int32)
+        count = len(step.new)
+        lengths[:2, 1 : count + 1] = step.new, step.total
+        lengths[2, :count] = lengths[1, 1 : count + 1] - lengths[0, 1 : count + 1]
+        lengths[:2] = lengths[:2].cumsum(1)
+        self._lengths.copy_(staged(lengths, self._lengths.device), non_blocking=True)
 
     @property
     def batch_size(self) -> int:
@@ -47,19 +60,13 @@ class InferenceParams(inference.InferenceParams):
     @property
     def cu_seqlens_q(self) -> Tensor:
         """The running sums of the sequences' new tokens."""
-        return self._buffers.new_offsets(self.max_batch_size)
+        return self._lengths[0]
 
     @property
     def cu_seqlens_kv(self) -> Tensor:
         """The running sums of the sequences' lengths, with their new tokens."""
-        lengths = self._buffers.total_lengths(self.max_batch_size)
-        return F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        return self._lengths[1]
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Return each sequence's length before this step, as `start_positions` takes it."""
-        buffers, sequences = self._buffers, self.max_batch_size
-        return buffers.total_lengths(sequences) - buffers.new_lengths(sequences)
-
-    @property
-    def _buffers(self) -> StepBuffers:
-        return self._cache.buffers_on(self._device)
+        return self._lengths[2, :-1]

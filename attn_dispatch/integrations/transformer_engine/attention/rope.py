@@ -21,7 +21,19 @@ class RotaryPositionEmbedding(rope.RotaryPositionEmbedding):
         interleaved: bool = False,
     ) -> None:
         super().__init__(**passed_on(locals()))
-        self.to(as_device())
+        # Unlike `to`, this also leaves the meta device. Our base keeps the frequencies.
+        self.to_empty(device=as_device())
+
+    def reset_parameters(self) -> None:
+        """Restore the frequencies only if they are on the meta device or have been rounded.
+
+        TransformerEngine's module has no such method, so programs that reset every module expect
+        rescaled frequencies to stay.
+        """
+        if self.inv_freq.is_meta:
+            self.to_empty(device=as_device())
+        elif self.inv_freq.element_size() < 4:
+            super().reset_parameters()
 
 
 def apply_rotary_pos_emb(
