@@ -63,7 +63,7 @@ class Recording:
         return result
 
 
-def _no_state(_first: Tensor) -> State:
+def no_state(_first: Tensor) -> State:
     return {}
 
 
@@ -71,7 +71,7 @@ def run_or_replay(
     kind: Hashable,
     inputs: Inputs,
     run: Callable[..., R],
-    state_of: Callable[[Tensor], State] = _no_state,
+    state_of: Callable[[Tensor], State] = no_state,
 ) -> R:
     """Return `run(*inputs)`, from a recording that is kept in the cache of plans.
 

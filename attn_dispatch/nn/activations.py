@@ -59,8 +59,8 @@ class Activation(NamedTuple):
 
         return (activate(inputs[0], None, *self),)
 
-    def finish(self, inputs: Tensors, made: Results) -> tuple[Results, Tensors]:
-        return made, inputs
+    def to_save(self, inputs: Tensors, _results: Results) -> Tensors:
+        return inputs
 
     def backward(self, grad_and_x: Tensors) -> Results:
         from attn_dispatch.backends.triton.layer.activation import activate

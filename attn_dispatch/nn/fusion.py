@@ -12,8 +12,8 @@ from torch import Tensor
 
 from attn_dispatch.backends import registry
 from attn_dispatch.core.plan_cache import find, keep
-from attn_dispatch.core.recording import Recording
-from attn_dispatch.core.signature import State, signature_of
+from attn_dispatch.core.recording import Recording, no_state
+from attn_dispatch.core.signature import signature_of
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 from attn_dispatch.core.tracing import is_traced, outside_graphs
@@ -36,8 +36,7 @@ class Fusion(Protocol):
 
     def forward(self, inputs: Tensors, /) -> Results: ...
 
-    def finish(self, inputs: Tensors, made: Results, /) -> tuple[Results, Tensors]:
-        """Return the results among what `forward` made, and what the backward pass needs."""
+    def to_save(self, inputs: Tensors, results: Results, /) -> Tensors: ...
 
     def backward(self, grads_and_saved: Tensors, /) -> Tensors:
         """Return the gradients of the inputs."""
@@ -85,16 +84,10 @@ def _kernel(
     run: Kernel, fusion: Fusion, tensors: Tensors, fits: Callable[[Tensors], bool]
 ) -> Kernel | None:
     kind: Any = (type(fusion), run.__name__, fusion)
-    if (kernel := find(kind, tensors, _no_state)) is not None:
-        return kernel
-    given = [x for x in tensors if x is not None]
-    if signature_of(tensors) is None or not all(_is_usable(x, tensors[0]) for x in given):
-        return None
-    return keep(kind, tensors, {}, Recording(run).run) if fits(tensors) else None
-
-
-def _no_state(_first: Tensor) -> State:
-    return {}
+    if (kernel := find(kind, tensors, no_state)) is None and signature_of(tensors) is not None:
+        takes = all(x is None or _is_usable(x, tensors[0]) for x in tensors) and fits(tensors)
+        kernel = keep(kind, tensors, {}, takes and Recording(run).run)
+    return kernel or None
 
 
 def _is_usable(x: Tensor, first: Tensor) -> bool:
@@ -110,9 +103,9 @@ def _launch(kernel: Kernel, tensors: Tensors) -> Any:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fusion: Fusion, kernel: Kernel, *inputs: Tensor | None) -> Results:
-        results, saved = fusion.finish(inputs, _launch(kernel, inputs))
+        results = _launch(kernel, inputs)
         ctx.fusion = fusion
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*fusion.to_save(inputs, results))
         return results
 
     @staticmethod

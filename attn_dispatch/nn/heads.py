@@ -98,7 +98,8 @@ class HeadFusion(NamedTuple):
         are_rows = all(each is None or each.shape == (dim,) for each in x.parameters)
         is_trained = x.angles is not None and x.angles.requires_grad and torch.is_grad_enabled()
         is_paired = dim % 2 == 0 and dim <= _LARGEST_FUSED_HEAD
-        return is_paired and are_alike and are_rows and not is_trained
+        is_shifted = self.norm is not None and self.norm.zero_centered_gamma
+        return is_paired and are_alike and are_rows and not (is_trained or is_shifted)
 
     def forward(self, inputs: Tensors) -> Results:
         from attn_dispatch.backends.triton.layer import heads
@@ -111,11 +112,11 @@ class HeadFusion(NamedTuple):
         heads.forward(self._parts(x, results), self._steps(x), x.cache_rows)
         return tuple(results)
 
-    def finish(self, inputs: Tensors, made: Results) -> tuple[Results, Tensors]:
+    def to_save(self, inputs: Tensors, _results: Results) -> Tensors:
         x = HeadInputs(*inputs)
         angles = None if x.angles is None else writable(x.angles)
         q, k = (x.q, x.k) if self.norm else (None, None)  # A rotation alone is linear.
-        return made, HeadInputs(q, k, None, angles, x.positions, *x.parameters)
+        return HeadInputs(q, k, None, angles, x.positions, *x.parameters)
 
     def backward(self, tensors: Tensors) -> Tensors:
         from attn_dispatch.backends.triton.layer import heads

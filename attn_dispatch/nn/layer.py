@@ -292,19 +292,14 @@ class TransformerLayer(Splittable, TEModule):
         if self.layer_type == "decoder":
             x = x + update
             x, update = self._terms(x, self.inter_attention(x, **of_encoder), None)
-        return self._end(*self._terms(*self._feed_forward(x, update), offsets))
-
-    def _feed_forward(self, x: Tensor, update: Tensor) -> tuple[Tensor, Branch]:
-        """Return `x + update`, and what the MLP makes of that."""
-        mlp = self.layernorm_mlp
+        mlp, normalized = self.layernorm_mlp, None
         if may_fuse(x) and update.dtype == x.dtype and is_untouched(mlp, LayerNormMLP):
-            needs_norm = self.apply_residual_connection_post_layernorm
-            if not needs_norm and (results := mlp.as_chain(x, update)):
-                return results[1], results[0]
             x, normalized = mlp.add_and_normalize(x, update)
-            return x, mlp(normalized, is_normalized=True)
-        x = x + update
-        return x, mlp(x)
+        else:
+            x = x + update
+        del update  # The MLP needs the most memory.
+        branch = mlp(x) if normalized is None else mlp(normalized, is_normalized=True)
+        return self._end(*self._terms(x, branch, offsets))
 
     def _end(self, x: Tensor, update: Tensor) -> Tensor:
         if not self.output_layernorm:

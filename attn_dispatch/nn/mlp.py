@@ -5,9 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_dispatch.nn.activations import ACTIVATIONS, Activation, activation_changes
-from attn_dispatch.nn.chain import chained
-from attn_dispatch.nn.fusion import Results
+from attn_dispatch.nn.activations import ACTIVATIONS, activation_changes
 from attn_dispatch.nn.norms import AfterNorm, Normalization
 from attn_dispatch.nn.parameters import Factory, Initializer
 from attn_dispatch.nn.projections import project_back
@@ -49,19 +47,12 @@ class LayerNormMLP(AfterNorm):
     ) -> tuple[Tensor, Tensor]:
         """Return the output and the normalized input, which `add_and_normalize` may have made."""
         x, split = x if is_normalized else self.normalize(x), self.split
-        activation = self._activation()
+        activation = ACTIVATIONS[self.activation]
+        if self._changes:
+            activation = activation._replace(**self._changes)
         halves = [self.fc2_weight.size(1)] * 2 if activation.is_gated else []
         inner = activation(split.project(split.enter(x), self.fc1_weight, self.fc1_bias, halves))
         return project_back(split, inner, self.fc2_weight, self.fc2_bias if add_bias else None), x
-
-    def as_chain(self, x: Tensor, update: Tensor) -> Results | None:
-        """Return the output for `x + update` and that sum, or None where a chain does not serve."""
-        matrices = (self.fc1_weight, self.fc1_bias), (self.fc2_weight, self.fc2_bias)
-        return chained(self, x, update, matrices, self._activation())
-
-    def _activation(self) -> Activation:
-        activation = ACTIVATIONS[self.activation]
-        return activation._replace(**self._changes) if self._changes else activation
 
     def split_axes(self, ranks: int) -> dict[str, int]:
         check_shares("ffn_hidden_size", self.fc2_weight.size(1), ranks)

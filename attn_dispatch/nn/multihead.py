@@ -13,14 +13,12 @@ from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.mask import OPEN, check_set_window_size
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.tensors import check_tensor
-from attn_dispatch.core.torch_compat.hooks import is_untouched
 from attn_dispatch.core.tracing import is_traced
-from attn_dispatch.nn.dot_product import DotProductAttention
 from attn_dispatch.nn.inference import InferenceParams, cache_of
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.mods import as_keywords, at_step
 from attn_dispatch.nn.norms import QK_NORM_TYPES, Norm, Normalization, as_eps, as_normalization
-from attn_dispatch.nn.operands import may_join, operands_of
+from attn_dispatch.nn.operands import MakesOperands
 from attn_dispatch.nn.parameters import Device, Initializer, InitMethod, as_factory, reset_children
 from attn_dispatch.nn.projections import HeadProjection, OutputProjection
 from attn_dispatch.nn.rotation import Rotation, Tokens, rotation_of
@@ -33,14 +31,13 @@ STATE_FORMATS = ("sbhd", "bshd", "thd")
 Angles = Tensor | tuple[Tensor, Tensor]
 
 
-class MultiheadAttention(Splittable, TEModule):
+class MultiheadAttention(MakesOperands, Splittable, TEModule):
     """Self- or cross-attention over hidden states: [s, b, size], [b, s, size] or [t, size].
 
     The arguments and checkpoint keys are TransformerEngine's, plus `softmax_scale` and `backend`;
     see docs/modules.md.
     """
 
-    core_class = DotProductAttention
     last_decision = forwarded("last_decision", "core_attention")
     backend = forwarded("backend", "core_attention")
     softcap = forwarded("softcap", "core_attention")
@@ -187,10 +184,6 @@ class MultiheadAttention(Splittable, TEModule):
         return getattr(self.core_attention, "context_group", None)
 
     @property
-    def first_projection(self) -> HeadProjection:
-        return getattr(self, self._first)  # Its name depends on the options.
-
-    @property
     def place(self) -> Place:
         group = self.context_group
         return ALONE if group is None else Place(group.rank, group.size)
@@ -232,7 +225,7 @@ class MultiheadAttention(Splittable, TEModule):
         refuse_unsupported(type(self).__name__, te_arguments)
         cache = cache_of(inference_params)
         self.check_states("hidden_states", hidden_states)
-        joins = may_join(self, hidden_states, rotary_pos_emb is not None)
+        joins = self._may_join(hidden_states, rotary_pos_emb is not None)
         products, normalized = self._project(hidden_states, encoder_output, joins)
         q, k = products[0], products[-1]  # Only the layout of their tokens is read here.
         if self.attention_type == "cross" and cache is not None:
@@ -255,8 +248,9 @@ class MultiheadAttention(Splittable, TEModule):
             else:
                 keys = keys.or_those_of(queries)
             rotations = self._rotations(q, k, rotary_pos_emb, queries, keys)
-        q, k, v = operands_of(self, products, rotations, cache, joins)
-        del products  # If a kernel has copied them, they can be freed before attention runs.
+        joined = self._joined(products, rotations, cache) if joins else None
+        q, k, v = joined or self._in_turn(products, rotations)
+        del products  # If they were copied, they can be freed before attention runs.
 
         mods = {}
         if score_mod is not None or mask_mod is not None or block_mask is not None:
@@ -307,18 +301,14 @@ class MultiheadAttention(Splittable, TEModule):
 
     def _project(
         self, states: Tensor, encoder_output: Tensor | None, joins: bool
-    ) -> tuple[list[Tensor], Tensor | None]:
-        """Return q, k and v, perhaps as one product, and the normalized states if asked for."""
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return q, k and v, perhaps as one product, and the normalized hidden states."""
         if (encoder_output is None) == (self.attention_type == "cross"):
             raise ValueError(
                 f"encoder_output is {'missing' if encoder_output is None else 'given'} with "
                 f"attention_type={self.attention_type!r}; expected one exactly for 'cross'"
             )
-        first = self.first_projection
-        is_alone = encoder_output is None and not self.return_layernorm_output
-        may_chain = is_alone and is_untouched(first, HeadProjection)
-        if may_chain and (products := first.as_chain(states)):
-            return products, None
+        first = getattr(self, self._first)
         parts, normalized = first(states, splits=False) if joins else first(states)
         if encoder_output is not None:
             self.check_states("encoder_output", encoder_output)

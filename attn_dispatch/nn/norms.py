@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from attn_dispatch.core.errors import as_finite, check_choice
 from attn_dispatch.core.precision import as_autocast, autocast_dtype, widened
+from attn_dispatch.core.torch_compat.hooks import may_mix_up_results
 from attn_dispatch.nn.fusion import Results, Tensors, fused, may_fuse, plain_gradients
 from attn_dispatch.nn.parameters import Factory
 from attn_dispatch.parallel.split import Splittable
@@ -41,7 +42,7 @@ class Normalization:
         # PyTorch's own kernels serve unless the weight must first be cast or shifted.
         is_one_op = weight is None or (weight.dtype == x.dtype and not self.zero_centered_gamma)
         is_fused = not is_one_op and may_fuse(x)
-        if is_fused and (results := fused(NormOfSum(self, False), x, None, weight, bias)):
+        if is_fused and (results := fused(_NormOfSum(self, False), x, None, weight, bias)):
             return results[0]
         return self.plain(x, weight, bias)
 
@@ -49,7 +50,8 @@ class Normalization:
         self, x: Tensor, update: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return `x + update` and its norm."""
-        if may_fuse(x) and (results := fused(NormOfSum(self, True), x, update, weight, bias)):
+        is_fused = may_fuse(x) and not may_mix_up_results()
+        if is_fused and (results := fused(_NormOfSum(self, True), x, update, weight, bias)):
             return results[1], results[0]
         total = x + update
         return total, self(total, weight, bias)
@@ -74,7 +76,7 @@ class Normalization:
         return F.layer_norm(x, weight.shape, weight, bias, self.eps).to(dtype)
 
 
-class NormOfSum(NamedTuple):
+class _NormOfSum(NamedTuple):
     """The fusion of (x, update, weight, bias). It gives the norm, and with an update the sum."""
 
     norm: Normalization
@@ -94,8 +96,8 @@ class NormOfSum(NamedTuple):
         x, update, weight, bias = inputs
         return norm.forward(x, update, weight, bias, *self._settings())
 
-    def finish(self, inputs: Tensors, made: Results) -> tuple[Results, Tensors]:
-        return made, (made[1] if self.has_update else inputs[0], *inputs[2:])
+    def to_save(self, inputs: Tensors, results: Results) -> Tensors:
+        return results[1] if self.has_update else inputs[0], *inputs[2:]
 
     def backward(self, tensors: Tensors) -> Tensors:
         from attn_dispatch.backends.triton.layer import norm

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_dispatch.core.torch_compat.hooks import is_untouched
-from attn_dispatch.nn.fusion import Tensors, fused, may_fuse
+from attn_dispatch.core.torch_compat.hooks import is_untouched, may_mix_up_results
+from attn_dispatch.nn.dot_product import DotProductAttention
+from attn_dispatch.nn.fusion import Results, fused, may_fuse
 from attn_dispatch.nn.heads import HeadFusion, HeadInputs, rotated
 from attn_dispatch.nn.kv_cache import KVCache
 from attn_dispatch.nn.norms import Norm
@@ -16,77 +17,86 @@ from attn_dispatch.nn.stores import Heads
 
 Rotations = tuple[Rotation, Rotation] | None
 
-_NO_PARAMETERS: Tensors = (None,) * 4
 
+class MakesOperands:
+    """The part of `MultiheadAttention` that turns its projections' products into q, k and v."""
 
-def may_join(module: Any, x: Tensor, has_angles: bool) -> bool:
-    """Tell whether there is work for one kernel, and nothing else reads the projection's result."""
-    projection = module.first_projection
-    if module.attention_type != "self" or not is_untouched(projection, HeadProjection):
-        return False
-    needs_copy = 1 < projection.groups < projection.heads[0]
-    return (has_angles or needs_copy or module.q_norm is not None) and may_fuse(x)
+    core_class = DotProductAttention
+    core_attention: DotProductAttention
+    q_norm: Norm | None
+    k_norm: Norm | None
+    qkv_format: str
+    attention_type: str
+    rotary_pos_interleaved: bool
+    qk_norm_before_rope: bool
+    _first: str
+    """This names the projection of the hidden states, and depends on the options."""
 
+    def _may_join(self, x: Tensor, has_angles: bool) -> bool:
+        """Tell whether there is work for one kernel, and nothing else reads the products."""
+        projection = getattr(self, self._first)
+        if self.attention_type != "self" or not isinstance(projection, HeadProjection):
+            return False
+        needs_copy = 1 < projection.groups < projection.heads[0]
+        has_work = has_angles or needs_copy or self.q_norm is not None
+        return has_work and may_fuse(x) and is_untouched(projection, HeadProjection)
 
-def operands_of(
-    module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None, joins: bool
-) -> tuple[Tensor, ...]:
-    """Return q, k and v after the module's QK norm and RoPE. `joins` is from `may_join`."""
-    if joins and (operands := _in_one_kernel(module, products, rotations, cache)) is not None:
-        return operands
-    q, k, v = module.first_projection.parts_of(products) if len(products) == 1 else products
-    has_norms = module.q_norm is not None and module.k_norm is not None
-    if has_norms and module.qk_norm_before_rope:
-        q, k = module.q_norm(q), module.k_norm(k)
-    if rotations is not None:
-        how = module.qkv_format, bool(module.rotary_pos_interleaved), module
-        if rotations[0] is rotations[1]:
-            q, k = rotated([q, k], rotations[0], *how)
-        else:
-            (q,), (k,) = rotated([q], rotations[0], *how), rotated([k], rotations[1], *how)
-    if has_norms and not module.qk_norm_before_rope:
-        q, k = module.q_norm(q), module.k_norm(k)
-    return q, k, v
+    def _in_turn(self, products: list[Tensor], rotations: Rotations) -> Results:
+        """Return q, k and v after splitting, the QK norm and RoPE, each as a step of its own."""
+        q, k, v = getattr(self, self._first).parts_of(products) if len(products) == 1 else products
+        if self.qk_norm_before_rope:
+            q, k = self._normalize(q, k)
+        if rotations is not None:
+            how = self.qkv_format, bool(self.rotary_pos_interleaved), self
+            if rotations[0] is rotations[1]:
+                q, k = rotated([q, k], rotations[0], *how)
+            else:
+                (q,), (k,) = rotated([q], rotations[0], *how), rotated([k], rotations[1], *how)
+        if not self.qk_norm_before_rope:
+            q, k = self._normalize(q, k)
+        return q, k, v
 
+    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if self.q_norm is None or self.k_norm is None:
+            return q, k
+        return self.q_norm(q), self.k_norm(k)
 
-def _in_one_kernel(
-    module: Any, products: list[Tensor], rotations: Rotations, cache: KVCache | None
-) -> tuple[Tensor, ...] | None:
-    first, q_norm, k_norm = products[0], module.q_norm, module.k_norm
-    (heads, groups), is_whole = module.first_projection.own_layout(), len(products) == 1
-    if rotations is not None and rotations[0] is not rotations[1]:
-        return None
-    norm, parameters = None, _NO_PARAMETERS
-    if q_norm is not None or k_norm is not None:
-        are_untouched = is_untouched(q_norm, Norm) and is_untouched(k_norm, Norm)
-        if not are_untouched or (norm := q_norm.normalization) != k_norm.normalization:
+    def _joined(
+        self, products: list[Tensor], rotations: Rotations, cache: KVCache | None
+    ) -> Results | None:
+        """Do the same in one kernel, which also fills any cache. Return None if it cannot."""
+        inputs, norm = dict[str, Any](zip("qkv", products, strict=False)), None
+        if rotations is not None:
+            if rotations[0] is not rotations[1]:
+                return None
+            inputs["angles"], inputs["positions"] = rotations[0]
+        if (q_norm := self.q_norm) is not None and (k_norm := self.k_norm) is not None:
+            if not (is_untouched(q_norm, Norm) and is_untouched(k_norm, Norm)):
+                return None
+            if (norm := q_norm.normalization) != k_norm.normalization or may_mix_up_results():
+                return None
+            inputs["q_weight"], inputs["q_bias"] = q_norm.local_parameters()
+            inputs["k_weight"], inputs["k_bias"] = k_norm.local_parameters()
+
+        heads, groups = getattr(self, self._first).own_layout()
+        if cache is not None and (rows := self._open_rows(cache, products[0], heads[1])):
+            inputs["k_cache"], inputs["v_cache"], inputs["cache_rows"] = rows
+        elif inputs.pop("v", None) is not None:  # They are ready as they are.
+            heads = heads[:2]
+        steps = bool(self.rotary_pos_interleaved), norm, bool(self.qk_norm_before_rope)
+        fusion = HeadFusion(self.qkv_format, heads, groups if len(products) == 1 else 0, *steps)
+        if (results := fused(fusion, *HeadInputs(**inputs))) is None:
             return None
-        parameters = *q_norm.local_parameters(), *k_norm.local_parameters()
+        if cache is not None and "cache_rows" in inputs:
+            cache.mark_written(self.core_attention.layer_number, results[1])
+        return *results, *products[2:]
 
-    rows = None if cache is None else _open_rows(module, cache, first, heads[1])
-    count = 3 if is_whole or rows else 2
-    order = bool(module.rotary_pos_interleaved), norm, bool(module.qk_norm_before_rope)
-    fusion = HeadFusion(module.qkv_format, heads[:count], groups * is_whole, *order)
-    three, rotation = (
-        (*products[:count], None, None)[:3],
-        rotations[0] if rotations else (None,) * 2,
-    )
-    if (results := fused(fusion, *HeadInputs(*three, *rotation, *parameters, *rows or ()))) is None:
-        return None
-    if cache is not None and rows:
-        cache.mark_written(module.core_attention.layer_number, results[1])
-    return results if is_whole else (*results, products[2])
-
-
-def _open_rows(
-    module: Any, cache: KVCache, product: Tensor, groups: int
-) -> tuple[Tensor, ...] | None:
-    """Return where to store the keys and values, unless something may yet change or refuse them."""
-    core = module.core_attention
-    if torch.is_grad_enabled() or not is_untouched(core, module.core_class) or core.context_group:
-        return None
-    sizes, dim = product.shape[:-2], product.size(-1)
-    sizes = sizes[::-1] if module.qkv_format == "sbhd" else sizes
-    return cache.open_rows(
-        core.layer_number, core._scopes, product, Heads(groups, dim, dim), *sizes
-    )
+    def _open_rows(self, cache: KVCache, product: Tensor, groups: int) -> Results | None:
+        """Return where to store the keys and values, unless something may yet change them."""
+        core = self.core_attention
+        if torch.is_grad_enabled() or not is_untouched(core, self.core_class) or core.context_group:
+            return None
+        sizes, dim = product.shape[:-2], product.size(-1)
+        sizes = sizes[::-1] if self.qkv_format == "sbhd" else sizes
+        heads = Heads(groups, dim, dim)
+        return cache.open_rows(core.layer_number, core._scopes, product, heads, *sizes)

@@ -63,4 +63,5 @@ def _lost(_weight: Tensor) -> NoReturn:
 
 def reset_children(module: nn.Module) -> None:
     for child in module.children():
-        child.reset_parameters()  # type: ignore[operator]
+        if hasattr(child, "reset_parameters"):  # A subclass may have added any module.
+            child.reset_parameters()  # type: ignore[operator]

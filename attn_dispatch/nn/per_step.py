@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from attn_dispatch.core.plain import is_plain
 from attn_dispatch.core.torch_compat import private
-from attn_dispatch.core.torch_compat.autograd import base_of, count_writes
+from attn_dispatch.core.torch_compat.autograd import count_writes, in_backward
 from attn_dispatch.core.tracing import is_captured
 from attn_dispatch.nn.fusion import is_eager
 
@@ -32,17 +32,19 @@ def once_per_step(
 ) -> R:
     """Return `make()`, or what it gave another user for the same tensors and options.
 
-    A user that asks a second time starts a new step, so a write that PyTorch cannot see does no
-    harm between steps. The result lives as long as the first tensor, and must not refer to it.
+    A user that asks a second time starts a new step. So even a write that PyTorch cannot see is
+    followed, if it falls between two steps of the same users. The result lives as long as the
+    first tensor's memory, and must not refer to that.
     """
     if user is None or not is_eager() or not all(map(_is_trackable, tensors)):
         return make()
     first = tensors[0]
-    if is_captured(first.device):  # Layers may be captured in graphs of their own.
+    # Layers may be captured in graphs of their own, and a recompute belongs to an earlier step.
+    if is_captured(first.device) or in_backward():
         return make()
     stream = private.raw_stream(first.get_device()) if first.is_cuda else None
     key = options, stream, torch.is_inference_mode_enabled(), *map(_contents, tensors)
-    known = _entries.setdefault(base_of(first), {})
+    known = _entries.setdefault(first.untyped_storage(), {})
     if (entry := known.get(name)) is None or entry.key != key or id(user) in entry.users:
         entry = known[name] = _Entry(key, tensors[1:], make(), set())
     entry.users.add(id(user))

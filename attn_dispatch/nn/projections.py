@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from attn_dispatch.nn.chain import chained
 from attn_dispatch.nn.heads import split_heads
 from attn_dispatch.nn.norms import AfterNorm, Normalization
 from attn_dispatch.nn.parameters import Factory, Initializer
@@ -60,11 +59,6 @@ class HeadProjection(AfterNorm):
         in_turn = [count * self.head_dim for count in self.heads] if is_stacked else []
         products = [self._by_head(split.project(entered, *each, in_turn)) for each in matrices]
         return self.parts_of(products) if splits else products, x
-
-    def as_chain(self, x: Tensor) -> list[Tensor] | None:
-        """Return the products as `forward` does without `splits`, if a chain serves the call."""
-        products = chained(self, x, None, self._matrices())
-        return None if products is None else [self._by_head(each) for each in products]
 
     def parts_of(self, products: list[Tensor]) -> list[Tensor]:
         if len(products) == len(self.heads):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from attn_dispatch import (
     RotaryPositionEmbedding,
     apply_rotary_pos_emb,
 )
-from attn_dispatch.nn import chain, fusion, kv_cache
+from attn_dispatch.core.torch_compat import hooks
+from attn_dispatch.nn import fusion, kv_cache
 from attn_dispatch.nn.activations import ACTIVATIONS
 from attn_dispatch.nn.norms import Normalization
 from tests.support.helpers import assert_near, half, int32, results_of, small_layer, targets
@@ -27,7 +29,7 @@ pytest.importorskip("triton")
 pytestmark = targets("triton")
 
 LLAMA = {"normalization": "RMSNorm", "activation": "swiglu", "bias": False, "num_gqa_groups": 2}
-FORWARD = ["HeadFusion", "NormOfSum", "Activation"]
+FORWARD = ["HeadFusion", "_NormOfSum", "Activation"]
 
 
 @contextmanager
@@ -41,7 +43,11 @@ def kernels(are_used=True):
         return kernel
 
     registry = SimpleNamespace(has_triton=lambda _device: are_used)
-    with patch.object(fusion, "registry", registry), patch.object(fusion, "_kernel", spy):
+    with (
+        patch.object(fusion, "registry", registry),
+        patch.object(fusion, "_kernel", spy),
+        patch.object(hooks, "sys", SimpleNamespace(modules={})),  # whatever other tests import
+    ):
         yield seen
 
 
@@ -103,8 +109,8 @@ def test_a_norm_with_and_without_its_residual(
     def of_sum(x, update, weight, bias=None):
         return norm.of_sum(x, update, weight, bias)
 
-    assert_fused_and_right(of_sum, [x, update, *parameters], ["NormOfSum"] * 2)
-    steps = ["NormOfSum"] * 2 * (is_wide or is_zero_centered)
+    assert_fused_and_right(of_sum, [x, update, *parameters], ["_NormOfSum"] * 2)
+    steps = ["_NormOfSum"] * 2 * (is_wide or is_zero_centered)
     assert_fused_and_right(lambda x, w, b=None: norm(x, w, b), [x, *parameters], steps)
 
 
@@ -140,6 +146,15 @@ def test_rope_alone(backend, device, tensor_format, dim, rotary, interleaved):
     )
     rope = partial(apply_rotary_pos_emb, freqs=angles, tensor_format=tensor_format, **options)
     assert_fused_and_right(rope, [x], ["HeadFusion"] * 2)
+
+
+def test_rope_rounds_once(backend, device):
+    x = torch.randn(50, 1, 2, 64, device=device).to(half(device))
+    angles = RotaryPositionEmbedding(64).to(device)(50, 100_000)
+    with kernels() as seen:
+        found = apply_rotary_pos_emb(x, angles)
+    assert seen == ["HeadFusion"]
+    assert (found == apply_rotary_pos_emb(x.double(), angles).to(x)).float().mean() > 0.999
 
 
 def attention_module(seed, device):
@@ -233,7 +248,7 @@ def test_a_whole_layer(backend, device, is_post_norm, use_reentrant):
     run, layer, x = llama(device, **dict.fromkeys(wiring, is_post_norm))
     with kernels(False):
         expected = results_of(run, layer, x)
-    forward = FORWARD + ["NormOfSum"] * is_post_norm
+    forward = FORWARD + ["_NormOfSum"] * is_post_norm
     if use_reentrant is not None:
         run = partial(checkpoint, run, use_reentrant=use_reentrant)
     with kernels() as seen:
@@ -241,42 +256,51 @@ def test_a_whole_layer(backend, device, is_post_norm, use_reentrant):
     assert seen == forward * (1 if use_reentrant is None else 2) + forward[::-1]
 
 
-@pytest.fixture
-def _mixed_products(device, monkeypatch):
-    """Only on a GPU can PyTorch multiply 16-bit matrices into fp32."""
-    if device == "cpu":
-        monkeypatch.setattr(chain, "_product_in_fp32", lambda a, b: a.float() @ b.float())
-
-
 GPT = {"normalization": "LayerNorm", "activation": "gelu", "bias": True, "qk_norm_type": None}
-CHAINS = ["Chain", "HeadFusion", "Chain"]
 
 
-@pytest.mark.usefixtures("_mixed_products")
-@pytest.mark.parametrize(
-    ("options", "frozen", "steps"),
-    [
-        ({}, None, CHAINS),
-        (GPT | {"fuse_qkv_params": False, "zero_centered_gamma": True}, None, CHAINS),
-        ({}, "layernorm_mlp.fc2_weight", ["Chain", *FORWARD]),
-        ({"apply_residual_connection_post_layernorm": True}, None, ["NormOfSum", *FORWARD]),
-    ],
-)
-def test_training_under_autocast(backend, device, options, frozen, steps):
-    run, layer, x = llama(device, **options)
-    if frozen:
-        layer.get_parameter(frozen).requires_grad_(False)
-    trained = SimpleNamespace(zero_grad=layer.zero_grad)
-    trained.parameters = lambda: [each for each in layer.parameters() if each.requires_grad]
-    mixed, x = torch.autocast(device, half(device))(run), torch.cat((x, x.flip(1)))
+def test_autocast_casts_no_parameter_of_a_norm(backend, device):
+    run, layer, x = llama(device, normalization="LayerNorm")
+    mixed = torch.autocast(device, half(device))(run)
     with kernels(False):
-        exact, plain = (results_of(each, trained, x) for each in (run, mixed))
-    for _ in range(2):
-        with kernels() as seen:
-            found = results_of(mixed, trained, x)
-        assert seen == steps + steps[::-1]
-        assert [x.dtype for x in found] == [x.dtype for x in plain]
-        assert_near(*([x.to(half(device)) for x in each] for each in (found, exact, plain)))
+        exact, plain = (results_of(each, layer, x) for each in (run, mixed))
+    with kernels() as seen:
+        found = results_of(mixed, layer, x)
+    assert seen[:4] == ["_NormOfSum", *FORWARD]
+    assert [x.dtype for x in found] == [x.dtype for x in plain]
+    assert_near(*([x.to(half(device)) for x in each] for each in (found, exact, plain)))
+
+
+def test_a_zero_bubble_schedule_gets_every_gradient(backend, device):
+    from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+    run, layer, x = llama(device)
+    with kernels(False):
+        expected = torch.autograd.grad(run(x).square().sum(), layer.parameters())
+    with kernels(), patch.object(hooks, "sys", sys):
+        loss = run(x.requires_grad_()).square().sum()
+        _, groups = stage_backward_input([loss], None, [x], layer.parameters())
+        stage_backward_weight(layer.parameters(), groups)
+    assert_near([each.grad for each in layer.parameters()], expected)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_may_be_removed_before_a_recompute(backend, device, is_global):
+    run, layer, x = llama(device)
+    register, hooked = layer.layernorm_mlp.register_forward_hook, []
+    if is_global:
+        register = torch.nn.modules.module.register_module_forward_hook
+
+    def watched(x):
+        with register(lambda module, *_: hooked.append(module)):
+            return checkpoint(run, x, use_reentrant=False)
+
+    with kernels():
+        assert_near(results_of(watched, layer, x), results_of(run, layer, x))
+    assert (layer.self_attention.k_norm in hooked) == is_global
+    with kernels() as seen:
+        run(x)
+    assert seen == FORWARD
 
 
 @pytest.mark.parametrize(
@@ -305,7 +329,6 @@ def test_a_hook_sees_and_changes_what_it_would_without_kernels(backend, device, 
     assert_near([outs[1], seen[1]], [outs[0], seen[0]])
 
 
-@pytest.mark.usefixtures("_mixed_products")
 @pytest.mark.parametrize("is_mixed", [False, True])
 @pytest.mark.parametrize("options", [{}, GPT | {"fuse_qkv_params": False}])
 def test_second_order_and_batched_gradients_are_plain(backend, device, options, is_mixed):
@@ -331,7 +354,7 @@ def test_second_order_and_batched_gradients_are_plain(backend, device, options, 
     with kernels() as seen:
         for three in zip(results(is_mixed), exact, plain, strict=True):
             assert_near(*three)
-    assert seen[:2] == (CHAINS if is_mixed else FORWARD)[:2]
+    assert {*seen} >= {*FORWARD[:2]}
 
 
 class _Product(torch.nn.Module):

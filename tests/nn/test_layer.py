@@ -168,6 +168,13 @@ def test_the_parameters_of_clamped_swiglu():
     torch.testing.assert_close(out, inner @ mlp.fc2_weight.T + mlp.fc2_bias)
 
 
+def test_a_child_without_parameters_is_not_reset():
+    layer = small_layer()
+    layer.dropout = torch.nn.Dropout()
+    layer.reset_parameters()
+    assert not layer.layernorm_mlp.fc1_bias.any()
+
+
 def shapes(module):
     return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 

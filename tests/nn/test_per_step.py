@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import InferenceParams, RotaryPositionEmbedding
 from attn_dispatch.nn import per_step
@@ -59,6 +60,16 @@ def test_new_offsets_and_angles_in_the_same_tensors_are_followed(mode):
             layers[0](x, **call)
             change()
             assert_as_with_copies(layers[1])
+
+
+def test_a_recompute_leaves_nothing_for_the_next_step():
+    _, (first, second, _) = stack()
+    x, angles = torch.randn(1, 4, 32), torch.randn(4, 1, 1, 8)
+    out = first(x, rotary_pos_emb=angles)
+    checkpoint(second, out, rotary_pos_emb=angles, use_reentrant=False).sum().backward()
+    angles.data.mul_(2)
+    assert torch.equal(first(x, rotary_pos_emb=angles), first(x, rotary_pos_emb=angles.clone()))
+    torch.utils.swap_tensors(angles, angles.clone())  # It refuses a tensor with a weak reference.
 
 
 def test_nothing_outlives_the_angles():

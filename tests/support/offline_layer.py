@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import torch
 
 from attn_dispatch import InferenceParams, RotaryPositionEmbedding, TransformerLayer
-from attn_dispatch.backends.triton.layer.cast import cast
 from attn_dispatch.nn import fusion
 from tests.support.offline_compile import compile_instead_of_launching
 
@@ -43,7 +42,6 @@ def main(sm):
     compiled = []
     compile_instead_of_launching(sm, compiled)
     fusion.registry = SimpleNamespace(has_triton=lambda _device: True)
-    cast(torch.zeros(32, 32), torch.zeros(32), torch.bfloat16)
     for layer in LAYERS:
         run(*layer, 16)
     first = {kernel.hash: kernel for kernel in compiled}
