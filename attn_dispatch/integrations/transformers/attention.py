@@ -1,5 +1,7 @@
 """The attention function that transformers' layers call."""
 
+import sys
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from attn_dispatch.block_mask import mods_of
 from attn_dispatch.core.errors import warn
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.request import Request
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time
 from attn_dispatch.functional import attend
 from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
@@ -155,10 +158,28 @@ def _structure_of(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]
     """Describe a mask tensor, which says all, or else follow the layer's own settings."""
     if mask is None:
         is_causal, size = kwargs.get("is_causal"), kwargs.get("sliding_window")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", True) and _is_trusted(type(module).__module__)
         mask_type = "causal_bottom_right" if is_causal else "no_mask"
         window = (size - 1, size - 1) if size else None
         return Structure({"attn_mask_type": mask_type, "window_size": window})
     if mask.is_floating_point():
         return Structure({})
     return Structure({"attention_mask": unexpanded(mask)[(None,) * (4 - mask.dim())] == 0})
+
+
+@at_trace_time
+def _is_trusted(source: str) -> bool:
+    """Tell whether `is_causal` can be trusted in the layers that a Python module defines.
+
+    Eager attention never reads it, so it may be wrong or missing in a stock model that takes no
+    other attention. BridgeTower sets it on layers that attend over an image with no mask.
+    """
+    return not source.startswith("transformers.models.") or _takes_fused_attention(source)
+
+
+@cache
+def _takes_fused_attention(source: str) -> bool:
+    kinds = [x for x in vars(sys.modules[source]).values() if isinstance(x, type)]
+    flags = "_supports_sdpa", "_supports_flash_attn"
+    return any(getattr(kind, flag, False) for kind in kinds for flag in flags)

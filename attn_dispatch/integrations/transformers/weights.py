@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -12,6 +11,7 @@ from transformers.utils import output_capturing
 from attn_dispatch.backends.unfused.scores import grouped_matmul
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.torch_compat.autograd import in_backward
+from attn_dispatch.core.torch_compat.dynamo import at_trace_time
 from attn_dispatch.core.tracing import outside_graphs
 from attn_dispatch.integrations.transformers.dense import Form, hidden_keys
 from attn_dispatch.selection.scope import may_be_recomputed
@@ -23,10 +23,19 @@ _collector: Any = getattr(output_capturing, "_active_collector", None)
 
 def are_collected() -> bool:
     """Tell whether weights are wanted of a layer that does not pass `output_attentions` on."""
-    if _collector is None or (torch.compiler.is_compiling() and not _collector.compiling):
+    if _collector is None:
         return False
-    wanted = _collector.get()
-    return bool(wanted) and any(name.endswith("attentions") for name in wanted)
+    # It keeps its value where Dynamo can follow it only if a graph has set it.
+    return _names_weights(_collector.get()) if _collector.compiling else _are_collected_now()
+
+
+@at_trace_time
+def _are_collected_now() -> bool:
+    return _names_weights(_collector.get())
+
+
+def _names_weights(wanted: dict[str, Any] | None) -> bool:
+    return any(name.endswith("attentions") for name in wanted) if wanted else False
 
 
 @outside_graphs

@@ -97,6 +97,14 @@ def test_a_checkpoint_recomputes_the_same_whether_it_is_asked_or_not(name):
     assert_same(*(torch.autograd.grad(loss, list(model.parameters())) for loss, model in pairs))
 
 
+@pytest.mark.usefixtures("graphs")
+def test_a_compiled_model_that_does_not_pass_the_option_on():
+    (ours, eager), inputs = twins("gpt2", n_layer=1), batch() | {"output_attentions": True}
+    with torch.no_grad():
+        weights = torch.compile(ours, backend="eager")(**inputs).attentions
+        assert_same_weights(weights, eager(**inputs).attentions)
+
+
 def test_a_call_that_does_not_ask_computes_none(monkeypatch):
     monkeypatch.setattr(attention, "with_weights", None)
     assert twins("llama")[0](**batch(), output_hidden_states=True).attentions is None
