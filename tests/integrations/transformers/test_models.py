@@ -8,6 +8,8 @@ import warnings
 import pytest
 import torch
 import transformers as hf
+from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+from transformers.models.splinter.modeling_splinter import SplinterSelfAttention
 
 from attn_dispatch.integrations.transformers import documents, positions
 from tests.support.packed_batches import assert_documents_are_apart, packed_batch
@@ -158,3 +160,17 @@ def test_a_sink_for_each_query(offsets):
     out, _ = hf.AttentionInterface()["attn_dispatch"](None, q, k, v, None, sinks=sinks, **packing)
     up = torch.randn_like(out)
     assert_same(*([x.detach(), *torch.autograd.grad(x, inputs, up)] for x in (out, expected)))
+
+
+def test_is_causal_is_not_trusted_in_a_model_that_takes_only_eager_attention():
+    """BridgeTower's layers set it wrongly, and Splinter's do not have it."""
+    x = torch.randn(2, 6, 64)
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "attn_implementation": "eager"}
+    for eager in (
+        BridgeTowerSelfAttention(hf.BridgeTowerTextConfig(**sizes), is_causal=True),
+        SplinterSelfAttention(hf.SplinterConfig(**sizes)),
+    ):
+        ours = copy.deepcopy(eager.eval())
+        ours.config._attn_implementation = "attn_dispatch"
+        for run in (ours, torch.compile(ours, backend="eager", fullgraph=True)):
+            torch.testing.assert_close(run(x)[0], eager(x)[0])
