@@ -11,7 +11,8 @@ from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request, draw_seed
 from attn_dispatch.core.tensors import is_dtensor
-from attn_dispatch.core.torch_compat.transforms import may_be_transformed
+from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 from attn_dispatch.core.tracing import is_traced, outside_graphs
 from attn_dispatch.dispatch.form import with_seed
 from attn_dispatch.dispatch.jagged import attend_jagged, is_jagged
@@ -149,7 +150,7 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
 
         return attend_sharded(request, partial(attend, caller=caller))
     request = normalize(request)
-    if may_be_transformed() and is_transformed(request):
+    if (private.is_in_func_transform() or may_have_tangents()) and is_transformed(request):
         return requested_results(request, *attend_transformed(request, caller))
     if is_traced(or_counted=True) or (is_subclass and is_wrapper(request.q)):
         return requested_results(request, *run_as_op(request, caller))

@@ -11,6 +11,7 @@ from attn_dispatch.backends.unfused.derivatives import REPEATABLE_DROPOUT
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
 from attn_dispatch.core.request import Request
+from attn_dispatch.core.tensors import check_tensor, is_dtensor
 from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.core.torch_compat.nested import ragged_axis
 from attn_dispatch.dispatch.jagged import is_jagged, with_values
@@ -57,10 +58,16 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale
         )
         return _attend_nested(query, key, value, options, enable_gqa)
-    arguments.check_operand("query", query)
+    check: Any = check_tensor
+    if type(query) is not Tensor and is_dtensor(query):
+        if _has_sharded_tokens(query):
+            given = query, key, value, attn_mask, dropout_p, is_causal
+            return pytorchs_sdpa(*given, scale=scale, enable_gqa=enable_gqa)
+        check = arguments.check_operand
+    check("query", query)
     device = query.device
-    arguments.check_operand("key", key, device)
-    arguments.check_operand("value", value, device)
+    check("key", key, device)
+    check("value", value, device)
     leading = arguments.leading_shape(query, key, value, enable_gqa)
     mask_type, mask = arguments.split_mask(attn_mask, is_causal, query, key, leading)
     if (dtype := autocast_dtype(query)) is not None:
@@ -105,6 +112,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
         backend=_like_math(q) if options.dropout_p else None,
     )
     return attend(request, SCOPES)
+
+
+def _has_sharded_tokens(query: Any) -> bool:
+    """PyTorch's context parallelism passes such DTensors, in an order that only it knows."""
+    return any(placement.is_shard(query.dim() - 2) for placement in query.placements)
 
 
 def _like_math(q: Tensor) -> list[str] | None:

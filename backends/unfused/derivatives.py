@@ -155,13 +155,9 @@ def _attend(
 ) -> Tensors:
     """Return a block's output and LSE, from operations that autograd can follow to any order."""
     captured = tuple(parts[CAPTURED : Q + derivative.input_count])
-    computed = scores.compute(call._replace(bias=None, captured=captured), block, *parts[Q:V])
-    logits, is_hidden = computed.values, computed.values == -torch.inf
-    if computed.score_mod is not None:
-        pairs = [(x, slope.where(~is_hidden, 0)) for x, slope in computed.score_mod.slopes()]
-        logits = _WithSlopes.apply(logits.detach(), *(x for pair in pairs for x in pair))
+    logits = scores.compute(call._replace(bias=None, captured=captured), block, *parts[Q:V]).values
     if parts[BIAS] is not None:
-        logits = (logits + parts[BIAS]).masked_fill(is_hidden, -torch.inf)
+        logits = (logits + parts[BIAS]).masked_fill(logits == -torch.inf, -torch.inf)
     keys = logits.size(3)
     if parts[SINKS] is not None:
         logits = torch.cat((logits, parts[SINKS][:, None, None].expand(*logits.shape[:3], 1)), 3)
@@ -171,19 +167,6 @@ def _attend(
     row_sum = row_sum.masked_fill(row_sum == 0, 1)
     kept = weights[..., :keys] if factors is None else weights[..., :keys] * factors(block)
     return scores.grouped_matmul(kept, parts[V]) / row_sum, row_max + row_sum.log(), None
-
-
-class _WithSlopes(torch.autograd.Function):
-    """It gives values the derivatives that a `score_mod` has, which honour its `detach()`."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, *inputs_and_slopes: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs_and_slopes[1::2])
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensors:
-        return None, *(x for slope in ctx.saved_tensors for x in (grad * slope, None))
 
 
 def _evaluate(

@@ -1,5 +1,7 @@
 """DTensors get the answer that the whole tensors get, and communicate only where they must."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 from attn_dispatch import attention, intercept_sdpa
+from attn_dispatch.integrations import sdpa
 from attn_dispatch.testing.accuracy import textbook
 from tests.support.helpers import assert_near, int32, packed, qkv, traced
 from tests.support.ranks import on_ranks
@@ -70,6 +73,9 @@ def on_two_ranks():
     for placement in (Shard(0), Shard(1)):
         arguments = {**qkv(sq=4, d=8), "attn_mask": torch.randn(2, 1, 4, 4)}
         check(mesh, [placement], arguments, intercepted, pytorchs)
+    tokens = distribute_tensor(torch.randn(2, 4, 8, 8), mesh, [Shard(2)])
+    with patch.object(sdpa, "pytorchs_sdpa") as native:
+        assert intercepted(tokens, tokens, tokens) is native.return_value
 
     x = distribute_tensor(plain := torch.randn(2, 8, 4, 8), mesh, [Shard(2)])
     out = traced(lambda x: attention(x, x, x))(x)
