@@ -9,24 +9,35 @@ import typer
 from attn_dispatch.cli import app
 from attn_dispatch.selection.settings import VARIABLES
 
+TRANSFORMER_ENGINE = "attn_dispatch.integrations.transformer_engine"
 MODULES = (
     "attn_dispatch",
     "attn_dispatch.backends",
     "attn_dispatch.integrations.flash_attn",
+    "attn_dispatch.integrations.flash_attn.bert_padding",
     "attn_dispatch.integrations.flex_attention",
+    TRANSFORMER_ENGINE,
     "attn_dispatch.integrations.transformers",
     "attn_dispatch.nn",
     "attn_dispatch.parallel",
     "attn_dispatch.recipes",
 )
-BENCHMARKS = ("growing", "host", "models", "ring", "routing", "tile_sweep")
+WITHIN_TRANSFORMER_ENGINE = tuple(
+    f"{TRANSFORMER_ENGINE}.{name}"
+    for name in (
+        *("attention", "constants", "distributed", "fp8", "megatron", "quantization"),
+        *("attention.dot_product_attention", "attention.dot_product_attention.utils"),
+        *("attention.inference", "attention.multi_head_attention", "attention.rope", "transformer"),
+    )
+)
+BENCHMARKS = ("growing", "host", "jvp", "layers", "models", "ring", "routing", "tile_sweep")
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def describe():
     """Return {name: {parameter: facts}} for everything that a program may use."""
     surface = {}
-    for module in map(import_module, MODULES):
+    for module in map(import_module, MODULES + WITHIN_TRANSFORMER_ENGINE):
         for name in module.__all__:
             path, value = f"{module.__name__}.{name}", getattr(module, name)
             surface[path] = parameters_of(value)
