@@ -29,6 +29,8 @@ def normalize(request: Request) -> Request:
 
 
 def _cast(request: Request, dtype: torch.dtype) -> Request:
+    if request.q.dtype is request.k.dtype is request.v.dtype is dtype and request.bias is None:
+        return request  # A layer's projections have usually cast them already.
     values: list[Any] = list(request)
     for position in _AUTOCAST_POSITIONS:
         values[position] = cast_operand(values[position], dtype)
