@@ -159,7 +159,7 @@ def _structure_of(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]
     if mask is None:
         is_causal, size = kwargs.get("is_causal"), kwargs.get("sliding_window")
         if is_causal is None:
-            is_causal = getattr(module, "is_causal", True) and _is_trusted(type(module).__module__)
+            is_causal = _is_causal(module)
         mask_type = "causal_bottom_right" if is_causal else "no_mask"
         window = (size - 1, size - 1) if size else None
         return Structure({"attn_mask_type": mask_type, "window_size": window})
@@ -168,14 +168,21 @@ def _structure_of(module: nn.Module, mask: Tensor | None, kwargs: dict[str, Any]
     return Structure({"attention_mask": unexpanded(mask)[(None,) * (4 - mask.dim())] == 0})
 
 
-@at_trace_time
-def _is_trusted(source: str) -> bool:
-    """Tell whether `is_causal` can be trusted in the layers that a Python module defines.
+def _is_causal(module: nn.Module) -> bool:
+    """Tell whether a layer that was given no mask is causal.
 
-    Eager attention never reads it, so it may be wrong or missing in a stock model that takes no
-    other attention. BridgeTower sets it on layers that attend over an image with no mask.
+    Eager attention never reads `is_causal`, so stock models get it wrong unnoticed: BridgeTower,
+    which takes no other attention, and Kosmos-2 in 5.17, in a layer that is no decoder's.
     """
-    return not source.startswith("transformers.models.") or _takes_fused_attention(source)
+    if not getattr(module, "is_causal", True):
+        return False
+    return _is_trusted(type(module).__module__, getattr(module, "is_decoder", True) is not False)
+
+
+@at_trace_time
+def _is_trusted(source: str, may_decode: bool) -> bool:
+    is_stock = source.startswith("transformers.models.")
+    return not is_stock or (may_decode and _takes_fused_attention(source))
 
 
 @cache

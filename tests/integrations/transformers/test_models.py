@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+from transformers.models.kosmos2.modeling_kosmos2 import Kosmos2ImageToTextProjection
 from transformers.models.splinter.modeling_splinter import SplinterSelfAttention
 
 from attn_dispatch.integrations.transformers import documents, positions
@@ -174,3 +175,23 @@ def test_is_causal_is_not_trusted_in_a_model_that_takes_only_eager_attention():
         ours.config._attn_implementation = "attn_dispatch"
         for run in (ours, torch.compile(ours, backend="eager", fullgraph=True)):
             torch.testing.assert_close(run(x)[0], eager(x)[0])
+
+
+def test_is_causal_is_not_trusted_in_a_layer_that_is_no_decoders():
+    config = hf.Kosmos2Config(
+        text_config={"embed_dim": 64, "attention_heads": 4},
+        vision_config={"hidden_size": 64, "num_attention_heads": 4},
+        attn_implementation="eager",
+    )
+    eager, x = Kosmos2ImageToTextProjection(config).eval(), torch.randn(2, 6, 64)
+    ours = copy.deepcopy(eager)
+    ours.x_attn.config._attn_implementation = "attn_dispatch"
+    ours.x_attn.is_causal = True  # as in 5.17
+    torch.testing.assert_close(ours(x)[0], eager(x)[0])
+
+
+def test_is_causal_holds_in_a_decoders_layer_that_is_given_no_mask():
+    (ours, eager), x = twins("gpt2"), torch.randn(2, 6, 64)
+    mask = torch.full((1, 1, 6, 6), -torch.inf).triu(1)
+    expected = eager.transformer.h[0].attn(x, attention_mask=mask)[0]
+    torch.testing.assert_close(ours.transformer.h[0].attn(x)[0], expected)
