@@ -94,7 +94,7 @@ def test_a_nan_passes_the_bounds_of_an_activation(backend, device):
     [
         ("RMSNorm", False, (3, 4096), False),
         ("RMSNorm", True, (7, 5, 50), False),
-        ("LayerNorm", False, (150, 768), True),
+        ("LayerNorm", False, (600, 768), True),
         ("LayerNorm", True, (2, 1, 8192), False),
     ],
 )

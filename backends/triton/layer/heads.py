@@ -27,6 +27,7 @@ from attn_dispatch.backends.triton.layer.pairs import (
     unrotated,
     unstandardized,
 )
+from attn_dispatch.backends.triton.layer.sums import sum_partials
 from attn_dispatch.backends.triton.tiles import cores
 
 _TILE, _WARPS = 512, 2
@@ -109,7 +110,7 @@ def backward(parts: Sequence[Part], grads: Sequence[Tensor], steps: Steps) -> An
         _heads_backward_kernel, (programs, len(parts)), *arguments, partials, batch * rows,
         *_shared(steps, batch, rows, dim), num_warps=_WARPS,
     )  # fmt: skip
-    return None if partials is None else partials.sum(0)
+    return None if partials is None else sum_partials(partials, parts[0].weight.dtype)
 
 
 def _three(parts: Sequence[Part]) -> list[Part]:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_dispatch.backends.triton.launch import launch
+from attn_dispatch.backends.triton.layer.sums import sum_partials
 from attn_dispatch.backends.triton.tiles import cores
 
 _TILE = 4096
@@ -42,7 +43,7 @@ def backward(
         _norm_backward_kernel, (programs,), *_contiguous(grad, grad_total, x, weight), dx, partials,
         count, eps, weight_offset, has_bias, is_centered, x.size(-1), rows, num_warps=warps,
     )  # fmt: skip
-    sums = partials.sum(0)
+    sums = sum_partials(partials, weight.dtype)
     return dx, sums[0], sums[1] if has_bias else None
 
 
