@@ -1,0 +1,1 @@
+"""Running transformers' architectures as tiny random models, on us and on eager attention."""
