@@ -13,12 +13,13 @@ from attn_dispatch.core.request import Request, draw_seed
 from attn_dispatch.core.tensors import is_dtensor
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_tangents
-from attn_dispatch.core.tracing import is_traced, outside_graphs
+from attn_dispatch.core.tracing import flop_counters, is_traced, outside_graphs
 from attn_dispatch.dispatch.form import with_seed
 from attn_dispatch.dispatch.jagged import attend_jagged, is_jagged
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for
 from attn_dispatch.dispatch.transforms import is_transformed
+from attn_dispatch.ops.flops import run_counted
 from attn_dispatch.ops.traced_call import run_as_op
 from attn_dispatch.ops.transformed import attend_transformed
 from attn_dispatch.selection.decision import Decision
@@ -152,7 +153,7 @@ def attend(request: Request, caller: ScopeMemory | None = None) -> Any:
     request = normalize(request)
     if (private.is_in_func_transform() or may_have_tangents()) and is_transformed(request):
         return requested_results(request, *attend_transformed(request, caller))
-    if is_traced(or_counted=True) or (is_subclass and is_wrapper(request.q)):
+    if is_traced() or (is_subclass and is_wrapper(request.q)):
         return requested_results(request, *run_as_op(request, caller))
     return _run_eagerly(request, caller)
 
@@ -166,7 +167,10 @@ def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
             plan, inputs = plan_for(request, caller)
     if plan.form.params.attention_dropout:
         inputs = with_seed(inputs, draw_seed(request.q.device))
-    results = plan.run(inputs)
+    if private.dispatch_mode_count() and flop_counters():
+        results = run_counted(plan, inputs, request)
+    else:
+        results = plan.run(inputs)
     if request.return_lse or request.return_max_logit:
         return requested_results(request, *results)
     return results[0]

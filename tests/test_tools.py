@@ -1,5 +1,6 @@
 """PyTorch's tools see our calls as they see SDPA's."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import (
     FlopCounterMode,
     sdpa_backward_flop_count,
@@ -67,6 +69,26 @@ def test_flops_are_counted_as_sdpas_even_after_a_replay(backend, device):
         attend(**arguments).sum().backward()
         assert flops_of(attend, arguments) == sdpas_flops(1, 2, 24, 40, 16, 16)
     assert backend in (None, last_decision().backend)
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_checkpoint_may_be_counted_in_only_one_pass(counted):
+    (x,), counter = leaves((2, 8, 4, 16)), FlopCounterMode(display=False)
+    with counter if counted == "forward" else nullcontext():
+        out = checkpoint(attention, x, x, x, use_reentrant=False)
+    with counter if counted == "backward" else nullcontext():
+        found = torch.autograd.grad(out.sum(), x)
+    assert_near(found, torch.autograd.grad(attention(x, x, x).sum(), x))
+    assert counter.get_total_flops() >= sdpas_flops(2, 4, 8, 8, 16, 16)[0]
+
+
+def test_flops_are_counted_for_the_module_that_makes_the_call():
+    layer, x = small_layer(), torch.randn(2, 8, 32)
+    with FlopCounterMode(display=False) as counter:
+        layer(x).sum().backward()
+    counts, ops = counter.get_flop_counts(), torch.ops.attn_dispatch
+    for op in (ops.attention, ops.attention_backward):
+        assert counts["TransformerLayer"][op] == counts["Global"][op] > 0
 
 
 @pytest.mark.parametrize(
@@ -202,6 +224,15 @@ def test_the_drop_in_takes_other_nested_tensors(layout, shape):
     assert_near(found, [F.scaled_dot_product_attention(x, x, x) for x in parts])
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 1.0])
+def test_jagged_keys_and_values_may_each_have_their_own_offsets(dropout_p):
+    parts = [[torch.randn(length, 2, 8) for length in (3, 5)] for _ in range(3)]
+    given = [torch.nested.nested_tensor(x, layout=torch.jagged).transpose(1, 2) for x in parts]
+    each = zip(*(x.unbind() for x in given), strict=True)
+    expected = [F.scaled_dot_product_attention(*x, dropout_p=dropout_p) for x in each]
+    assert_near(sdpa(*given, dropout_p=dropout_p).unbind(), expected)
+
+
 def test_what_does_not_go_with_jagged_tensors_is_refused():
     values, offsets = torch.randn(12, 2, 8), torch.tensor([0, 5, 12])
     x = jagged(values, offsets)
@@ -240,6 +271,34 @@ def test_a_program_that_asks_for_sdpas_math_gets_second_derivatives_of_dropout()
         )
     assert last_decision().backend in OURS
     assert found[0].isfinite().all()
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_an_expanded_mask_beneath_a_vmap_gets_the_gradient_of_each_element(is_autocast):
+    x, masks = torch.randn(2, 2, 3, 8), torch.randn(3).expand(1, 2, 2, 3, 3)
+
+    def derive(attend):
+        return grad(lambda masks: vmap(partial(attend, x, x, x))(masks).float().sin().sum())(masks)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = derive(F.scaled_dot_product_attention)
+    with torch.autocast("cpu", enabled=is_autocast):
+        tolerance = 0.1 if is_autocast else 1e-5
+        torch.testing.assert_close(derive(sdpa), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:attention keeps all of its scores")
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.usefixtures("graphs")
+def test_a_graph_of_a_transform_takes_scores_beyond_the_range_of_fp16(is_autocast):
+    x = torch.randn(1, 4, 2, 16).half() * 300
+
+    def derive(x, direction):
+        return jvp(lambda x: attention(x, x, x), (x,), (direction,))
+
+    with torch.autocast("cpu", torch.float16, enabled=is_autocast):
+        found = torch.compile(derive, fullgraph=True, backend="aot_eager")(x, x.cos())
+    torch.testing.assert_close(found, [y.half() for y in derive(x.double(), x.cos().double())])
 
 
 def _flex(q, k, v):

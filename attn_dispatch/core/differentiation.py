@@ -45,7 +45,8 @@ def differentiably(derivative: Derivative, arguments: Tensors) -> Tensors:
         duals = [(x, None) if x is None else forward_ad.unpack_dual(x) for x in arguments]
         primals, tangents = zip(*duals, strict=True)
         # The function's own `jvp` would come after a forward pass, which one kernel can spare.
-        if any(x is not None for x in tangents):
+        # But batched tangents would make the results batched too.
+        if _present(tangents) and not any(map(is_batched_gradient, tangents)):
             return _as_duals(*_pushed_forward(derivative, primals, tangents))
     return _Function.apply(derivative, None, *arguments)
 
@@ -67,12 +68,13 @@ def _as_duals(results: Tensors, tangents: Tensors) -> Tensors:
 
 
 def _for_batched_gradients(derivative: Derivative, arguments: Tensors) -> Tensors:
-    """`is_grads_batched` has a `vmap` of its own, which asks no function for its rule."""
+    """`is_grads_batched` and `vectorize` have an older `vmap`, which uses no function's rule."""
     axes = [0 if is_batched_gradient(x) else None for x in arguments]
     stacked = [stacked_gradients(x) if is_batched_gradient(x) else x for x in arguments]
     count = stacked[axes.index(0)].size(0)
     results = for_each_sample(differentiably, derivative, stacked, axes, count)
-    return [x if x is None else as_batched_gradient(x) for x in results]
+    # It needs the samples to be outermost in memory.
+    return [x if x is None else as_batched_gradient(x.contiguous()) for x in results]
 
 
 def _pushed_forward(
@@ -84,7 +86,11 @@ def _pushed_forward(
     _check_differentiable(derivative, arguments, by)
     of = tuple(at for at, role in enumerate(result_roles) if role != MAX_LOGIT)
     step, count = Step(is_forward=True, of=of, by=by), len(result_roles)
-    results = _Function.apply(derivative.then(step), None, *arguments, *(tangents[at] for at in by))
+    pushed, given = derivative.then(step), (*arguments, *(tangents[at] for at in by))
+    if any(map(is_batched_gradient, given)):
+        results = _for_batched_gradients(pushed, given)
+    else:
+        results = _Function.apply(pushed, None, *given)
     return results[:count], _spread(results[count:], of, count)
 
 

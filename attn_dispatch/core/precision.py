@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_dispatch.core.layout import unexpanded
+from attn_dispatch.core.torch_compat.transforms import may_be_trained
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -34,6 +35,6 @@ def cast_operand(tensor: Any, dtype: torch.dtype) -> Any:
     castable = (torch.float32, torch.float16, torch.bfloat16)
     if not isinstance(tensor, Tensor) or tensor.dtype not in castable or tensor.dtype == dtype:
         return tensor
-    if tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
+    if may_be_trained(tensor) or tensor.is_nested or tensor.layout != torch.strided:
         return tensor.to(dtype)
     return unexpanded(tensor).to(dtype).expand(tensor.shape)  # or a bias would grow to full size

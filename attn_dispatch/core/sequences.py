@@ -157,6 +157,8 @@ def _resolve(
         return Sequences(None, seqlens, rows)
     if not packed:
         return Sequences(None, cu_seqlens.diff(), rows)
+    if max_seqlen is None and is_mapped(cu_seqlens):  # Their values cannot be read.
+        max_seqlen = rows
     if max_seqlen is None:
         max_seqlen = int(cu_seqlens.diff().max()) if batch_size else 0
     if padded is None or _same(given.cu_seqlens, given.cu_seqlens_padded):

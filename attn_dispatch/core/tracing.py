@@ -15,24 +15,20 @@ from attn_dispatch.core.torch_compat.dynamo import at_trace_time, has_been_impor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-
 FLOP_COUNTER = "torch.utils.flop_counter"
 
 
-def is_traced(or_counted: bool = False) -> bool:
+def is_traced() -> bool:
     """Tell whether something that must see attention as one op is watching.
 
     That is a compiler, a tracer, fake tensors, or the policy of selective checkpointing.
-    With `or_counted` it may also be a `FlopCounterMode`.
     """
     if torch.compiler.is_compiling() or private.is_jit_tracing():
         return True
     if not private.dispatch_mode_count():
         return False
     modes = private.dispatch_modes()  # None if they cannot be seen, and an op is right in any case
-    if modes is None or any(mode.is_infra_mode() or _is_policy(mode) for mode in modes):
-        return True
-    return or_counted and bool(flop_counters())
+    return modes is None or any(mode.is_infra_mode() or _is_policy(mode) for mode in modes)
 
 
 def is_graph_traced() -> bool:

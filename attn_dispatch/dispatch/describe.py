@@ -33,9 +33,8 @@ def describe(request: Request, trained: Trained, settings: Settings) -> Call:
 
     given_q, given_kv = given_lengths(request)
     packed, has_seqlens = qkv_format == "thd", given_q.has_lengths or given_kv.has_lengths
-    check_values = (q.is_cpu or (settings.check and can_sync(q))) and not has_mapped_lengths(
-        request
-    )
+    may_check = q.is_cpu or (settings.check and can_sync(q))
+    check_values = may_check and not has_mapped_lengths(request)
     batch_size, queries, keys, same_seqlens = resolve_layout(
         q, k, given_q, given_kv, packed=packed, page_table=pages, check_values=check_values
     )

@@ -11,6 +11,7 @@ from attn_dispatch.core.errors import check_choice
 from attn_dispatch.core.layout import from_rows, to_rows
 from attn_dispatch.core.request import Request, amended
 from attn_dispatch.core.torch_compat.nested import known_longest, ragged_axis
+from attn_dispatch.core.tracing import is_traced
 
 _LENGTHS = tuple(name for name in Request._fields if "seqlens" in name or name == "page_table")
 
@@ -27,10 +28,8 @@ def attend_jagged(request: Request, attend: Callable[[Request], Any]) -> Any:
     for name in _LENGTHS:
         if getattr(request, name) is not None:
             raise ValueError(f"{name} is given with jagged tensors, which hold their own lengths")
-    if k.size(1) != v.size(1):
-        raise ValueError(
-            "k and v have different offsets; expected them to share one tensor of those"
-        )
+    if k.size(1) != v.size(1) and _have_other_offsets(k, v):
+        raise ValueError("k and v have different offsets; expected the same lengths in both")
     offsets_q = _offsets(q)
     offsets_kv = offsets_q if q.size(1) == k.size(1) else _offsets(k)
     packed = amended(
@@ -66,6 +65,16 @@ def _rows(name: str, x: Any, axes: str) -> Any:
     if x.dim() != len(axes) or ragged_axis(x) != axes.index("s"):
         raise ValueError(f"{name} has shape {list(x.shape)}; expected {axes}, with a ragged s")
     return to_rows(x, axes)
+
+
+def _have_other_offsets(k: Any, v: Any) -> bool:
+    """Compare values only on the CPU, as is done for all lengths, and only outside a graph."""
+    if k.size(0) != v.size(0):
+        return True
+    if not k.is_cpu or is_traced():
+        return False
+    sums_k, sums_v = _offsets(k)[0], _offsets(v)[0]
+    return not (torch.equal(sums_k, sums_v) and torch.equal(k.offsets(), v.offsets()))
 
 
 def _offsets(x: Any) -> tuple[Tensor, Tensor | None]:

@@ -17,6 +17,7 @@ from attn_dispatch.core.layout import FORMATS, kv_format_of
 from attn_dispatch.core.mods.recorded import is_used
 from attn_dispatch.core.request import ARGUMENTS, Request, amended
 from attn_dispatch.core.tensors import is_padding_mask
+from attn_dispatch.core.tracing import is_traced
 
 Splits = list[str | None]
 """For each axis of the mesh, what it splits: "b" for the batch, "h" for the heads, or nothing."""
@@ -58,11 +59,23 @@ def attend_sharded(request: Request, attend: Callable[[Request], Any]) -> Any:
     sizes = dict(zip(axes, q.shape, strict=True))
     result_axes = [axes] + ["ht" if axes == "thd" else "bhs"] * bool(request.return_lse)
     results = result if isinstance(result, tuple) else (result,)
+    if not is_traced():
+        for x in results:
+            if x.requires_grad:
+                x.register_hook(_keep_to_first_order)
     joined = [
         _joined(x, its_axes, mesh, splits, sizes)
         for x, its_axes in zip(results, (*result_axes, "h"), strict=False)
     ]
     return tuple(joined) if isinstance(result, tuple) else joined[0]
+
+
+def _keep_to_first_order(_grad: Tensor) -> None:
+    """PyTorch's conversions to and from DTensors may cut the graph of a gradient silently."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "attention on DTensors has no second-order gradients; expected create_graph=False"
+        )
 
 
 def _splits(request: Request, kv_axes: str) -> Splits:

@@ -14,6 +14,7 @@ from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_dtensor
 from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.core.torch_compat.nested import ragged_axis
+from attn_dispatch.core.tracing import is_exporting_to_onnx
 from attn_dispatch.dispatch.jagged import is_jagged, with_values
 from attn_dispatch.functional import attend
 from attn_dispatch.integrations import SCOPES
@@ -60,7 +61,7 @@ def scaled_dot_product_attention(
         return _attend_nested(query, key, value, options, enable_gqa)
     check: Any = check_tensor
     if type(query) is not Tensor and is_dtensor(query):
-        if _has_sharded_tokens(query):
+        if _has_sharded_tokens(query) or _allows_only_math():
             given = query, key, value, attn_mask, dropout_p, is_causal
             return pytorchs_sdpa(*given, scale=scale, enable_gqa=enable_gqa)
         check = arguments.check_operand
@@ -85,8 +86,9 @@ def scaled_dot_product_attention(
         return _zeros((*leading, queries, dim_v), query, key, value, mask)
     if dim == 0:
         query, key = F.pad(query, (0, 1)), F.pad(key, (0, 1))
-    if mask_type == "causal" and keys > queries:
-        # No query sees the other keys, and the flash kernels take a square.
+    if mask_type == "causal" and not is_exporting_to_onnx() and keys > queries:
+        # No query sees the other keys, and the flash kernels take a square. An ONNX graph would
+        # not check that later sizes compare alike.
         key, value = key[..., :queries, :], value[..., :queries, :]
         mask = None if mask is None else mask[..., :queries]
     if len(leading) == 2 and _is_ordinary(query.shape, key.shape, value.shape, leading):
@@ -119,18 +121,22 @@ def _has_sharded_tokens(query: Any) -> bool:
     return any(placement.is_shard(query.dim() - 2) for placement in query.placements)
 
 
-def _like_math(q: Tensor) -> list[str] | None:
-    """Name backends whose dropout has second derivatives, if the program allows only SDPA's MATH.
+def _allows_only_math() -> bool:
+    """Tell whether the program asks for SDPA's MATH backend, as it must for second derivatives.
 
-    That is how it gets those from SDPA. A recompute may run outside its `sdpa_kernel` block.
+    This is False where a recompute may follow, as that may run outside the `sdpa_kernel` block.
     """
-    if not q.is_cuda or torch.compiler.is_compiling() or may_be_recomputed() or in_backward():
-        return None
-    cuda, settings = torch.backends.cuda, current_settings()
-    is_fused = (
+    if torch.compiler.is_compiling() or may_be_recomputed() or in_backward():
+        return False
+    cuda = torch.backends.cuda
+    return not (
         cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
     )
-    if is_fused or force_of(None, settings):
+
+
+def _like_math(q: Tensor) -> list[str] | None:
+    """Name backends whose dropout has second derivatives, if the program may want those."""
+    if not (q.is_cuda and _allows_only_math()) or force_of(None, settings := current_settings()):
         return None
     return [name for name in REPEATABLE_DROPOUT if name not in settings.disabled]
 
@@ -150,6 +156,8 @@ def _attend_nested(q: Any, k: Any, v: Any, options: Options, enable_gqa: bool) -
         return with_values(q, dense(q.values(), k.values(), v.values()))
     if q.size(1) != k.size(1) and k.size(1) != 1 and not enable_gqa:
         raise ValueError(f"key has {k.size(1)} heads; expected {q.size(1)}, or enable_gqa=True")
+    if dropout_p == 1:
+        return _attend(q, k, v, None, options._replace(dropout_p=0.0)) * 0
     return _attend(q, k, v, None, options)
 
 

@@ -8,6 +8,7 @@ from torch import SymBool, Tensor
 from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.tensors import check_tensor, is_dtensor
+from attn_dispatch.core.torch_compat.transforms import may_be_trained
 from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 
 Shape = tuple[int, ...]
@@ -106,7 +107,7 @@ def split_mask(
         )
     if attn_mask.is_floating_point():
         refuse_if_batch_invariant(ADDITIVE_MASK)
-    if 0 in attn_mask.stride() and not attn_mask.requires_grad:
+    if 0 in attn_mask.stride() and not may_be_trained(attn_mask):
         attn_mask = unexpanded(attn_mask)
     missing = max(len(scores), 4) - attn_mask.dim()
     return mask_type, attn_mask[(None,) * missing] if missing else attn_mask

@@ -19,6 +19,7 @@ from attn_dispatch.core.mask import OPEN, resolve_band
 from attn_dispatch.core.mods.evaluation import Evaluation
 from attn_dispatch.core.mods.lowering import program_of
 from attn_dispatch.core.mods.recorded import compiled
+from attn_dispatch.core.precision import widened
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.sequences import Given
 from attn_dispatch.dispatch.describe import given_lengths
@@ -52,6 +53,8 @@ def decomposed(
     if is_differentiated and score_mod and program_of(score_mod, torch.float32).has_detach:
         raise NotImplementedError(f"{purpose} cannot take a score_mod that uses detach()")
     q, k, v = _rows_of(request, purpose)
+    if is_differentiated:  # ONNX's runtimes choose a precision themselves.
+        q, k, v = widened(q), widened(k), widened(v)
     batch, heads, is_packed = q.size(0), q.size(2), request.qkv_format == "thd"
     shape = batch, heads, q.size(1), k.size(1)
     masks = tensors.as_masks(request.attention_mask, request.attn_mask_type, shape, q.device)
@@ -76,7 +79,7 @@ def decomposed(
     if request.dropout_p:
         weights = F.dropout(weights, as_probability("dropout_p", request.dropout_p))
     out = from_rows((weights.to(v.dtype) @ v).transpose(1, 2), request.qkv_format)
-    return out.contiguous(), lse, logits.detach().amax((0, 2, 3))
+    return out.to(request.q.dtype).contiguous(), lse, logits.detach().amax((0, 2, 3))
 
 
 def _rows_of(request: Request, purpose: str) -> tuple[Tensor, Tensor, Tensor]:

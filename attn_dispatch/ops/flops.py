@@ -1,22 +1,74 @@
-"""The ops' formulas for `FlopCounterMode`. Like SDPA's, they count hidden pairs too."""
+"""Counting calls for `FlopCounterMode`. Like SDPA's formulas, ours count hidden pairs too."""
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from attn_dispatch.backends.contract import Forward
+from attn_dispatch.core.derivative import Tensors
 from attn_dispatch.core.layout import kv_format_of, to_rows
 from attn_dispatch.core.plain import is_wrapper
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.sequences import Given
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.tracing import FLOP_COUNTER, flop_counters
+from attn_dispatch.dispatch import autograd
 from attn_dispatch.dispatch.describe import given_lengths
+from attn_dispatch.dispatch.form import Form, InputGradients, Inputs
+from attn_dispatch.dispatch.plan import Plan
 from attn_dispatch.ops import call_site, schema
 
 _Unpack = Callable[[tuple[Any, ...]], Request]
+
+_FORWARD, _BACKWARD = (1, 1), (3, 2)
+"""The number of products in a pass that have q's head size, and of those that have v's.
+
+The backward pass computes the scores again, and takes two for each of the forward pass's.
+"""
+
+
+def run_counted(plan: Plan, inputs: Inputs, request: Request) -> autograd.Results:
+    """Run an eager call, and count its passes.
+
+    The op would save other tensors, and a checkpoint may be counted in only one of its passes.
+    """
+    counted = _Counted(plan, _flops(request, *_FORWARD), _flops(request, *_BACKWARD))
+    return autograd.run(counted, inputs)
+
+
+class _Counted(NamedTuple):
+    plan: Plan
+    forward_flops: int
+    backward_flops: int
+
+    @property
+    def form(self) -> Form:
+        return self.plan.form
+
+    def forward(self, inputs: Inputs) -> Forward:
+        with _counted_as("attention", self.forward_flops):
+            return self.plan.forward(inputs)
+
+    def backward(self, *arguments: Any) -> InputGradients:
+        with _counted_as("attention_backward", self.backward_flops):
+            return self.plan.backward(*arguments)
+
+    def followed_backward(self, *arguments: Any) -> Tensors:
+        with _counted_as("attention_backward", self.backward_flops):
+            return self.plan.followed_backward(*arguments)
+
+
+def _counted_as(op: str, flops: int) -> AbstractContextManager[object]:
+    """Add a pass to each open counter, and hide its backend's operations from them."""
+    for counter in flop_counters():
+        for module in set(counter.mod_tracker.parents):
+            counter.flop_counts[module][getattr(torch.ops.attn_dispatch, op)] += flops
+    return private.without_dispatch_modes()
 
 
 def register_formulas() -> None:
@@ -29,9 +81,7 @@ def register_formulas() -> None:
         registry |= formulas | registry
 
 
-def _flops(unpack: _Unpack, of_qk: int, of_v: int, *arguments: Any, **_results: Any) -> Any:
-    """Count a pass that has this many products of each head size."""
-    request = unpack(arguments)
+def _flops(request: Request, of_qk: int, of_v: int) -> Any:
     heads = to_rows(request.q, request.qkv_format).size(2)
     return 2 * _pairs(request) * heads * (of_qk * request.q.size(-1) + of_v * request.v.size(-1))
 
@@ -72,15 +122,11 @@ def _of_lean(arguments: tuple[Any, ...]) -> Request:
     return call_site.call_site_of(text).unpack((first, *others), sizes)[1]
 
 
-def _forward(unpack: _Unpack) -> Callable[..., Any]:
-    return partial(_flops, unpack, 1, 1)
+def _formula(products: tuple[int, int], unpack: _Unpack) -> Callable[..., Any]:
+    return lambda *arguments, **_results: _flops(unpack(arguments), *products)
 
 
-def _backward(unpack: _Unpack) -> Callable[..., Any]:
-    """It computes the scores again, and takes two products for each of the forward pass's."""
-    return partial(_flops, unpack, 3, 2)
-
-
+_forward, _backward = partial(_formula, _FORWARD), partial(_formula, _BACKWARD)
 _SAVED = len(schema.SAVED)
 _FORMULAS = {
     "attention": _forward(partial(_of_released, schema.PLAIN, 0)),

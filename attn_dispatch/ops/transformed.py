@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from attn_dispatch.core.errors import warn
+from attn_dispatch.core.precision import autocast_dtype
 from attn_dispatch.core.request import Request
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import needs_one_graph
@@ -30,13 +31,20 @@ def attend_transformed(request: Request, caller: ScopeMemory | None) -> Sequence
             "use torch.func and leave out fullgraph=True",
             stacklevel=1,
         )
-        return decomposed(request, _PURPOSE, is_differentiated=True)
+        return _by_plain_operations(request)
     return _attend(request, caller)
 
 
 @never_compiled
 def _attend(request: Request, caller: ScopeMemory | None) -> Sequence[Any]:
     if is_graph_traced() or "Functionalize" in open_transforms():
-        return decomposed(request, _PURPOSE, is_differentiated=True)
+        return _by_plain_operations(request)
     with always_recomputed(), nullcontext() if caller is None else caller.recall():
         return run_transformed(request, caller)
+
+
+def _by_plain_operations(request: Request) -> Sequence[Any]:
+    """Compute in fp32, as SDPA's MATH backend does: scores in 16 bits lose digits or overflow."""
+    q = request.q
+    with torch.autocast(q.device.type, enabled=False) if autocast_dtype(q) else nullcontext():
+        return decomposed(request, _PURPOSE, is_differentiated=True)

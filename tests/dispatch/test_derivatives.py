@@ -147,6 +147,20 @@ def test_any_tensor_may_differ_between_samples(name, calls):
     )
 
 
+def test_offsets_may_differ_between_samples_without_a_bound():
+    x, samples = torch.randn(8, 2, 8), int32([[0, 1, 8], [0, 5, 8]])
+    given = {"q": x, "k": x, "v": x, "qkv_format": "thd"}
+    found = vmap(lambda offsets: attention(**given, cu_seqlens_q=offsets))(samples)
+    assert_near([found], looped(lambda x: [textbook(**given, cu_seqlens_q=x)], [samples]))
+
+
+def test_a_mask_from_inference_mode_may_be_used_outside_it():
+    with torch.inference_mode():
+        slopes, mask = torch.rand(4), torch.rand(2, 1, 8, 8) < 0.2
+    arguments = {**qkv(d=8), "alibi_slopes": slopes, "attention_mask": mask}
+    assert_derivative_right(tangents, "unfused", arguments)
+
+
 def test_a_mod_sees_each_samples_own_sequence_numbers():
     (q, k, v), mod = qkv().values(), lambda b, h, i, j: j <= i + b
     samples = torch.stack((q, -q))
@@ -193,6 +207,19 @@ COMPOSITIONS = {
     "vectorized_hessian": lambda f: partial(
         torch.autograd.functional.hessian, _loss(f), vectorize=True
     ),
+    "forward_jacobian_of_one_sequence": lambda f: partial(
+        torch.autograd.functional.jacobian,
+        lambda x: f(x[:1]),
+        vectorize=True,
+        strategy="forward-mode",
+    ),
+    "forward_hessian": lambda f: partial(
+        torch.autograd.functional.hessian,
+        _loss(f),
+        vectorize=True,
+        outer_jacobian_strategy="forward-mode",
+    ),
+    "jvp_in_inference_mode": lambda f: torch.inference_mode()(_of_tangents(f)),
     "double_backward_jvp": lambda f: lambda x: torch.autograd.functional.jvp(f, x, x.cos())[1],
     "linearize": lambda f: lambda x: torch.func.linearize(f, x)[1](x.cos()),
     "functionalize": torch.func.functionalize,

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_dispatch import attention, intercept_sdpa
 from attn_dispatch.integrations import sdpa
@@ -83,6 +84,12 @@ def on_two_ranks():
     assert_near([out.full_tensor()], [attention(plain, plain, plain)])
     with pytest.raises(TypeError, match="k is a DTensor"):
         attention(plain, x, x)
+
+    with pytest.raises(NotImplementedError, match="DTensors has no second-order"):
+        torch.autograd.grad(attention(x.requires_grad_(), x, x).sum(), x, create_graph=True)
+    with sdpa_kernel(SDPBackend.MATH), patch.object(sdpa, "pytorchs_sdpa") as native:
+        heads_first = x.transpose(1, 2)
+        assert intercepted(heads_first, heads_first, heads_first) is native.return_value
 
 
 def on_a_square():

@@ -1,5 +1,7 @@
 """`torch.onnx.export` gives a graph that onnxruntime runs, and the plain operations are right."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -111,6 +113,17 @@ def test_intercepted_sdpa_is_exported():
     with intercept_sdpa():
         program = exported(model, ([q, k, v, mask],))
     assert_near(run_in_onnxruntime(program, [q, k, v, mask]), [model([q, k, v, mask])])
+
+
+def test_a_causal_graph_of_sdpa_takes_more_queries_than_keys():
+    def sequences(queries, keys):
+        return [torch.randn(2, 2, length, 8) for length in (queries, keys, keys)]
+
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    model, later = Call(attend, ["query", "key", "value"]).eval(), sequences(6, 4)
+    with intercept_sdpa():
+        program = exported(model, (sequences(3, 5),), dynamic_shapes=[[{2: AUTO}] * 3])
+    assert_near(run_in_onnxruntime(program, later), [model(later)])
 
 
 def test_what_onnx_cannot_express_is_refused_by_name():

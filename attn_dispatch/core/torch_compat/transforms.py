@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -36,6 +37,13 @@ def can_unpack_duals() -> bool:
 def is_trained(value: object) -> bool:
     """Tell whether autograd follows a tensor, within any transform or around them all."""
     return any(x.requires_grad for x in _layers(value))
+
+
+def may_be_trained(tensor: Tensor) -> bool:
+    """Do as `is_trained` in code that Dynamo may trace, which cannot look beneath a wrapper."""
+    if not private.is_in_func_transform() or not tensor.is_floating_point():
+        return tensor.requires_grad
+    return torch.compiler.is_dynamo_compiling() or is_trained(tensor)
 
 
 def is_mapped(value: object) -> bool:
