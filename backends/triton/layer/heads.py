@@ -44,7 +44,7 @@ class Part(NamedTuple):
     """It starts at the part's first head. Its heads come in `groups`, which are `span` apart."""
     operand: Any = None
     """The forward pass writes this, and the backward pass reads its gradient here."""
-    weight: Tensor | None = None
+    weight: Any = None
     bias: Tensor | None = None
     cache: Tensor | None = None
     """This is [rows + 1, heads, dim]. Its last row is for padding, and is not written."""
