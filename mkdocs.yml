@@ -10,6 +10,8 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
   palette: {primary: blue grey}
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - pymdownx.highlight

@@ -45,6 +45,9 @@ def sdpa_arguments(call: Call) -> dict[str, Any]:
     if call.bias is not None:
         mask = call.bias if mask is None else torch.where(mask, call.bias, -torch.inf)
         mask = mask.detach().requires_grad_(call.bias.requires_grad)
+    if params.is_packed:  # Some libraries round their offsets up with empty sequences.
+        is_used = call.queries.lengths(params.batch_size, q.device) > 0
+        q, k, v, mask = (_kept(x, is_used) for x in (q, k, v, mask))
     query, key, value = (x.detach().requires_grad_(params.is_training) for x in (q, k, v))
     return {
         "query": query,
@@ -56,3 +59,10 @@ def sdpa_arguments(call: Call) -> dict[str, Any]:
         "scale": call.scale,
         "enable_gqa": q.size(1) != k.size(1),
     }
+
+
+def _kept(x: Any, is_used: torch.Tensor) -> Any:
+    """Leave out the rows of empty sequences, unless all share one row or all are empty."""
+    if x is None or x.size(0) == 1 or not is_used.any():
+        return x
+    return x.detach()[is_used].requires_grad_(x.requires_grad)

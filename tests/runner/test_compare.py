@@ -54,7 +54,10 @@ def test_sdpa_is_given_the_same_problem():
         right = (
             right.transpose(0, 1)[None] if axes == "thd" else torch.einsum(f"{axes}->bhsd", right)
         )
-        for own, queries in zip(out, spans_of(**{**given, "v": None})[0], strict=True):
+        spans = spans_of(**{**given, "v": None})[0]
+        if axes == "thd":  # Empty sequences would only be work for SDPA.
+            spans = [span for span in spans if span.length] or spans
+        for own, queries in zip(out, spans, strict=True):
             torch.testing.assert_close(own[:, : queries.length], queries.of(right))
 
 
