@@ -25,11 +25,13 @@ MODULES = (
 WITHIN_TRANSFORMER_ENGINE = tuple(
     f"{TRANSFORMER_ENGINE}.{name}"
     for name in (
-        *("attention", "constants", "distributed", "fp8", "megatron", "quantization"),
+        *("attention", "constants", "distributed", "fp8", "quantization"),
         *("attention.dot_product_attention", "attention.dot_product_attention.utils"),
         *("attention.inference", "attention.multi_head_attention", "attention.rope", "transformer"),
     )
 )
+MEGATRON = f"{TRANSFORMER_ENGINE}.megatron"
+"""Megatron dictates its signatures, and megatron-core 0.16 does not import on torch 2.16."""
 BENCHMARKS = ("growing", "host", "jvp", "layers", "models", "ring", "routing", "tile_sweep")
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 

@@ -61,7 +61,7 @@ def test_the_docs_name_every_public_module():
     files = [*package.rglob("*.py"), *(package / "backends").rglob("*.py")]
     with_all = {x.relative_to(ROOT) for x in files if "\n__all__ = " in x.read_text()}
     names = {".".join(x.with_suffix("").parts).removesuffix(".__init__") for x in with_all}
-    assert names == {*surface.MODULES, *surface.WITHIN_TRANSFORMER_ENGINE}
+    assert names == {*surface.MODULES, *surface.WITHIN_TRANSFORMER_ENGINE, surface.MEGATRON}
     assert all(f"| `{name}` |" in page and import_module(name).__all__ for name in surface.MODULES)
 
 
