@@ -9,12 +9,12 @@ from torch import Tensor
 from attn_dispatch.block_mask import BlockMask, mods_of
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
 from attn_dispatch.core.plain import is_wrapper
-from attn_dispatch.core.request import Request, draw_seed
+from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import is_dtensor
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 from attn_dispatch.core.tracing import flop_counters, is_traced, outside_graphs
-from attn_dispatch.dispatch.form import with_seed
+from attn_dispatch.dispatch.form import with_new_seed
 from attn_dispatch.dispatch.jagged import attend_jagged, is_jagged
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for
@@ -166,7 +166,7 @@ def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
         with caller.recall():
             plan, inputs = plan_for(request, caller)
     if plan.form.params.attention_dropout:
-        inputs = with_seed(inputs, draw_seed(request.q.device))
+        inputs = with_new_seed(inputs)
     if private.dispatch_mode_count() and flop_counters():
         results = run_counted(plan, inputs, request)
     else:

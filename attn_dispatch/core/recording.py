@@ -111,6 +111,11 @@ def is_recording() -> bool:
     return _thread.recorder is not None
 
 
+def is_made_in_run(tensor: Tensor) -> bool:
+    """Tell whether a step of the run that is being recorded has made this tensor or its base."""
+    return (recorder := _thread.recorder) is not None and recorder.has_made(tensor)
+
+
 def never_replayed(function: Callable[[Inputs], R], inputs: Inputs) -> R:
     """Call a function that must run as Python each time, and so must any recording around it."""
     if (recorder := _thread.recorder) is None:
@@ -145,6 +150,9 @@ class _Recorder:
     def check_that_it_sees(self, inputs: Inputs) -> None:
         """PyTorch can be in a state in which it asks no dispatch mode."""
         self.is_incomplete = self._find(inputs[0].detach()) is None
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return (view := self._find(tensor)) is not None and view.buffer not in self._inputs
 
     def __torch_dispatch__(
         self, op: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None

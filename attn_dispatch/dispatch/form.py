@@ -14,6 +14,8 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import from_rows, in_order_of, kv_format_of, to_rows
 from attn_dispatch.core.mods.recorded import Mods
 from attn_dispatch.core.params import AttentionParams
+from attn_dispatch.core.recording import as_step
+from attn_dispatch.core.request import draw_seed
 from attn_dispatch.dispatch import sinks
 
 Inputs = Sequence[Any]
@@ -41,13 +43,18 @@ class Form(NamedTuple):
     has_fixed_strides: bool = False
     """Whether the results must follow the order of q, k and v in memory, as the ops promise."""
     mods: Mods | None = None
+    has_own_mask: bool = False
+    """Whether the mask is made for each call, so that nothing is worth keeping of it."""
 
     def call_of(self, inputs: Inputs) -> Call:
         q, k, v, *rest = inputs
         k, v = to_rows(k, self._kv_format), to_rows(v, self._kv_format)
         if self.mods is not None:
             rest = [*inputs[3:CAPTURED], tuple(inputs[CAPTURED:]), self.mods]
-        return Call(self.params, self.scale, to_rows(q, self.qkv_format), k, v, *rest)
+        call = Call(self.params, self.scale, to_rows(q, self.qkv_format), k, v, *rest)
+        if self.has_own_mask and call.hidden is not None:
+            return call._replace(hidden=as_step(Tensor.detach, call.hidden))
+        return call
 
     def forward(self, run: ForwardPass, inputs: Inputs) -> Forward:
         call = self.call_of(inputs)
@@ -86,6 +93,10 @@ class Form(NamedTuple):
 
 def with_seed(inputs: Inputs, seed: Tensor | None) -> Inputs:
     return *inputs[:_SEED], seed, *inputs[_SEED + 1 :]
+
+
+def with_new_seed(inputs: Inputs) -> Inputs:
+    return with_seed(inputs, draw_seed(inputs[0].device))
 
 
 def position_of(field: str) -> int:

@@ -27,6 +27,8 @@ from attn_dispatch.selection.reporting import announce
 from attn_dispatch.selection.scope import ScopeMemory, may_be_recomputed, scoped_names
 from attn_dispatch.selection.settings import Settings, current_settings
 
+_WITH_OWN_MASK = "with its own mask"
+
 
 class Plan(Prepared):
     """A decision, and the prepared passes of its backends."""
@@ -72,14 +74,18 @@ def make_plans_as(kind: type[Plan]) -> None:
 
 
 def plan_for(
-    request: Request, caller: ScopeMemory | None = None, trained: Trained | None = None
+    request: Request,
+    caller: ScopeMemory | None = None,
+    trained: Trained | None = None,
+    has_own_mask: bool = False,
 ) -> tuple[Plan, Inputs]:
     """Return the plan and the checked inputs of a normalized request, and announce the decision.
 
     An op passes `trained`, and an eager call does not, so the two never share a plan. An op's plan
-    always gives the LSE, as its graph may yet be trained.
+    always gives the LSE, as its graph may yet be trained. `Form` explains `has_own_mask`.
     """
-    if (plan := find(kind=trained, values=request, state_of=selection_state)) is not None:
+    kind = _WITH_OWN_MASK if has_own_mask else trained
+    if (plan := find(kind, request, selection_state)) is not None:
         inputs = plan.binding.bind(request)
         if plan.announce_again(caller):
             return plan, inputs
@@ -90,10 +96,11 @@ def plan_for(
     state = selection_state(request.q)  # Another thread may change it while this one selects.
     settings = cast(Settings, state[current_settings])
     call, form, inputs = _described(request, trained, settings)
+    form = form._replace(has_own_mask=has_own_mask)
     decision = select(call, request.backend, settings, caller)
     may_skip_checks = not settings.check and not is_provisional(call, settings)
     if may_skip_checks and signature_of(request) and (binding := binding_of(call, request)):
-        return keep(trained, request, state, _plan_type(decision, form, binding)), inputs
+        return keep(kind, request, state, _plan_type(decision, form, binding)), inputs
     return plan_for_inputs(decision, form, inputs), inputs
 
 

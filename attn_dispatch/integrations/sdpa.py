@@ -10,14 +10,15 @@ from torch import Tensor
 from attn_dispatch.backends.unfused.derivatives import REPEATABLE_DROPOUT
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.precision import autocast_dtype, cast_operand
-from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_dtensor
+from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.core.torch_compat.nested import ragged_axis
+from attn_dispatch.core.torch_compat.transforms import may_be_transformed
 from attn_dispatch.core.tracing import is_exporting_to_onnx
 from attn_dispatch.dispatch.jagged import is_jagged, with_values
 from attn_dispatch.functional import attend
-from attn_dispatch.integrations import SCOPES
+from attn_dispatch.integrations import SCOPES, sdpa_plans
 from attn_dispatch.integrations import sdpa_arguments as arguments
 from attn_dispatch.integrations.native import pytorchs_sdpa, takes_native_sdpa
 from attn_dispatch.integrations.sdpa_arguments import Options, Shape
@@ -54,6 +55,10 @@ def scaled_dot_product_attention(
         NotImplementedError: The mask is additive, and ATTN_DISPATCH_BATCH_INVARIANT is on.
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
+    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    is_plain = type(query) is Tensor and _may_repeat(dropout_p)
+    if is_plain and (out := sdpa_plans.repeat(given)) is not None:
+        return out
     if isinstance(query, Tensor) and query.is_nested:
         options = arguments.nested_options(
             query, key, value, attn_mask, dropout_p, is_causal, scale
@@ -61,9 +66,8 @@ def scaled_dot_product_attention(
         return _attend_nested(query, key, value, options, enable_gqa)
     check: Any = check_tensor
     if type(query) is not Tensor and is_dtensor(query):
-        if _has_sharded_tokens(query) or _allows_only_math():
-            given = query, key, value, attn_mask, dropout_p, is_causal
-            return pytorchs_sdpa(*given, scale=scale, enable_gqa=enable_gqa)
+        if has_sharded_tokens(query) or _allows_only_math():
+            return pytorchs_sdpa(*given[:-2], scale=scale, enable_gqa=enable_gqa)
         check = arguments.check_operand
     check("query", query)
     device = query.device
@@ -85,13 +89,15 @@ def scaled_dot_product_attention(
     if options.dropout_p == 1 or dim_v == 0 or 0 in leading:
         return _zeros((*leading, queries, dim_v), query, key, value, mask)
     if dim == 0:
-        query, key = F.pad(query, (0, 1)), F.pad(key, (0, 1))
+        query, key, is_plain = F.pad(query, (0, 1)), F.pad(key, (0, 1)), False
     if mask_type == "causal" and not is_exporting_to_onnx() and keys > queries:
         # No query sees the other keys, and the flash kernels take a square. An ONNX graph would
         # not check that later sizes compare alike.
-        key, value = key[..., :queries, :], value[..., :queries, :]
+        key, value, is_plain = key[..., :queries, :], value[..., :queries, :], False
         mask = None if mask is None else mask[..., :queries]
     if len(leading) == 2 and _is_ordinary(query.shape, key.shape, value.shape, leading):
+        if is_plain and sdpa_plans.can_keep(given):
+            return sdpa_plans.attend_and_keep(given, (query, key, value, mask), options, dtype)
         return _attend(query, key, value, mask, options)
     query, key, value = _broadcast(query, key, value, leading)
     out = _attend_batches(query, key, value, mask, options)
@@ -100,23 +106,20 @@ def scaled_dot_product_attention(
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
-    is_boolean = mask is not None and mask.dtype == torch.bool
-    request = Request(
-        q,
-        k,
-        v,
-        bias=None if is_boolean else mask,
-        attention_mask=~mask if mask is not None and is_boolean else None,
-        qkv_format="bhsd",
-        attn_mask_type=options.mask_type,
-        softmax_scale=options.scale,
-        dropout_p=options.dropout_p,
-        backend=_like_math(q) if options.dropout_p else None,
-    )
-    return attend(request, SCOPES)
+    backend = _like_math(q) if options.dropout_p else None
+    return attend(arguments.request_of(q, k, v, mask, options, backend), SCOPES)
 
 
-def _has_sharded_tokens(query: Any) -> bool:
+def _may_repeat(dropout_p: Any) -> bool:
+    """Tell whether only its arguments and the selector's state decide what a call does."""
+    if torch.compiler.is_compiling() or private.is_jit_tracing() or private.dispatch_mode_count():
+        return False
+    if may_be_transformed() or isinstance(dropout_p, Tensor) or not SCOPES.has_no_scope():
+        return False
+    return not (dropout_p and _allows_only_math())
+
+
+def has_sharded_tokens(query: Any) -> bool:
     """PyTorch's context parallelism passes such DTensors, in an order that only it knows."""
     return any(placement.is_shard(query.dim() - 2) for placement in query.placements)
 
@@ -126,12 +129,11 @@ def _allows_only_math() -> bool:
 
     This is False where a recompute may follow, as that may run outside the `sdpa_kernel` block.
     """
-    if torch.compiler.is_compiling() or may_be_recomputed() or in_backward():
-        return False
     cuda = torch.backends.cuda
-    return not (
-        cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
-    )
+    if torch.compiler.is_compiling() or cuda.flash_sdp_enabled():
+        return False
+    allows_others = cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+    return not (allows_others or may_be_recomputed() or in_backward())
 
 
 def _like_math(q: Tensor) -> list[str] | None:

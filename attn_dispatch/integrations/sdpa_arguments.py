@@ -1,4 +1,4 @@
-"""The argument checks of `scaled_dot_product_attention`, whose errors use SDPA's names."""
+"""Checking the arguments of `scaled_dot_product_attention`, under SDPA's names for them."""
 
 from typing import Any, NamedTuple, NoReturn
 
@@ -7,6 +7,7 @@ from torch import SymBool, Tensor
 
 from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import unexpanded
+from attn_dispatch.core.request import Request
 from attn_dispatch.core.tensors import check_tensor, is_dtensor
 from attn_dispatch.core.torch_compat.transforms import may_be_trained
 from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
@@ -107,10 +108,37 @@ def split_mask(
         )
     if attn_mask.is_floating_point():
         refuse_if_batch_invariant(ADDITIVE_MASK)
-    if 0 in attn_mask.stride() and not may_be_trained(attn_mask):
-        attn_mask = unexpanded(attn_mask)
-    missing = max(len(scores), 4) - attn_mask.dim()
-    return mask_type, attn_mask[(None,) * missing] if missing else attn_mask
+    return mask_type, as_stored(attn_mask, max(len(scores), 4))
+
+
+def as_stored(mask: Tensor, axes: int) -> Tensor:
+    """View a mask with this many axes, and at its stored size unless it needs a gradient."""
+    if 0 in mask.stride() and not may_be_trained(mask):
+        mask = unexpanded(mask)
+    return mask[(None,) * missing] if (missing := axes - mask.dim()) else mask
+
+
+def request_of(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    backend: list[str] | None = None,
+) -> Request:
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    return Request(
+        q,
+        k,
+        v,
+        bias=None if is_boolean else mask,
+        attention_mask=~mask if mask is not None and is_boolean else None,
+        qkv_format="bhsd",
+        attn_mask_type=options.mask_type,
+        softmax_scale=options.scale,
+        dropout_p=options.dropout_p,
+        backend=backend,
+    )
 
 
 def check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from attn_dispatch.backends import registry
+from attn_dispatch.core.tensors import is_dtensor
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import is_exporting
 from attn_dispatch.dispatch.prepared import Prepared
 from attn_dispatch.integrations.intercept import is_in_backend, note_replaced_call
 from attn_dispatch.integrations.native import NATIVE, pytorchs_sdpa
-from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
+from attn_dispatch.integrations.sdpa import has_sharded_tokens, scaled_dot_product_attention
 from attn_dispatch.runner.tally import tally
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.reporting import latest_decision
@@ -40,9 +41,10 @@ def replace_sdpa() -> None:
 
 
 def replacement(query: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if is_exporting() or (not torch.compiler.is_compiling() and private.is_jit_tracing()):
+    is_compiling = torch.compiler.is_compiling()
+    if is_exporting() or (not is_compiling and private.is_jit_tracing()):
         return _stay(_EXPORTED, query, *args, **kwargs)
-    if type(query) is not Tensor and _is_sharded_by_token(query):
+    if type(query) is not Tensor and is_dtensor(query) and has_sharded_tokens(query):
         return _stay(_SHARDED, query, *args, **kwargs)
     if _has_plugins and is_in_backend():
         return pytorchs_sdpa(query, *args, **kwargs)
@@ -54,15 +56,10 @@ def replacement(query: Any, *args: Any, **kwargs: Any) -> Tensor:
             raise
         reason = "" if torch.compiler.is_dynamo_compiling() else str(error)
     else:
-        if not (query.is_cuda or query.is_cpu or torch.compiler.is_compiling()):
+        if not (query.is_cuda or query.is_cpu or is_compiling):
             _note_if_native(query)
         return out
     return _stay(reason, query, *args, **kwargs)
-
-
-def _is_sharded_by_token(query: Any) -> bool:
-    placements = getattr(query, "placements", ()) if isinstance(query, Tensor) else ()
-    return any(x.is_shard(query.dim() - 2) for x in placements)
 
 
 def _is_a_refusal(error: Exception) -> bool:

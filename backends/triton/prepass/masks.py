@@ -18,7 +18,7 @@ from attn_dispatch.backends.triton.device.schedule import Summary
 from attn_dispatch.backends.triton.launch import launch
 from attn_dispatch.core.call import Call
 from attn_dispatch.core.mods.recorded import CLEAR, HIDDEN
-from attn_dispatch.core.recording import as_step, run_or_replay
+from attn_dispatch.core.recording import as_step, is_made_in_run, run_or_replay
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import base_of, count_writes
 from attn_dispatch.core.tracing import is_captured
@@ -37,6 +37,8 @@ _cache: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 def cached_per_mask(build: Callable[..., R], hidden: Tensor, *options: int) -> R:
     """Cache what `build` makes of a mask, while the mask lives and PyTorch sees no write to it."""
+    if is_made_in_run(hidden):  # No other pass can meet it, and a miss costs more than a launch.
+        return build(hidden, *options)
     return as_step(_look_up, build, hidden, *options)
 
 

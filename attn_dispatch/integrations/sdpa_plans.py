@@ -1,0 +1,80 @@
+"""Finding the plan of an eager SDPA call by SDPA's own arguments, so that no check is repeated.
+
+Between a model's other operations the CPU's caches are cold. The drop-in's checks, followed by
+those of `attention()`, would then take the host longer than the whole of PyTorch's call.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch.core.plan_cache import find, keep
+from attn_dispatch.core.precision import cast_operand
+from attn_dispatch.core.signature import State, read_state, signature_of
+from attn_dispatch.core.tracing import outside_graphs
+from attn_dispatch.dispatch.form import Inputs, with_new_seed
+from attn_dispatch.dispatch.normalize import normalize
+from attn_dispatch.dispatch.plan import Plan, plan_for, selection_state
+from attn_dispatch.integrations import SCOPES
+from attn_dispatch.integrations.sdpa_arguments import Options, as_stored, request_of
+
+Given = tuple[Any, ...]
+"""All of SDPA's arguments in their order, which begins with the query, key, value and mask."""
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+_KIND = "scaled_dot_product_attention"
+_AUTOCAST = {
+    kind: (partial(torch.is_autocast_enabled, kind), partial(torch.get_autocast_dtype, kind))
+    for kind in ("cuda", "cpu")
+}
+
+
+class _Known(NamedTuple):
+    plan: Any
+    options: Options
+    autocast: torch.dtype | None
+
+
+@outside_graphs
+def repeat(given: Given) -> Tensor | None:
+    """Run a call like one that was kept, or return None if there was none."""
+    if (known := find(_KIND, given, _state)) is None or not known.plan.announce_again(SCOPES):
+        return None
+    (q, k, v, mask), (plan, options, dtype) = given[:4], known
+    if mask is not None:
+        mask = as_stored(mask, 4)
+    if dtype is not None:
+        q, k, v, mask = (cast_operand(x, dtype) for x in (q, k, v, mask))
+    return _run(plan, plan.binding.bind(request_of(q, k, v, mask, options)))
+
+
+@outside_graphs
+def can_keep(given: Given) -> bool:
+    """A signature holds no values, so it does not cover an option that is given as a tensor."""
+    return signature_of(given) is not None and not any(isinstance(x, Tensor) for x in given[4:])
+
+
+@outside_graphs
+def attend_and_keep(
+    given: Given, operands: Operands, options: Options, autocast: torch.dtype | None
+) -> Tensor:
+    """Run a checked call, whose operands differ from the given ones only as `repeat` makes them."""
+    state = _state(given[0])
+    request = request_of(*operands, options)
+    normalized = normalize(request)
+    plan, inputs = plan_for(normalized, SCOPES, has_own_mask=True)
+    if plan.binding is not None and normalized.q is request.q:  # A negative scale goes into q.
+        pairs = zip(operands, given, strict=False)
+        casts = any(x is not None and x.dtype != y.dtype for x, y in pairs)
+        keep(_KIND, given, state, _Known(plan, options, autocast if casts else None))
+    return _run(plan, inputs)
+
+
+def _run(plan: Plan, inputs: Inputs) -> Tensor:
+    return plan.run(with_new_seed(inputs) if plan.form.params.attention_dropout else inputs)[0]
+
+
+def _state(query: Tensor) -> State:
+    return {**selection_state(query), **read_state(*_AUTOCAST["cuda" if query.is_cuda else "cpu"])}
