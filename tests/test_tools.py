@@ -356,6 +356,28 @@ def test_an_exported_program_takes_transforms_and_refuses_duals():
         program(forward_ad.make_dual(x, x))
 
 
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("score_mod", [None, lambda x, b, h, i, j: 2 * x], ids=["lean", "mods"])
+def test_a_compiled_call_never_drops_the_tangent_of_an_input(score_mod):
+    """The call is refused, unless PyTorch notices the tangent and runs it eagerly."""
+
+    def attend(q):
+        return attention(q, q, q, score_mod=score_mod)
+
+    q, compiled = torch.randn(1, 4, 2, 8), torch.compile(attend, backend="aot_eager")
+    out, expected = jvp(attend, (q,), (q.cos(),))
+    assert_near([compiled(q)], [out])
+    with forward_ad.dual_level():
+        assert_near([compiled(q)], [out])
+        try:
+            dual = compiled(forward_ad.make_dual(q, q.cos()))
+        except NotImplementedError as error:
+            if "use torch.func.jvp" not in str(error):
+                raise
+        else:
+            assert_near([forward_ad.unpack_dual(dual).tangent], [expected])
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_a_transformers_model_has_tangents_and_per_sample_gradients(name):

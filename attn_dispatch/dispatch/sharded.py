@@ -22,6 +22,9 @@ from attn_dispatch.core.tracing import is_traced
 Splits = list[str | None]
 """For each axis of the mesh, what it splits: "b" for the batch, "h" for the heads, or nothing."""
 
+_CUTS_GRAPHS_OF_GRADIENTS = torch.__version__ < "2.13.0.dev"
+"""In these versions the conversions to and from DTensors drop a second order silently."""
+
 _AXES = {
     **dict.fromkeys(("bias", "attention_mask"), "bhss"),
     **dict.fromkeys(("sinks", "q_descale", "k_descale", "v_descale"), "h"),
@@ -59,7 +62,7 @@ def attend_sharded(request: Request, attend: Callable[[Request], Any]) -> Any:
     sizes = dict(zip(axes, q.shape, strict=True))
     result_axes = [axes] + ["ht" if axes == "thd" else "bhs"] * bool(request.return_lse)
     results = result if isinstance(result, tuple) else (result,)
-    if not is_traced():
+    if _CUTS_GRAPHS_OF_GRADIENTS and not is_traced():
         for x in results:
             if x.requires_grad:
                 x.register_hook(_keep_to_first_order)
@@ -71,10 +74,10 @@ def attend_sharded(request: Request, attend: Callable[[Request], Any]) -> Any:
 
 
 def _keep_to_first_order(_grad: Tensor) -> None:
-    """PyTorch's conversions to and from DTensors may cut the graph of a gradient silently."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
-            "attention on DTensors has no second-order gradients; expected create_graph=False"
+            "attention on DTensors has no second-order gradients before torch 2.13; "
+            "expected create_graph=False"
         )
 
 

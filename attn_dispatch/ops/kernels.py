@@ -1,7 +1,7 @@
 """What the ops do when they run. Each finds its plan then, so a graph is tied to no backend."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from attn_dispatch.backends.contract import Forward
 from attn_dispatch.core.recording import as_step
 from attn_dispatch.core.request import Request, Trained
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.transforms import any_has_tangent_in_op
 from attn_dispatch.core.tracing import is_captured
 from attn_dispatch.dispatch.form import Inputs, position_of, with_seed
 from attn_dispatch.dispatch.plan import Plan, checked_inputs, plan_for, plan_for_inputs
@@ -194,3 +195,12 @@ def _unpacked_state(name: str, packed: Tensor, note: _Note | None) -> Tensor | N
     if packed[0] == _IN_THE_NOTE:
         raise RuntimeError(message)
     return None
+
+
+def refuse_duals(arguments: Iterable[Any]) -> None:
+    """Refuse tangents that the graph's tracer did not see, as the ops would drop them."""
+    if any_has_tangent_in_op(arguments):
+        raise NotImplementedError(
+            "attention takes no dual tensors that were made outside its compiled or exported "
+            "graph; use torch.func.jvp, or call the eager model"
+        )

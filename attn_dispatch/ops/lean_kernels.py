@@ -15,6 +15,7 @@ from attn_dispatch.core.profiling import named
 from attn_dispatch.core.recording import Recording, run_or_replay
 from attn_dispatch.core.signature import signature_of
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 from attn_dispatch.dispatch.form import Inputs
 from attn_dispatch.dispatch.plan import Plan, plan_for, selection_state
 from attn_dispatch.dispatch.prepared import device_state
@@ -38,6 +39,8 @@ def forward(
     finish: Finish, first: Tensor, others: list[Tensor], sizes: list[int], arguments: str
 ) -> Sequence[Tensor]:
     site, tensors = call_site_of(arguments), (first, *others)
+    if may_have_tangents():
+        kernels.refuse_duals(tensors)
     kind, token = site.kind_and_token(sizes)
     given = kind, site, tensors, sizes, finish
     plan, run = kernels.choose(site.scope, token, _forward_for, *given)
@@ -83,6 +86,8 @@ def backward(
     finish: Finish, first: Tensor, others: list[Tensor], sizes: list[int], arguments: str
 ) -> Sequence[Tensor]:
     site, tensors = call_site_of(arguments), (first, *others)
+    if may_have_tangents():
+        kernels.refuse_duals(tensors)
     run = partial(_backward, site, sizes, finish)
     if (plan := kernels.replayable_plan(tensors[site.lse_at], site.trained)) is None:
         return run(*tensors)

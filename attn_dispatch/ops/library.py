@@ -17,7 +17,6 @@ from attn_dispatch.core.torch_compat.dynamo import has_memory_budget, is_exporti
 from attn_dispatch.core.tracing import is_graph_traced
 from attn_dispatch.dispatch import autograd
 from attn_dispatch.dispatch.normalize import normalize
-from attn_dispatch.dispatch.transforms import is_transformed
 from attn_dispatch.ops import fakes, flops, kernels, lean, schema
 from attn_dispatch.ops.schema import Context, Pair
 from attn_dispatch.ops.transformed import attend_transformed
@@ -117,8 +116,8 @@ def _transformed(pair: Pair, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _kernel(request: Request, context: Context) -> schema.Results:
-    if may_have_tangents() and is_transformed(request):
-        raise NotImplementedError("an exported graph takes no dual tensors; use torch.func.jvp")
+    if may_have_tangents():
+        kernels.refuse_duals((*request, *(request.mods.captured if request.mods else ())))
     return kernels.forward(request, context)
 
 

@@ -16,6 +16,8 @@ from attn_dispatch.testing.accuracy import textbook
 from tests.support.helpers import assert_near, int32, packed, qkv, traced
 from tests.support.ranks import on_ranks
 
+HAS_SECOND_ORDER = torch.__version__ >= "2.13"
+
 
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -27,7 +29,10 @@ def results_of(attend, arguments, place=lambda name, x: x):
     with CommDebugMode() as watcher:
         results = attend(**arguments | leaves)
     results = [whole(x) for x in (results if isinstance(results, tuple) else [results])]
-    grads = torch.autograd.grad(sum(x.sin().sum() for x in results[:2]), list(leaves.values()))
+    loss, leaves = sum(x.sin().sum() for x in results[:2]), list(leaves.values())
+    grads = torch.autograd.grad(loss, leaves, create_graph=HAS_SECOND_ORDER)
+    if HAS_SECOND_ORDER:
+        grads += torch.autograd.grad(sum(whole(x).sin().sum() for x in grads), leaves)
     return [x.detach() for x in (*results, *map(whole, grads))], watcher.get_total_counts()
 
 
@@ -49,7 +54,8 @@ def intercepted(q, k, v, **options):
 
 
 def pytorchs(q, k, v, **options):
-    return F.scaled_dot_product_attention(q, k, v, **options)
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, **options)
 
 
 def on_two_ranks():
@@ -85,8 +91,10 @@ def on_two_ranks():
     with pytest.raises(TypeError, match="k is a DTensor"):
         attention(plain, x, x)
 
-    with pytest.raises(NotImplementedError, match="DTensors has no second-order"):
-        torch.autograd.grad(attention(x.requires_grad_(), x, x).sum(), x, create_graph=True)
+    x.requires_grad_()
+    if not HAS_SECOND_ORDER:
+        with pytest.raises(NotImplementedError, match="DTensors has no second-order"):
+            torch.autograd.grad(attention(x, x, x).sum(), x, create_graph=True)
     with sdpa_kernel(SDPBackend.MATH), patch.object(sdpa, "pytorchs_sdpa") as native:
         heads_first = x.transpose(1, 2)
         assert intercepted(heads_first, heads_first, heads_first) is native.return_value

@@ -47,6 +47,7 @@ _COMPILED_PACKING = "a packed batch in compiled code"
 _MODS = "score_mod and mask_mod"
 _SPEED = "some speed"
 _TRANSFORMS = "torch.func"
+_DUALS = "compiled or exported code in a dual_level block"
 _PROFILES = "the names of passes in a profile"
 _BATCHED_GRADIENTS = "is_grads_batched"
 
@@ -105,6 +106,8 @@ NAMES = {
     "is_wrapped": Name(f"{_FUNCTORCH}is_functorch_wrapped_tensor", _TRANSFORMS),
     "is_batched": Name(f"{_FUNCTORCH}is_batchedtensor", _TRANSFORMS),
     "unwrapped": Name(f"{_FUNCTORCH}get_unwrapped", _TRANSFORMS),
+    "excluding_key": Name("torch._C:_SetExcludeDispatchKeyGuard", _DUALS),
+    "VIEW_KEY": Name("torch._C:DispatchKey.ADInplaceOrView", _DUALS),
     "add_old_batch_axis": Name("torch:_add_batch_dim", _BATCHED_GRADIENTS),
     "remove_old_batch_axis": Name("torch:_remove_batch_dim", _BATCHED_GRADIENTS),
     # Modes.

@@ -1,6 +1,6 @@
 """Queries about `torch.func`'s transforms and forward mode, and the tensors that they wrap."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,6 +27,12 @@ def open_transforms() -> list[str]:
 
 def has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+
+
+def any_has_tangent_in_op(values: Iterable[object]) -> bool:
+    """Look for tangents within an op, where a mode may have turned off the key that this needs."""
+    with private.excluding_key(private.VIEW_KEY, False):
+        return any(map(has_tangent, values))
 
 
 def can_unpack_duals() -> bool:
