@@ -46,11 +46,12 @@ class Reference:
         grad_lse: Tensor | None = None,
         frozen: Collection[str] = (),
         kept: Tensor | None = None,
+        oracle: Callable[..., Any] | None = None,
     ) -> None:
         arguments = {**arguments, "kept": kept}
         dtype = arguments["q"].dtype if arguments["q"].element_size() > 1 else torch.bfloat16
         self.exact, plain = (
-            evaluate(textbook, _in_dtype(arguments, each), grad_out, grad_lse, frozen)
+            evaluate(oracle or textbook, _in_dtype(arguments, each), grad_out, grad_lse, frozen)
             for each in (torch.float64, dtype)
         )
         factor = 2 if arguments.get("softcap") is None else 3

@@ -15,6 +15,8 @@ HEADS = {"mha": (2, 2), "gqa": (6, 2), "mqa": (3, 1)}
 """The numbers of query heads and of KV heads, for each value of the `heads` trait."""
 FORMS = ("few_queries", "fp8_cache", "descale_per_head", "block_mask")
 """Variants of a call that a case may have, though no backend declares them as features."""
+RARE_FORMS = ("latent", "shared_prefix", "tangents")
+"""Variants that are never drawn: v is a view of k, sequences share pages, or a JVP is taken."""
 
 
 class Case(NamedTuple):
@@ -30,7 +32,7 @@ class Case(NamedTuple):
     head_dims: tuple[int, int]
     storage: str
     features: tuple[str, ...] = ("is_training",)
-    """The case's features: those of the matrix, and any of `FORMS`."""
+    """The case's features: those of the matrix, and any of `FORMS` and `RARE_FORMS`."""
     bias_shape: str = "none"
     seed: int = 0
     values: str = "normal"
@@ -113,8 +115,8 @@ class Case(NamedTuple):
 
     @property
     def claims_a_prefix(self) -> bool:
-        """Whether the call passes `seqlens_prefix`. It shares no page, so that hint is wrong."""
-        return "paged" in self.features and self.seed % 3 == 0
+        """Whether the call passes `seqlens_prefix`. If it shares no page, that hint is wrong."""
+        return "paged" in self.features and (self.seed % 3 == 0 or "shared_prefix" in self.features)
 
     @property
     def dropout_p(self) -> float:

@@ -15,7 +15,13 @@ from attn_dispatch.selection.decision import Reason
 from attn_dispatch.selection.platform import Platform
 from attn_dispatch.selection.traits import CHOICES, facts_of, traits_of
 from attn_dispatch.testing import dropout
-from attn_dispatch.testing.accuracy import Deviation, Reference, dk_from_output_error, evaluate
+from attn_dispatch.testing.accuracy import (
+    Deviation,
+    Reference,
+    dk_from_output_error,
+    evaluate,
+    textbook,
+)
 from attn_dispatch.testing.calls import latest_backends
 from attn_dispatch.testing.cases import FORMS, STORAGES, Case
 from attn_dispatch.testing.inputs import Inputs, make_inputs
@@ -146,6 +152,24 @@ def deviations_with_dominant_key(
     moved = dk_from_output_error(inputs.arguments, cast(torch.Tensor, inputs.grad_out), error)
     given_output = reference.compare(results | {"dk": results["dk"] - moved})
     return list(map(min, reference.compare(results), given_output))
+
+
+def deviations_of_tangents(backend: str | None, inputs: Inputs) -> list[Deviation]:
+    """Take a JVP by q, k and v, and measure the output and its tangent."""
+    arguments, found = inputs.arguments | {"return_lse": False}, []
+    for at, name in enumerate(("out", "the tangent")):
+        reference = Reference(arguments, oracle=partial(_of_jvp, at, textbook))
+        results = evaluate(partial(_of_jvp, at, attention, backend=backend), arguments)
+        _check_dtypes(results, reference.dtype)
+        found += [deviation._replace(name=name) for deviation in reference.compare(results)]
+    return found
+
+
+def _of_jvp(at: int, attend: Callable[..., Any], **arguments: Any) -> Any:
+    """Return the output or its tangent. The oracle gets the very same directions."""
+    qkv = tuple(arguments.pop(name) for name in "qkv")
+    directions = tuple(x.flip(-1) for x in qkv)
+    return torch.func.jvp(lambda q, k, v: attend(q=q, k=k, v=v, **arguments), qkv, directions)[at]
 
 
 def deviations_beside_sdpa(backend: str | None, inputs: Inputs) -> list[Deviation]:

@@ -14,6 +14,7 @@ from attn_dispatch.testing.cases import BATCH_SIZE, HEADS, Case
 _WHOLE_SEQUENCES = 0
 _PAGE_SIZES = (1, 16, 48, 256, _WHOLE_SEQUENCES)
 _FEW_QUERIES = 12
+_SHARED_PAGE_SIZE = 16
 
 
 class Inputs(NamedTuple):
@@ -93,6 +94,7 @@ class _Maker:
         self.turn = turn % batch
         self.heads, self.heads_kv = HEADS[case.heads]
         page_size = self.form.choice(_PAGE_SIZES) if self.has("paged") else 1
+        page_size = _SHARED_PAGE_SIZE if self.has("shared_prefix") else page_size
         # Rounding the keys up to whole pages must not leave the queries with fewer.
         is_too_large = page_size > longest // 4 and case.lengths != "more_keys"
         self.page_size = 1 if is_too_large else page_size or 1
@@ -143,6 +145,8 @@ class _Maker:
         else:
             arguments["k"] = self._rows(live_kv, self.heads_kv, dim_qk, case.kv_dtype)
             arguments["v"] = self._rows(live_kv, self.heads_kv, dim_v, case.kv_dtype)
+        if self.has("latent"):
+            arguments["v"] = arguments["k"][..., :dim_v]
         if case.values != "normal":
             arguments |= _realistic(case.values, arguments)
         for name in "qkv":
@@ -167,7 +171,8 @@ class _Maker:
             longest = self._in_pages(longest)
         elif self.case.sequences == "dense":
             return _Side(longest, [longest] * self.batch_size, None, longest, {})
-        lengths = [longest, 0, *(self._between(1, longest) for _ in range(self.batch_size))]
+        least = longest * 3 // 4 if is_paged and self.has("shared_prefix") else 1
+        lengths = [longest, 0, *(self._between(least, longest) for _ in range(self.batch_size))]
         lengths = self.random.sample(lengths[: self.batch_size], self.batch_size)
         lengths = lengths[self.turn :] + lengths[: self.turn]
         if self.case.sequences == "padded" or is_paged:
@@ -277,11 +282,11 @@ class _Maker:
             self._filled(unused, self.heads_kv, dim, self.case.kv_dtype)
             for dim in self.case.head_dims
         )
-        return {
-            "k": k,
-            "v": v,
-            "page_table": table.view(self.batch_size, -1).to(self.device, torch.int32),
-        }
+        table = table.view(self.batch_size, -1)
+        if self.has("shared_prefix"):
+            shared, fullest = table.size(1) // 2, self.keys.lengths.index(self.keys.longest)
+            table[:, :shared] = table[fullest, :shared].clone()
+        return {"k": k, "v": v, "page_table": table.to(self.device, torch.int32)}
 
     def _filled(self, unused: Tensor, heads: int, dim: int, dtype: torch.dtype) -> Tensor:
         values = self._normal(*unused.shape[:2], heads, dim).masked_fill(unused, self.filler)

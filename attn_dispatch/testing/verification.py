@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from attn_dispatch.backends import registry
 from attn_dispatch.core.memory import is_out_of_memory
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.platform import Platform
@@ -42,6 +43,8 @@ class Check(NamedTuple):
     def measure(self) -> Callable[[str | None, Inputs], list[Deviation]]:
         if self.beside_sdpa:
             return conformance.deviations_beside_sdpa
+        if "tangents" in self.case.features:
+            return conformance.deviations_of_tangents
         if self.case.values == "dominant_key" and "is_training" in self.case.features:
             return conformance.deviations_with_dominant_key
         return conformance.deviations
@@ -80,7 +83,43 @@ def checks_for(backend: str, platform: Platform, seed: int, quick: bool) -> list
     refused = conformance.refused_cases(backend, platform, seed)
     cases = claimed + refused[: _QUICK_REFUSALS if quick else None]
     checks = [Check(backend, case, str(platform.local_device), {}) for case in cases]
+    checks += kernel_checks(backend, platform, seed)
     return checks + realistic_checks(backend, platform, seed, quick)
+
+
+def kernel_checks(backend: str, platform: Platform, seed: int) -> list[Check]:
+    """Return a call for each of our own kernels that drawn cases reach seldom or never."""
+    if backend not in registry.WRITTEN_IN_TRITON:
+        return []
+    is_gpu, device = platform.device != "cpu", str(platform.local_device)
+    dtype = "bfloat16" if is_gpu else "float16"
+    train = Case(dtype, "bshd", "dense", "causal", "either", "gqa", "equal", (128, 128), "sliced")
+    step = train._replace(diagonal="bottom_right", lengths="more_keys")
+    packed = step._replace(qkv_format="thd", sequences="packed")
+    latent = packed._replace(heads="mqa", head_dims=(576, 512))
+    biased = train._replace(head_dims=(64, 64), bias_shape="11ss")
+    # Sequences, keys and queries. The batch-invariant calls have several segments of keys.
+    calls = (
+        (packed._replace(features=("paged",)), 4, 1536, 300),
+        (packed._replace(features=("paged", "few_queries", "shared_prefix")), 4, 1536, 4),
+        (latent._replace(features=("paged", "few_queries", "latent")), 4, 1536, 4),
+        (step._replace(features=("batch_invariant",)), 1, 4500, 300),
+        (step._replace(features=("batch_invariant", "few_queries")), 1, 4500, 4),
+        (train._replace(features=("tangents",)), 1, 600, 600),
+        (train._replace(head_dims=(256, 256)), 1, 1400, 1400),
+        (biased._replace(features=("is_training", "bias", "bias_grad")), 2, 300, 300),
+    )
+    shrink = 1 if is_gpu else 16
+    return [
+        Check(
+            backend,
+            case._replace(seed=seed),
+            device,
+            {"batch_size": batch, "longest": keys // shrink, "shortest": max(queries // shrink, 4)},
+        )
+        for case, batch, keys, queries in calls
+        if not conformance.objections(backend, case, platform)
+    ]
 
 
 def realistic_checks(
