@@ -36,7 +36,8 @@ def report(gpu: common.Gpu = None, as_json: common.Json = False) -> None:
     for name, state in states.items():
         versions = "\n".join(" ".join(pair) for pair in state["versions"].items())
         notes = [*state["problems"]] or [state["summary"]]
-        if state["import_error"]:
+        # No installation helps a backend that cannot run on this kind of device.
+        if state["import_error"] and name in backends_on(platform):
             notes += [state["import_error"], f"To install: {state['install']}"]
         backends.add_row(name, "yes" if state["usable"] else "no", versions, "\n".join(notes))
     libraries = common.new_table(

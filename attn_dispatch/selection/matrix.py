@@ -11,13 +11,16 @@ from pydantic import AfterValidator, Field, field_validator
 from attn_dispatch.backends import registry
 from attn_dispatch.selection.conditions import Condition, Record, check_device, holds
 from attn_dispatch.selection.decision import Reason
-from attn_dispatch.selection.platform import Platform
+from attn_dispatch.selection.platform import INTERPRETER, Platform
 from attn_dispatch.selection.traits import FEATURES, Facts
 
 Versions = dict[str, Annotated[str, AfterValidator(lambda spec: str(SpecifierSet(spec)))]]
 
 DECLARED = ("qkv_dtype", "qkv_format", "sequences", "mask", "diagonal", "heads")
 SIZES = ("head_dim_qk", "head_dim_v", "batch_size", "num_heads")
+_INTERPRETER_IS_OFF = (
+    "it needs a GPU. To test it on a CPU, set TRITON_INTERPRET=1 for Triton's slow interpreter"
+)
 
 
 class Limit(Record):
@@ -112,7 +115,10 @@ def platform_objections(backend: str, platform: Platform) -> Iterator[Reason]:
         version = platform.version(library)
         if version is None or not _matches(version, wanted):
             found = "is not present" if version is None else f"is {version}, not {wanted}"
-            yield Reason(library, version, wanted, f"{library} {found} ({entry.install})")
+            note = f"{library} {found} ({entry.install})"
+            if library == INTERPRETER and _matches(platform.version("triton") or "0", wanted):
+                note = _INTERPRETER_IS_OFF
+            yield Reason(library, version, wanted, note)
 
 
 def call_objections(backend: str, facts: Facts, platform: Platform) -> Iterator[Reason]:

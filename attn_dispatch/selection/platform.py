@@ -14,6 +14,8 @@ import torch
 from attn_dispatch import configs
 from attn_dispatch.core.torch_compat.kernels import Swaps, absent_kernels, kernel_swaps
 
+INTERPRETER = "triton-interpreter"
+"""This stands among the libraries if Triton is installed and `TRITON_INTERPRET` is 1."""
 _DISTRIBUTIONS = ("triton", "flash-attn", "flash-attn-4", "nvidia-cudnn-frontend")
 
 
@@ -91,7 +93,7 @@ def _detect(device: torch.device, swaps: Swaps) -> Platform:
     libraries = {"torch": str(torch.__version__)}
     libraries |= {name: version for name in _DISTRIBUTIONS if (version := _installed(name))}
     if "triton" in libraries and os.environ.get("TRITON_INTERPRET") == "1":
-        libraries["triton-interpreter"] = libraries["triton"]
+        libraries[INTERPRETER] = libraries["triton"]
 
     kind, sm, name = device.type, 0, ""
     if device.type == "cuda":

@@ -11,7 +11,7 @@ from attn_dispatch.backends import registry
 from attn_dispatch.bench.runner import run_workload
 from attn_dispatch.bench.workload_files import find_workloads, shipped_workloads
 from attn_dispatch.bench.workloads import Workload
-from attn_dispatch.cli import app
+from attn_dispatch.cli import app, common
 from attn_dispatch.core.timing import copy_bandwidth
 
 OWN_SHAPE = "bench --seqlen 128 --heads 4 --kv-heads 2 --repeats 1"
@@ -36,6 +36,25 @@ def test_report_gives_real_import_errors():
     assert backends["flash4"]["import_error"] == registry.import_error("flash4")
     assert "pip install" in backends["flash4"]["install"]
     assert "Capabilities on" in run("report")
+
+
+@pytest.mark.parametrize("triton", [None, "3.5.0", "3.6.0"])
+def test_report_on_a_cpu_suggests_only_installations_that_would_help(triton, monkeypatch):
+    libraries = (("torch", "2.11.0"), *[("triton", triton)] * bool(triton))
+    monkeypatch.setattr(
+        common, "platform_for", lambda _: Platform(device="cpu", libraries=libraries)
+    )
+    (problem,) = run("report --json")["backends"]["triton"]["problems"]
+    assert "TRITON_INTERPRET=1" in problem
+    assert ("pip install" in problem) == (triton != "3.6.0")
+
+
+def test_report_on_a_cpu_suggests_no_library_for_gpus(monkeypatch):
+    monkeypatch.setattr(common, "platform_for", lambda _: Platform.current("cpu"))
+    monkeypatch.setattr(registry, "import_error", {"flash2": "lost"}.get)
+    assert "To install" not in run("report")
+    monkeypatch.setattr(registry, "import_error", {"triton": "lost"}.get)
+    assert "To install" in run("report")
 
 
 def test_report_for_another_gpu():
