@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from attn_dispatch.core.tensors import check_integer
+from attn_dispatch.core.tensors import check_integer, check_masks
 from attn_dispatch.nn.parameters import Device
 from attn_dispatch.nn.te_arguments import te_mask_type
 
@@ -59,12 +60,43 @@ def masking_of(
         }
     if "padding" not in mask_type:
         return dense_mask, {}
+    if attention_type == "self" and (cu_seqlens_q is None) != (cu_seqlens_kv is None):
+        cu_seqlens_q, cu_seqlens_kv = (
+            _counted(mask) if x is None else x for x in (cu_seqlens_q, cu_seqlens_kv)
+        )
     covers_keys = cu_seqlens_kv is not None or attention_type == "self"
     if mask is not None and not (cu_seqlens_q is not None and covers_keys):
         if isinstance(mask, (tuple, list)) and len(mask) == 2:
             mask = _overruled(mask[0], cu_seqlens_q), _overruled(mask[1], cu_seqlens_kv)
         return mask, {}
     return None, {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv}
+
+
+def is_boolean(mask: Any) -> bool:
+    """Tell whether a mask, or each of a pair, holds no numbers."""
+    if isinstance(mask, Tensor):
+        return mask.dtype == torch.bool
+    return not isinstance(mask, (tuple, list)) or all(map(is_boolean, mask))
+
+
+def as_our_mask(mask: Any, mask_type: str) -> Any:
+    """Convert the core's other masks: numbers, where all but 0 hide, and [b, 1, s] for padding."""
+    if isinstance(mask, Tensor):
+        if mask.dim() == 3 and "padding" in mask_type:
+            mask = mask.squeeze(1)
+        return mask if mask.dtype == torch.bool else mask != 0
+    if not isinstance(mask, (tuple, list)) or len(mask) != 2:
+        return mask  # It gets its error from the checks.
+    of_queries = as_our_mask(mask[0], mask_type)
+    return of_queries, of_queries if mask[0] is mask[1] else as_our_mask(mask[1], mask_type)
+
+
+def _counted(mask: Any) -> Tensor | None:
+    """Return the offsets of as many tokens as a padding mask leaves, or None for any other mask."""
+    if not isinstance(mask, Tensor) or mask.shape[1:-1].numel() != 1 or mask.dim() < 2:
+        return None
+    check_masks(mask, mask.device)
+    return F.pad((~mask).flatten(1).sum(1).cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def _overruled(mask: Any, offsets: Any) -> Any:

@@ -139,6 +139,10 @@ class TransformerLayer(ContextParallel, Sharded, layer.TransformerLayer):
         if self.layer_type != "decoder":
             encoder_output = enc_dec_attn_mask = None
             cu_seqlens_kv = cu_seqlens_kv_padded = max_seqlen_kv = None
+        if attention_mask is not None and cu_seqlens_q is not None:
+            # Unlike its parts, this layer gives the queries' lengths to their keys too.
+            is_dense = (self_attn_mask_type or self.self_attn_mask_type) == "arbitrary"
+            attention_mask = attention_mask if is_dense else None
         return super().forward(
             hidden_states,
             attention_mask,

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -69,6 +70,35 @@ def test_padding_comes_from_the_lengths_or_else_from_the_mask(mask_type):
     assert_close(layer(x, OTHER_PADDING, cu_seqlens_q=LENGTHS)[1:, :4], alone)
 
 
+@pytest.mark.parametrize("side", ["q", "kv"])
+def test_each_side_of_self_attention_takes_its_lengths_or_else_the_mask(side):
+    pair = (PADDING, OTHER_PADDING)[:: 1 if side == "q" else -1]
+    given, inputs = {f"cu_seqlens_{side}": LENGTHS}, qkv()
+    expected = attn_dispatch.attention(*inputs, attention_mask=pair).flatten(2)
+    core = te.DotProductAttention(2, 8, None, 0.0, "bshd", "padding")
+    assert_close(core(*inputs, OTHER_PADDING, **given), expected)
+    assert_close(traced(core)(*inputs, OTHER_PADDING[:, 0].long(), **given), expected)
+    module = te.MultiheadAttention(16, 2, attn_mask_type="padding", qkv_format="bshd").eval()
+    x = randn(2, 6, 16)
+    assert_close(module(x, OTHER_PADDING, **given), module(x, pair))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(2, 6), (2, 1, 6), (2, 1, 1, 6)], ids=str)
+def test_the_core_takes_numbers_for_a_mask_and_the_other_modules_do_not(shape, dtype):
+    mask, inputs, x = (2 * PADDING).view(shape).to(dtype), qkv(), randn(2, 6, 16)
+    core = te.DotProductAttention(2, 8, None, 0.0, "bshd", "padding")
+    for given in (mask, (mask, mask.clone())):
+        assert_close(core(*inputs, given), core(*inputs, PADDING))
+    layer = layer_of(self_attn_mask_type="padding")
+    if dtype == torch.bool:
+        assert_close(layer(x, mask), layer(x, PADDING))
+        return
+    for call in (layer, partial(layer.self_attention, cu_seqlens_q=LENGTHS)):
+        with pytest.raises(TypeError, match=r"expected torch\.bool"):
+            call(x, mask)
+
+
 def test_a_decoder_takes_the_encoders_padding_from_its_mask_if_it_has_no_lengths():
     types = {"self_attn_mask_type": "padding_causal", "enc_dec_attn_mask_type": "padding"}
     layer, x, memory = layer_of(layer_type="decoder", **types), randn(2, 6, 16), randn(2, 6, 16)
@@ -108,6 +138,9 @@ def test_an_arbitrary_type_takes_its_mask_alone_and_may_have_none():
     hidden = randn(2, 1, 6, 6) > 0.5
     expected = attn_dispatch.attention(*inputs, attention_mask=hidden).flatten(2)
     assert_close(core(*inputs, hidden, cu_seqlens_q=LENGTHS), expected)
+    assert_close(core(*inputs, hidden.int()), expected)
+    layer, x = layer_of(self_attn_mask_type="arbitrary"), randn(2, 6, 16)
+    assert_close(layer(x, hidden, cu_seqlens_q=LENGTHS), layer(x, hidden))
     assert_close(core(*inputs), attn_dispatch.attention(*inputs).flatten(2))
 
 

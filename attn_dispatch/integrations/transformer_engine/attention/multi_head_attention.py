@@ -8,11 +8,17 @@ from torch import Tensor
 
 from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.mods.recorded import MaskMod, ScoreMod
+from attn_dispatch.core.tensors import check_masks
 from attn_dispatch.integrations.transformer_engine.attention.dot_product_attention import (
     DotProductAttention,
 )
 from attn_dispatch.integrations.transformer_engine.context_parallel import ContextParallel
-from attn_dispatch.integrations.transformer_engine.conventions import Lengths, masking_of, passed_on
+from attn_dispatch.integrations.transformer_engine.conventions import (
+    Lengths,
+    is_boolean,
+    masking_of,
+    passed_on,
+)
 from attn_dispatch.integrations.transformer_engine.distributed import GetTracker
 from attn_dispatch.integrations.transformer_engine.tensor_parallel import (
     RANK_ARGUMENTS,
@@ -145,7 +151,9 @@ class MultiheadAttention(ContextParallel, Sharded, multihead.MultiheadAttention)
             refuse_unsupported(type(self).__name__, policies)
         is_self = self.attention_type == "self"
         lengths: Lengths = {}
-        if cu_seqlens_q is not None or cu_seqlens_kv is not None or max_seqlen_q is not None:
+        has_numbers = attention_mask is not None and not is_boolean(attention_mask)
+        has_offsets = cu_seqlens_q is not None or cu_seqlens_kv is not None
+        if has_offsets or max_seqlen_q is not None or has_numbers:
             # RoPE reads the lengths too, so it is not enough that the core drops them.
             attention_mask, lengths = masking_of(
                 self.attn_mask_type if attn_mask_type is None else attn_mask_type,
@@ -160,6 +168,8 @@ class MultiheadAttention(ContextParallel, Sharded, multihead.MultiheadAttention)
                 max_seqlen_q,
                 max_seqlen_kv,
             )
+        if has_numbers and attention_mask is not None:
+            check_masks(attention_mask, hidden_states.device)  # Only the core takes numbers.
         return super().forward(
             hidden_states,
             attention_mask,

@@ -16,6 +16,7 @@ from attn_dispatch.core.tracing import always_recomputed, outside_graphs
 from attn_dispatch.integrations.transformer_engine.context_parallel import ContextParallel
 from attn_dispatch.integrations.transformer_engine.conventions import (
     as_device,
+    as_our_mask,
     diagonal_of,
     masking_of,
     passed_on,
@@ -29,7 +30,7 @@ from attn_dispatch.integrations.transformer_engine.tensor_parallel import (
 )
 from attn_dispatch.integrations.transformer_engine.variables import warn_of_variables
 from attn_dispatch.nn import InferenceParams, dot_product
-from attn_dispatch.nn.te_arguments import refuse_unsupported
+from attn_dispatch.nn.te_arguments import UNMASKED_TYPES, refuse_unsupported
 from attn_dispatch.parallel.group import CPGroup
 
 
@@ -159,6 +160,8 @@ class DotProductAttention(ContextParallel, TensorParallel, dot_product.DotProduc
             bottom_right_diagonal = diagonal_of(mask_type, bottom_right_diagonal)
         if mask_type == "arbitrary" and attention_mask is None:
             mask_type = "no_mask"
+        if attention_mask is not None and mask_type not in UNMASKED_TYPES:
+            attention_mask = as_our_mask(attention_mask, mask_type)
         attention_mask, lengths = masking_of(
             mask_type,
             self.qkv_format if qkv_format is None else qkv_format,
