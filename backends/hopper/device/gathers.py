@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attn_dispatch.backends.hopper.device.columns import box_count, box_width
-from attn_dispatch.backends.hopper.device.matrices import ROWS, swizzled
+from attn_dispatch.backends.hopper.device.matrices import ROWS
 from attn_dispatch.backends.hopper.gluon import Buffer, async_copy, gl, jit
 from attn_dispatch.backends.triton.device.addressing import View, row_pointers
 from attn_dispatch.backends.triton.device.groups import GroupTile, group_pointers
@@ -27,14 +27,6 @@ class KeyRows(NamedTuple):
 def _copy_layout(rows: int) -> Any:
     """Eight threads take 128 bytes of a row."""
     return gl.BlockedLayout([rows // 16, 8], [4, 8], [4, 1], [1, 0])
-
-
-@jit
-def new_boxes(view: View, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, DIM: tl.constexpr) -> Buffer:
-    """Allocate room for `SLOTS` matrices."""
-    DTYPE: tl.constexpr = view.data.dtype.element_ty
-    shape: tl.constexpr = [SLOTS * box_count(DIM), HEIGHT, box_width(DIM)]
-    return gl.allocate_shared_memory(DTYPE, shape, swizzled(DTYPE))
 
 
 @jit

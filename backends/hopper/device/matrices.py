@@ -16,6 +16,7 @@ from attn_dispatch.backends.hopper.device.columns import (
     part_start,
     part_width,
 )
+from attn_dispatch.backends.hopper.device.pipeline import Gate, acquire
 from attn_dispatch.backends.hopper.gluon import (
     Buffer,
     Descriptor,
@@ -63,13 +64,18 @@ def matrix_bytes(rows: int, dim: int, dtype: tl.dtype) -> int:
 
 
 @jit
+def new_boxes(
+    DTYPE: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, DIM: tl.constexpr
+) -> Buffer:
+    """Allocate room for `SLOTS` matrices."""
+    shape: tl.constexpr = [SLOTS * box_count(DIM), HEIGHT, box_width(DIM)]
+    return gl.allocate_shared_memory(DTYPE, shape, swizzled(DTYPE))
+
+
+@jit
 def new_buffers(descriptor: Descriptor, SLOTS: tl.constexpr, DIM: tl.constexpr) -> Buffer:
     """Allocate room for `SLOTS` matrices of a descriptor's rows."""
-    return gl.allocate_shared_memory(
-        descriptor.dtype,
-        [SLOTS * box_count(DIM), descriptor.block_shape[-2], box_width(DIM)],
-        swizzled(descriptor.dtype),
-    )
+    return new_boxes(descriptor.dtype, SLOTS, descriptor.block_shape[-2], DIM)
 
 
 @jit
@@ -175,6 +181,15 @@ def to_pairs(weights: tl.tensor) -> tl.tensor:
 def from_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     low, high = unpack_halves(pairs, DTYPE)
     return tl.join(low, high).reshape([ROWS, 2 * pairs.shape[1]])
+
+
+@jit
+def start_output(
+    values: Buffer, gate: Gate, turn: tl.tensor, out: Matrix, kept: tl.tensor, DIM: tl.constexpr
+) -> Matrix:
+    """Wait for a turn's values, and start to add them to `out` with the weights kept in pairs."""
+    v = matrix_in(values, acquire(gate, turn), DIM)
+    return start_weighted(out, from_pairs(kept, values.dtype), v)
 
 
 @jit

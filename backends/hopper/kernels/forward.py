@@ -15,7 +15,6 @@ from attn_dispatch.backends.hopper.device.matrices import (
     Source,
     finish,
     finish_all,
-    from_pairs,
     in_registers,
     load_matrix,
     matrix_bytes,
@@ -24,8 +23,8 @@ from attn_dispatch.backends.hopper.device.matrices import (
     new_totals,
     product_layout,
     scale_rows,
+    start_output,
     start_row_products,
-    start_weighted,
     to_pairs,
     zeros,
 )
@@ -246,43 +245,39 @@ def _attend(
             )
             descale = score_descale(results.descales, head // config.GROUP)
             if roles.SEGMENT_STEPS:
-                for step in range(work.steps):
+                first_steps = work.steps
+            else:
+                # The first step shares the loop of the edges, as each copy of a step is long code.
+                edges = step_count(work.tiles, True)
+                first_steps = tl.maximum(edges, 1)
+            for step in range(first_steps):
+                if roles.SEGMENT_STEPS:
                     tile, opens = work.tiles.begin + step, unhoisted(step) == 0
                     is_edge = (tile < work.tiles.inner_begin) | (tile >= work.tiles.inner_end)
-                    closes = opens | (tile % roles.SEGMENT_STEPS == 0)
-                    out, row_scale, kept, next_rows = _step(
-                        problem, results.out, shared, work, turn, tile * config.OTHER, is_edge,
-                        q, descale, q_words, out, kept, reset_if(closes, rows, config),
-                        config, roles, RANK, True,
-                    )  # fmt: skip
-                    if closes:
+                    closes, key = opens | (tile % roles.SEGMENT_STEPS == 0), tile * config.OTHER
+                else:
+                    closes = unhoisted(step) == 0
+                    key = any_step_row(work.tiles, problem.summary, step, config)
+                    is_edge = edges > 0
+                out, row_scale, kept, next_rows = _step(
+                    problem, results.out, shared, work, turn, key, is_edge,
+                    q, descale, q_words, out, kept, reset_if(closes, rows, config),
+                    config, roles, RANK, True,
+                )  # fmt: skip
+                if closes:
+                    if roles.SEGMENT_STEPS:
                         total, total_rows = joined(total, total_rows, out, rows, problem.scoring)
                         if opens:
                             _store(problem, results, last, total, total_rows, config, RANK)
                             total, total_rows = new_totals(config.DIM_V), new_rows(config)
-                        out = new_totals(config.DIM_V)
                     else:
-                        out = scale_rows(out, row_scale)
-                    rows = next_rows
-                    turn += 1
-            else:
-                edges = step_count(work.tiles, True)
-                # The first step shares the loop of the edges, as each copy of a step is long code.
-                for step in range(tl.maximum(edges, 1)):
-                    opens = unhoisted(step) == 0
-                    out, row_scale, kept, next_rows = _step(
-                        problem, results.out, shared, work, turn,
-                        any_step_row(work.tiles, problem.summary, step, config), edges > 0,
-                        q, descale, q_words, out, kept, reset_if(opens, rows, config),
-                        config, roles, RANK, True,
-                    )  # fmt: skip
-                    if opens:
                         _store(problem, results, last, out, rows, config, RANK)
-                        out = new_totals(config.DIM_V)
-                    else:
-                        out = scale_rows(out, row_scale)
-                    rows = next_rows
-                    turn += 1
+                    out = new_totals(config.DIM_V)
+                else:
+                    out = scale_rows(out, row_scale)
+                rows = next_rows
+                turn += 1
+            if not roles.SEGMENT_STEPS:
                 for step in range((edges == 0).to(tl.int32), step_count(work.tiles, False)):
                     out, row_scale, kept, rows = _step(
                         problem, results.out, shared, work, turn,
@@ -297,18 +292,10 @@ def _attend(
             busy += 1
         taken += 1
         index, head, first = receive(shared.queue, taken)
-    out = finish_all(_start_output(shared, turn, out, kept, config), 0)
+    out = finish_all(start_output(shared.v, shared.v_gate, turn, out, kept, config.DIM_V), 0)
     if roles.SEGMENT_STEPS:
         out, rows = joined(total, total_rows, out, rows, problem.scoring)
     _store(problem, results, last, out, rows, config, RANK)
-
-
-@jit
-def _start_output(
-    shared: _Shared, turn: tl.tensor, out: Matrix, kept: tl.tensor, config: Config
-) -> Matrix:
-    v = matrix_in(shared.v, acquire(shared.v_gate, turn), config.DIM_V)
-    return start_weighted(out, from_pairs(kept, shared.v.dtype), v)
 
 
 @jit
@@ -334,7 +321,7 @@ def _step(
     if roles.WARPGROUPS == 2:
         wait_for_turn(RANK)
     products = start_row_products(q, k)
-    weighted = _start_output(shared, turn, out, kept, config)
+    weighted = start_output(shared.v, shared.v_gate, turn, out, kept, config.DIM_V)
     if roles.WARPGROUPS == 2:
         pass_turn(RANK)
 

@@ -9,18 +9,14 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from attn_dispatch.backends.hopper.device.gathers import (
-    gather_keys,
-    gather_queries,
-    locate_keys,
-    new_boxes,
-)
+from attn_dispatch.backends.hopper.device.gathers import gather_keys, gather_queries, locate_keys
 from attn_dispatch.backends.hopper.device.matrices import (
     ROWS,
     Matrix,
     finish,
     finish_all,
     matrix_in,
+    new_boxes,
     new_totals,
     scale_rows,
     start_row_products,
@@ -128,8 +124,9 @@ def latent_kernel(
 
 @jit
 def _new_heads(view: View, SLOTS: tl.constexpr, config: Config) -> _Heads:
-    halves = new_boxes(view, 2 * SLOTS, ROWS, config.DIM_V // 2)
-    return _Heads(halves, new_boxes(view, SLOTS, ROWS, config.DIM_QK - config.DIM_V))
+    DTYPE: tl.constexpr = view.data.dtype.element_ty
+    halves = new_boxes(DTYPE, 2 * SLOTS, ROWS, config.DIM_V // 2)
+    return _Heads(halves, new_boxes(DTYPE, SLOTS, ROWS, config.DIM_QK - config.DIM_V))
 
 
 @jit

@@ -9,26 +9,20 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attn_dispatch.backends.hopper.device.columns import part_count
-from attn_dispatch.backends.hopper.device.gathers import (
-    gather_keys,
-    gather_queries,
-    locate_keys,
-    new_boxes,
-)
+from attn_dispatch.backends.hopper.device.gathers import gather_keys, gather_queries, locate_keys
 from attn_dispatch.backends.hopper.device.matrices import (
     ROWS,
-    Matrix,
     Source,
     finish,
     finish_all,
-    from_pairs,
     load_matrix,
     matrix_bytes,
     matrix_in,
+    new_boxes,
     new_totals,
     scale_rows,
+    start_output,
     start_row_products,
-    start_weighted,
     to_pairs,
 )
 from attn_dispatch.backends.hopper.device.pipeline import (
@@ -109,10 +103,11 @@ def step_kernel(
     )  # fmt: skip
     share = share_of(batch, shares, items, smallest_share, parts, config)
     PRODUCERS: tl.constexpr = WARPGROUP_THREADS if k_descriptor is None else 1
+    DTYPE: tl.constexpr = q_view.data.dtype.element_ty
     shared = _Shared(
-        new_boxes(q_view, 2, ROWS, config.DIM_QK),
-        new_boxes(k_view, STAGES, config.OTHER, config.DIM_QK),
-        new_boxes(v_view, STAGES, config.OTHER, config.DIM_V),
+        new_boxes(DTYPE, 2, ROWS, config.DIM_QK),
+        new_boxes(DTYPE, STAGES, config.OTHER, config.DIM_QK),
+        new_boxes(DTYPE, STAGES, config.OTHER, config.DIM_V),
         new_gate(STAGES, 2, PRODUCERS),
         new_gate(STAGES, 2, PRODUCERS),
     )
@@ -199,7 +194,7 @@ def _attend(
             k = matrix_in(shared.k, acquire(shared.k_gate, turn + 1), config.DIM_QK)
             wait_for_turn(RANK)
             products = start_row_products(q, k)
-            weighted = _start_output(shared, turn, out, kept, config)
+            weighted = start_output(shared.v, shared.v_gate, turn, out, kept, config.DIM_V)
             pass_turn(RANK)
             scores = finish(products, part_count(config.DIM_V))
             release(shared.k_gate, turn + 1)
@@ -210,16 +205,8 @@ def _attend(
             release(shared.v_gate, turn)
             out, kept = scale_rows(out, row_scale), to_pairs(weights.to(shared.v.dtype))
             turn += 1
-        out = finish_all(_start_output(shared, turn, out, kept, config), 0)
+        out = finish_all(start_output(shared.v, shared.v_gate, turn, out, kept, config.DIM_V), 0)
         release(shared.v_gate, turn)
         turn += 1
     store_split(step, split, out, row_max, row_sum, config, RANK * ROWS, 0, config.DIM_V)
     return turn
-
-
-@jit
-def _start_output(
-    shared: _Shared, turn: tl.tensor, out: Matrix, kept: tl.tensor, config: Config
-) -> Matrix:
-    v = matrix_in(shared.v, acquire(shared.v_gate, turn), config.DIM_V)
-    return start_weighted(out, from_pairs(kept, shared.v.dtype), v)

@@ -10,9 +10,10 @@ from attn_dispatch.backends.triton.device.addressing import (
     Seqlens,
     Sequence,
     View,
+    find_sequence,
     live_rows,
 )
-from attn_dispatch.backends.triton.device.masking import SequenceBand
+from attn_dispatch.backends.triton.device.masking import SequenceBand, find_band, limit_to_horizon
 from attn_dispatch.backends.triton.device.pairs import Pairs
 
 # Heads are scheduled in bundles of about this many programs: enough to fill a GPU several times,
@@ -163,6 +164,24 @@ def find_tile_range(
     return listed_tiles(
         begin, inner_begin, inner_end, end, hidden, summary, own, head, first, config, FEW
     )
+
+
+@triton.jit
+def find_query_tile(
+    q_view: View, summary: Summary, horizons: tl.tensor, hidden: Pairs,
+    seqlens_q: Seqlens, seqlens_kv: Seqlens, rows_q: tl.tensor, rows_kv: tl.tensor,
+    longest_q: tl.tensor, longest_kv: tl.tensor, sequences: tl.tensor, heads: tl.tensor,
+    left: tl.tensor, right: tl.tensor, bottom_right: tl.tensor, config: Config,
+    FEW: tl.constexpr = 0,
+) -> tuple[tl.tensor, tl.tensor, Sequence, Sequence, SequenceBand, TileRange]:  # fmt: skip
+    """Return the head and first row of a program that owns queries, and the keys that they see."""
+    index, head, first = assign_tile(seqlens_q, rows_q, sequences, heads, config.OWN, True)
+    queries = find_sequence(seqlens_q, index, sequences, rows_q, longest_q)
+    keys = find_sequence(seqlens_kv, index, sequences, rows_kv, longest_kv)
+    band = find_band(left, right, bottom_right, queries.length, keys.length)
+    band = limit_to_horizon(band, horizons, index, head, heads, 1)
+    tiles = find_tile_range(band, hidden, summary, q_view, queries, head, first, config, FEW)
+    return head, first, queries, keys, band, tiles
 
 
 @triton.jit

@@ -41,6 +41,7 @@ from attn_dispatch.backends.triton.device.schedule import (
     Summary,
     TileRange,
     assign_tile,
+    find_query_tile,
     find_tile_range,
     step_count,
     step_row,
@@ -69,12 +70,10 @@ def dq_kernel(
     left: int, right: int, bottom_right: int, config: Config,
 ) -> None:  # fmt: skip
     """Compute a tile of dQ. With `NO_VIEW` for dQ, only the `deltas` are compiled and summed."""
-    index, head, first = assign_tile(seqlens_q, rows_q, sequences, heads, config.OWN, True)
-    queries = find_sequence(seqlens_q, index, sequences, rows_q, longest_q)
-    keys = find_sequence(seqlens_kv, index, sequences, rows_kv, longest_kv)
-    band = find_band(left, right, bottom_right, queries.length, keys.length)
-    band = limit_to_horizon(band, horizons, index, head, heads, 1)
-    tiles = find_tile_range(band, hidden, summary, q_view, queries, head, first, config, FEW=2)
+    head, first, queries, keys, band, tiles = find_query_tile(
+        q_view, summary, horizons, hidden, seqlens_q, seqlens_kv, rows_q, rows_kv,
+        longest_q, longest_kv, sequences, heads, left, right, bottom_right, config, FEW=2,
+    )  # fmt: skip
 
     q = load_rows(q_view, queries, head, first, config.OWN, config.DIM_QK, True)
     dout = load_rows(dout_view, queries, head, first, config.OWN, config.DIM_V, True)

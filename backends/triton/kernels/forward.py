@@ -8,7 +8,6 @@ from attn_dispatch.backends.triton.device.addressing import (
     Config,
     Seqlens,
     View,
-    find_sequence,
     live_rows,
     load_keys_and_values,
     load_rows,
@@ -28,18 +27,12 @@ from attn_dispatch.backends.triton.device.fp8 import (
     value_descale,
     widen_values,
 )
-from attn_dispatch.backends.triton.device.masking import (
-    apply_mask,
-    find_band,
-    limit_to_horizon,
-    load_pair_tile,
-)
+from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.products import add_weighted
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
-    assign_tile,
-    find_tile_range,
+    find_query_tile,
     step_count,
     step_row,
 )
@@ -57,12 +50,10 @@ def forward_kernel(
     rows_q: int, rows_kv: int, longest_q: int, longest_kv: int, sequences: int, heads: int,
     left: int, right: int, bottom_right: int, config: Config,
 ) -> None:  # fmt: skip
-    index, head, first = assign_tile(seqlens_q, rows_q, sequences, heads, config.OWN, True)
-    queries = find_sequence(seqlens_q, index, sequences, rows_q, longest_q)
-    keys = find_sequence(seqlens_kv, index, sequences, rows_kv, longest_kv)
-    band = find_band(left, right, bottom_right, queries.length, keys.length)
-    band = limit_to_horizon(band, horizons, index, head, heads, 1)
-    tiles = find_tile_range(band, hidden, summary, q_view, queries, head, first, config)
+    head, first, queries, keys, band, tiles = find_query_tile(
+        q_view, summary, horizons, hidden, seqlens_q, seqlens_kv, rows_q, rows_kv,
+        longest_q, longest_kv, sequences, heads, left, right, bottom_right, config,
+    )  # fmt: skip
 
     q = load_rows(q_view, queries, head, first, config.OWN, config.DIM_QK, True)
     head_kv, heads_kv = head // config.GROUP, heads // config.GROUP

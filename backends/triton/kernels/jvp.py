@@ -14,7 +14,6 @@ from attn_dispatch.backends.triton.device.addressing import (
     Config,
     Seqlens,
     View,
-    find_sequence,
     live_rows,
     load_keys_and_values,
     load_rows,
@@ -28,19 +27,13 @@ from attn_dispatch.backends.triton.device.dropout import (
     load_words,
     scale_kept,
 )
-from attn_dispatch.backends.triton.device.masking import (
-    apply_mask,
-    find_band,
-    limit_to_horizon,
-    load_pair_tile,
-)
+from attn_dispatch.backends.triton.device.masking import apply_mask, load_pair_tile
 from attn_dispatch.backends.triton.device.mods import where_visible
 from attn_dispatch.backends.triton.device.pairs import Pairs, TileCoord
 from attn_dispatch.backends.triton.device.products import add_row_products, add_weighted
 from attn_dispatch.backends.triton.device.schedule import (
     Summary,
-    assign_tile,
-    find_tile_range,
+    find_query_tile,
     step_count,
     step_row,
 )
@@ -66,12 +59,10 @@ def jvp_kernel(
     left: int, right: int, bottom_right: int, config: Config,
 ) -> None:  # fmt: skip
     """A name that begins with t is a tangent. With `NO_VIEW` for one, its product is left out."""
-    index, head, first = assign_tile(seqlens_q, rows_q, sequences, heads, config.OWN, True)
-    queries = find_sequence(seqlens_q, index, sequences, rows_q, longest_q)
-    keys = find_sequence(seqlens_kv, index, sequences, rows_kv, longest_kv)
-    band = find_band(left, right, bottom_right, queries.length, keys.length)
-    band = limit_to_horizon(band, horizons, index, head, heads, 1)
-    tiles = find_tile_range(band, hidden, summary, q_view, queries, head, first, config)
+    head, first, queries, keys, band, tiles = find_query_tile(
+        q_view, summary, horizons, hidden, seqlens_q, seqlens_kv, rows_q, rows_kv,
+        longest_q, longest_kv, sequences, heads, left, right, bottom_right, config,
+    )  # fmt: skip
 
     q = load_rows(q_view, queries, head, first, config.OWN, config.DIM_QK, True)
     if tq_view.data is not None:
