@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attn_dispatch.core.derivative import Tensors
 from attn_dispatch.core.errors import as_finite, check_choice
-from attn_dispatch.nn.fusion import Results, Tensors, fused, may_fuse, plain_gradients
+from attn_dispatch.nn.fusion import Results, fused, may_fuse, plain_gradients
 
 _ONE_OP: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": lambda x: F.gelu(x, approximate="tanh"),

@@ -4,24 +4,22 @@ Each such step also has a plain form in PyTorch's ops. That serves other devices
 which fuse it themselves, and all derivatives but the first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from attn_dispatch.backends import registry
+from attn_dispatch.core.derivative import Tensors
 from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.recording import Recording, no_state
 from attn_dispatch.core.signature import signature_of
-from attn_dispatch.core.torch_compat import private
-from attn_dispatch.core.torch_compat.autograd import may_have_tangents
+from attn_dispatch.core.torch_compat.transforms import may_be_transformed
 from attn_dispatch.core.tracing import is_traced, outside_graphs
 from attn_dispatch.dispatch.passes import on_device
 from attn_dispatch.selection.settings import current_settings
 
-Tensors = Sequence[Any]
-"""Any but the first may be None."""
 Results = tuple[Tensor, ...]
 Kernel = Callable[[Tensors], Any]
 
@@ -29,7 +27,10 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Fusion(Protocol):
-    """A hashable description of a step. Its kernels go by nothing else but the tensors' layouts."""
+    """A hashable description of a step. Its kernels go by nothing else but the tensors' layouts.
+
+    Any tensor but the first may be None.
+    """
 
     def fits(self, inputs: Tensors, /) -> bool:
         """Tell whether the kernels take these inputs. If not, the plain form runs or raises."""
@@ -46,7 +47,7 @@ class Fusion(Protocol):
 
 def is_eager() -> bool:
     """Tell whether neither a tracer nor a transform needs to see PyTorch's own ops."""
-    return not (is_traced() or private.is_in_func_transform() or may_have_tangents())
+    return not (is_traced() or may_be_transformed())
 
 
 def may_fuse(x: Tensor) -> bool:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn_dispatch.core.derivative import Tensors
 from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.plain import writable
-from attn_dispatch.nn.fusion import Results, Tensors, fused, may_fuse, plain_gradients
+from attn_dispatch.nn.fusion import Results, fused, may_fuse, plain_gradients
 from attn_dispatch.nn.norms import Normalization
 from attn_dispatch.nn.rotation import Rotation, rotate, turns_of
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from attn_dispatch.core.derivative import Tensors
 from attn_dispatch.core.errors import as_finite, check_choice
 from attn_dispatch.core.precision import as_autocast, autocast_dtype, widened
 from attn_dispatch.core.torch_compat.hooks import may_mix_up_results
-from attn_dispatch.nn.fusion import Results, Tensors, fused, may_fuse, plain_gradients
+from attn_dispatch.nn.fusion import Results, fused, may_fuse, plain_gradients
 from attn_dispatch.nn.parameters import Factory
 from attn_dispatch.parallel.split import Splittable
 
