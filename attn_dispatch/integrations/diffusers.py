@@ -17,7 +17,8 @@ from attn_dispatch.block_mask import BlockMask
 from attn_dispatch.core.errors import warn
 from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.functional import attend, request_of
-from attn_dispatch.integrations import SCOPES, sdpa_arguments
+from attn_dispatch.integrations import SCOPES
+from attn_dispatch.integrations.sdpa import arguments as sdpa_arguments
 from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
 
 __all__: list[str] = []

@@ -20,7 +20,10 @@ from attn_dispatch.core.torch_compat.dynamo import is_exporting
 from attn_dispatch.dispatch.prepared import Prepared
 from attn_dispatch.integrations.intercept import is_in_backend, note_replaced_call
 from attn_dispatch.integrations.native import NATIVE, pytorchs_sdpa
-from attn_dispatch.integrations.sdpa import has_sharded_tokens, scaled_dot_product_attention
+from attn_dispatch.integrations.sdpa.function import (
+    has_sharded_tokens,
+    scaled_dot_product_attention,
+)
 from attn_dispatch.runner.tally import tally
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.reporting import latest_decision

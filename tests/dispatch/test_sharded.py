@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attn_dispatch import attention, intercept_sdpa
-from attn_dispatch.integrations import sdpa
+from attn_dispatch.integrations.sdpa import function as sdpa
 from attn_dispatch.testing.accuracy import textbook
 from tests.support.helpers import assert_near, int32, packed, qkv, traced
 from tests.support.ranks import on_ranks

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attn_dispatch import last_decision, use_backend
 from attn_dispatch import scaled_dot_product_attention as sdpa
-from attn_dispatch.integrations import SCOPES, sdpa_arguments
+from attn_dispatch.integrations import SCOPES
+from attn_dispatch.integrations.sdpa import arguments as sdpa_arguments
 from tests.support.drop_ins import assert_as_pytorch, leaves, pytorch_in_fp64, with_gradients
 from tests.support.helpers import assert_near, half, targets
 

@@ -18,10 +18,10 @@ from attn_dispatch.core.torch_compat.transforms import may_be_transformed
 from attn_dispatch.core.tracing import is_exporting_to_onnx
 from attn_dispatch.dispatch.jagged import is_jagged, with_values
 from attn_dispatch.functional import attend
-from attn_dispatch.integrations import SCOPES, sdpa_plans
-from attn_dispatch.integrations import sdpa_arguments as arguments
+from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations.native import pytorchs_sdpa, takes_native_sdpa
-from attn_dispatch.integrations.sdpa_arguments import Options, Shape
+from attn_dispatch.integrations.sdpa import arguments, plans
+from attn_dispatch.integrations.sdpa.arguments import Options, Shape
 from attn_dispatch.selection.scope import may_be_recomputed
 from attn_dispatch.selection.selector import force_of
 from attn_dispatch.selection.settings import current_settings
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     """
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     is_plain = type(query) is Tensor and _may_repeat(dropout_p)
-    if is_plain and (out := sdpa_plans.repeat(given)) is not None:
+    if is_plain and (out := plans.repeat(given)) is not None:
         return out
     if isinstance(query, Tensor) and query.is_nested:
         options = arguments.nested_options(
@@ -96,8 +96,8 @@ def scaled_dot_product_attention(
         key, value, is_plain = key[..., :queries, :], value[..., :queries, :], False
         mask = None if mask is None else mask[..., :queries]
     if len(leading) == 2 and _is_ordinary(query.shape, key.shape, value.shape, leading):
-        if is_plain and sdpa_plans.can_keep(given):
-            return sdpa_plans.attend_and_keep(given, (query, key, value, mask), options, dtype)
+        if is_plain and plans.can_keep(given):
+            return plans.attend_and_keep(given, (query, key, value, mask), options, dtype)
         return _attend(query, key, value, mask, options)
     query, key, value = _broadcast(query, key, value, leading)
     out = _attend_batches(query, key, value, mask, options)

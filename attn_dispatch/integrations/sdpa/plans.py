@@ -18,7 +18,7 @@ from attn_dispatch.dispatch.form import Inputs, with_new_seed
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import Plan, plan_for, selection_state
 from attn_dispatch.integrations import SCOPES
-from attn_dispatch.integrations.sdpa_arguments import Options, as_stored, request_of
+from attn_dispatch.integrations.sdpa.arguments import Options, as_stored, request_of
 
 Given = tuple[Any, ...]
 """All of SDPA's arguments in their order, which begins with the query, key, value and mask."""
