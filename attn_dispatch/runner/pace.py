@@ -3,8 +3,9 @@
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Container, Hashable
-from statistics import median
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from attn_dispatch.core.timing import delay_gpu
 
 _FEWEST_CALLS_BETWEEN = 8
 _PROBES_PER_DOUBLING = 32
+_MOST_LAYERS_IN_A_ROW = 3
 _LONGEST_DELAY_MS = 6.0
 _DELAYED_SHARE = 0.05
 """The probes hold the GPU back for about this share of the time."""
@@ -65,7 +67,7 @@ class Pace:
     """Now and then it probes a few calls in a row. From one call to the next of its key is a layer.
 
     If the GPU has not reached a call when the host is a layer further, the GPU is behind. Otherwise
-    it is held back for a moment, so that events can time its work on the next layer alone.
+    it is held back for a moment, so that events can time its work on the next layers alone.
     """
 
     def __init__(self) -> None:
@@ -73,15 +75,29 @@ class Pace:
         self._findings: list[_Finding] = []
         self._lock, self._random = threading.Lock(), random.Random(0)
         self._stream: torch.cuda.Stream | None = None
-        self._marks: dict[Hashable, _Mark | None] = {}
-        """The open probe's latest call of each key, or None if it is done with that key."""
+        self._marks: dict[Hashable, _Mark] = {}
+        """The open probe's latest call of each key."""
+        self._layers: Counter[Hashable] = Counter()
         self._delay_ms = self._own_seconds = 0.0
 
-    def note_call(self, key: Hashable, device: torch.device) -> None:
+    def note_call(self, key: Hashable, device: torch.device, since: float) -> None:
+        """Note a call. The host's time from `since` on is ours, and not the program's."""
         self._calls += 1
-        if self._calls < self._next_call:
-            return
-        if (now := time.perf_counter()) < self._next_seconds:
+        if self._calls >= self._next_call:
+            self._advance(key, device, since)
+        self._own_seconds += time.perf_counter() - since
+
+    def balance(self, keys: Container[Hashable]) -> Balance | None:
+        """Sum up what was found after the warm-up, if anything. It waits for the GPU."""
+        layers = [x.layer for x in self._findings if x.key in keys and x.call > self._calls // 4]
+        if not layers:
+            return None
+        idle = [_idle_ms(*layer) for layer in layers if layer is not None]
+        # The work that one layer leaves in the GPU's queue fills the gaps of the next.
+        return Balance(1 - len(idle) / len(layers), fmean(idle or [0.0]))
+
+    def _advance(self, key: Hashable, device: torch.device, now: float) -> None:
+        if now < self._next_seconds:
             self._skip_calls()
             return
         with self._lock, torch.cuda.device(device):
@@ -90,15 +106,7 @@ class Pace:
                 rest_ms = self._delay_ms / _DELAYED_SHARE * self._random.uniform(0.5, 1.5)
                 self._next_seconds = now + rest_ms / 1e3
                 self._stream, self._marks, self._delay_ms = None, {}, 0.0
-        self._own_seconds += time.perf_counter() - now
-
-    def balance(self, keys: Container[Hashable]) -> Balance | None:
-        """Sum up what was found after the warm-up, if anything. It waits for the GPU."""
-        layers = [x.layer for x in self._findings if x.key in keys and x.call > self._calls // 4]
-        if not layers:
-            return None
-        idle = [_idle_ms(*layer) for layer in layers if layer is not None]
-        return Balance(1 - len(idle) / len(layers), median(idle or [0.0]))
+                self._layers.clear()
 
     def _probe(self, key: Hashable, now: float) -> bool:
         """Take the probe one call further, and tell whether it needs another."""
@@ -106,20 +114,20 @@ class Pace:
         self._stream = self._stream or stream
         if torch.cuda.is_current_stream_capturing() or stream != self._stream:
             return False
-        if key not in self._marks:
+        if (earlier := self._marks.get(key)) is None:
             self._marks[key] = self._mark(now)
-            return True
-        if (earlier := self._marks[key]) is None:
-            return False
-        self._marks[key] = None
-        if not earlier.event.query():
-            layer = (earlier, self._mark(now)) if self._delay_ms else None
+        elif not earlier.event.query():
+            self._marks[key] = mark = self._mark(now)
+            layer = (earlier, mark) if self._delay_ms else None
             self._findings.append(_Finding(self._calls, key, layer))
-        elif not self._delay_ms:
+            self._layers[key] += 1
+        elif self._delay_ms:
+            return False  # The GPU has caught up.
+        else:
             self._delay_ms = min(2e3 * (now - earlier.seconds), _LONGEST_DELAY_MS)
             delay_gpu(self._delay_ms)
             self._marks = {key: self._mark(now)}
-        return True
+        return self._layers[key] < _MOST_LAYERS_IN_A_ROW
 
     def _skip_calls(self) -> None:
         """Skip a random number, so that the probes do not keep meeting the same layer."""

@@ -80,10 +80,11 @@ class CountingPlan(Plan):
             began = time.perf_counter()
             results = super().run(inputs)
             place.group.run_seconds.append(time.perf_counter() - began)
-        _count(place)
+        ended = time.perf_counter()
         if tally.keeps_samples and (node := results[0].grad_fn) is not None:
             # A checkpoint runs the forward pass twice, and an evaluation may never go backward.
             node.register_prehook(partial(_on_backward_pass, place, self.form.qkv_format))
+        _count(place, ended)
         return results
 
     def forward(self, inputs: Inputs) -> Forward:
@@ -106,7 +107,7 @@ class CountingPlan(Plan):
         return is_kept
 
     def _count_both_passes(self, place: _Place) -> None:
-        _count(place)
+        _count(place, time.perf_counter())
         place.group.backward_passes += self.form.params.is_training
 
     def _find_place(self, inputs: Inputs) -> _Place:
@@ -147,17 +148,18 @@ def _note_first_call(group: Group, began: float) -> None:
     group.first_seconds += time.perf_counter() - began
 
 
-def _count(place: _Place) -> None:
+def _count(place: _Place, since: float) -> None:
     tally.note_call(place.group, place.pairs)
     if place.probed is not None and tally.keeps_samples:
         tally.has_captures |= torch.cuda.is_current_stream_capturing()
-        tally.pace.note_call((place.row, "forward"), place.probed)
+        tally.pace.note_call((place.row, "forward"), place.probed, since)
 
 
 @outside_graphs
 def _on_backward_pass(place: _Place, qkv_format: str, grads: tuple[Tensor | None, ...]) -> None:
+    began = time.perf_counter()
     tally.note_backward_pass(place.group)
     if place.probed is not None:
-        tally.pace.note_call((place.row, "backward"), place.probed)
+        tally.pace.note_call((place.row, "backward"), place.probed, began)
     if place.group.grad_out is None and grads[0] is not None:
         place.group.grad_out = samples.hollow(to_rows(grads[0], qkv_format))

@@ -15,8 +15,11 @@ class Reason:
     """One reason why a backend cannot or may not serve a call."""
 
     field: str
+    """The property of the call or the machine that is in the way, such as "head_dim"."""
     asked: Any = dataclasses.field(hash=False)  # it may be a dict
+    """The value that it has."""
     supported: Any
+    """The values that the backend would take."""
     note: str = ""
     """The reason in words, where the three fields alone would not explain it."""
 
@@ -43,11 +46,13 @@ class Decision:
     Batch invariance binds only the forward pass, so with it the backward backend may be missing.
     """
     rejected: dict[str, tuple[Reason, ...]] = field(hash=False)
+    """The reasons against each backend that cannot or may not serve the call."""
     why: str
     """Why this backend was preferred, or the remedy if there is none."""
     forced_by: str | None
     """The override that named the backend, if one did."""
     platform: Platform
+    """The device and the libraries for which it was decided."""
     context_parallel: str | None = None
     """How the call is shared among ranks, if it is."""
     decided_by: Source = "rule"

@@ -77,13 +77,23 @@ def test_autocast_is_followed(backend, device, checks):
     assert checks.call_count == 3
 
 
-@torch.no_grad()
-def test_a_flag_that_grad_mode_hides_changes_no_layout(calls):
+def test_a_trained_mask_keeps_its_shape_without_grad_mode(calls):
+    """A reentrant checkpoint runs once with grad mode and once without, on one backend."""
     q, k, v = (x.detach() for x in leaves(Q, KV, KV))
-    for is_flagged in (False, True):
-        mask = torch.randn(2, 1, 1, 12).expand(2, 4, 9, 12).requires_grad_(is_flagged)
-        torch.testing.assert_close(sdpa(q, k, v, mask), pytorch_in_fp64(q, k, v, mask))
-    assert [call.bias.shape for call in calls] == [(2, 1, 1, 12)] * 2
+    for has_grad_mode, is_trained in ((True, False), (False, False), (False, True), (True, True)):
+        mask = torch.randn(2, 1, 1, 12).expand(2, 4, 9, 12).requires_grad_(is_trained)
+        with torch.set_grad_enabled(has_grad_mode):
+            torch.testing.assert_close(sdpa(q, k, v, mask), pytorch_in_fp64(q, k, v, mask))
+    assert [call.bias.shape for call in calls] == [(2, 1, 1, 12)] * 2 + [(2, 4, 9, 12)] * 2
+
+
+def test_a_cast_in_inference_mode_costs_later_calls_no_gradient():
+    tensors = leaves(Q, KV, KV, (9, 12))
+    with torch.autocast("cpu", torch.bfloat16):
+        with torch.inference_mode(), torch.enable_grad():
+            assert not sdpa(*tensors).requires_grad
+        out = sdpa(*tensors)
+    assert all(x.any() for x in torch.autograd.grad(out.square().sum(), tensors))
 
 
 @targets(None)

@@ -32,13 +32,17 @@ class Machine:
     def sync(self):
         self.now = max(self.now, self.gpu_is_free_at)
 
+    def call(self, probed, key):
+        self.now += 0.04  # Counting the call must not count as the program's time either.
+        probed.note_call(key, None, since=(self.now - 0.04) / 1e3)
+
     def run(self, host, gpu, syncs_each_layer=False):
         """Run steps of 12 layers, each with two kinds of call."""
         probed = Pace()
         for _ in range(60):
             for _ in range(12):
                 for key, share in (("self", 0.75), ("cross", 0.25)):
-                    probed.note_call(key, None)
+                    self.call(probed, key)
                     self.work(host / 2, gpu * share)
                 if syncs_each_layer:
                     self.sync()
@@ -78,6 +82,14 @@ def test_a_gpu_that_is_behind(monkeypatch):
     behind, idle_ms = Machine(monkeypatch).run(host=1.0, gpu=3.0).balance(["self"])
     assert behind > 0.7
     assert idle_ms <= 0
+
+
+def test_layers_of_two_kinds_both_count(monkeypatch):
+    machine, probed = Machine(monkeypatch), Pace()
+    for gpu in ([0.9] * 4 + [0.6] * 8) * 200:
+        machine.call(probed, "self")
+        machine.work(1.0, gpu)
+    assert probed.balance(["self"]) == pytest.approx((0, 0.3), abs=0.05)
 
 
 def test_nothing_is_concluded_if_each_layer_waits_for_the_gpu(monkeypatch):

@@ -48,7 +48,7 @@ def is_trained(value: object) -> bool:
 def may_be_trained(tensor: Tensor) -> bool:
     """Do as `is_trained` in code that Dynamo may trace, which cannot look beneath a wrapper."""
     if not private.is_in_func_transform() or not tensor.is_floating_point():
-        return tensor.requires_grad and torch.is_grad_enabled()
+        return tensor.requires_grad
     return torch.compiler.is_dynamo_compiling() or is_trained(tensor)
 
 

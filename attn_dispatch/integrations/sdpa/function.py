@@ -56,8 +56,8 @@ def scaled_dot_product_attention(
         NoBackendError: The call is valid, but no backend that is allowed can serve it.
     """
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    is_plain = type(query) is Tensor and _may_repeat(dropout_p)
-    if is_plain and (out := plans.repeat(given)) is not None:
+    may_repeat = type(query) is Tensor and _is_repeatable(dropout_p)
+    if may_repeat and (out := plans.repeat(given)) is not None:
         return out
     if isinstance(query, Tensor) and query.is_nested:
         options = arguments.nested_options(
@@ -89,14 +89,14 @@ def scaled_dot_product_attention(
     if options.dropout_p == 1 or dim_v == 0 or 0 in leading:
         return _zeros((*leading, queries, dim_v), query, key, value, mask)
     if dim == 0:
-        query, key, is_plain = F.pad(query, (0, 1)), F.pad(key, (0, 1)), False
+        query, key, may_repeat = F.pad(query, (0, 1)), F.pad(key, (0, 1)), False
     if mask_type == "causal" and not is_exporting_to_onnx() and keys > queries:
         # No query sees the other keys, and the flash kernels take a square. An ONNX graph would
         # not check that later sizes compare alike.
-        key, value, is_plain = key[..., :queries, :], value[..., :queries, :], False
+        key, value, may_repeat = key[..., :queries, :], value[..., :queries, :], False
         mask = None if mask is None else mask[..., :queries]
     if len(leading) == 2 and _is_ordinary(query.shape, key.shape, value.shape, leading):
-        if is_plain and plans.can_keep(given):
+        if may_repeat and plans.can_keep(given):
             return plans.attend_and_keep(given, (query, key, value, mask), options, dtype)
         return _attend(query, key, value, mask, options)
     query, key, value = _broadcast(query, key, value, leading)
@@ -110,7 +110,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
     return attend(arguments.request_of(q, k, v, mask, options, backend), SCOPES)
 
 
-def _may_repeat(dropout_p: Any) -> bool:
+def _is_repeatable(dropout_p: Any) -> bool:
     """Tell whether only its arguments and the selector's state decide what a call does."""
     if torch.compiler.is_compiling() or private.is_jit_tracing() or private.dispatch_mode_count():
         return False

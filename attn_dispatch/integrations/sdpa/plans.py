@@ -52,8 +52,12 @@ def repeat(given: Given) -> Tensor | None:
 
 @outside_graphs
 def can_keep(given: Given) -> bool:
-    """A signature holds no values, so it does not cover an option that is given as a tensor."""
-    return signature_of(given) is not None and not any(isinstance(x, Tensor) for x in given[4:])
+    """Tell whether the signature of these arguments says all that matters about them."""
+    if signature_of(given) is None or any(isinstance(x, Tensor) for x in given[4:]):
+        return False  # It does not hold the value of an option that is given as a tensor.
+    # Without grad mode it omits `requires_grad`, which decides if an expanded tensor is shrunk.
+    tensors = (x for x in given[:4] if x is not None and x.is_floating_point())
+    return torch.is_grad_enabled() or not any(0 in x.stride() for x in tensors)
 
 
 @outside_graphs
@@ -77,4 +81,6 @@ def _run(plan: Plan, inputs: Inputs) -> Tensor:
 
 
 def _state(query: Tensor) -> State:
-    return {**selection_state(query), **read_state(*_AUTOCAST["cuda" if query.is_cuda else "cpu"])}
+    autocast = _AUTOCAST["cuda" if query.is_cuda else "cpu"]
+    modes = read_state(torch.is_grad_enabled, torch.is_inference_mode_enabled, *autocast)
+    return {**selection_state(query), **modes}

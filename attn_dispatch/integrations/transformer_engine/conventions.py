@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from attn_dispatch.core.tensors import check_integer, check_masks
+from attn_dispatch.core.tensors import check_integer
 from attn_dispatch.nn.parameters import Device
 from attn_dispatch.nn.te_arguments import te_mask_type
 
@@ -60,23 +59,23 @@ def masking_of(
         }
     if "padding" not in mask_type:
         return dense_mask, {}
-    if attention_type == "self" and (cu_seqlens_q is None) != (cu_seqlens_kv is None):
-        cu_seqlens_q, cu_seqlens_kv = (
-            _counted(mask) if x is None else x for x in (cu_seqlens_q, cu_seqlens_kv)
-        )
-    covers_keys = cu_seqlens_kv is not None or attention_type == "self"
+    is_self = attention_type == "self"
+    if is_self and (cu_seqlens_q is None) != (cu_seqlens_kv is None) and _is_of_tokens(mask):
+        mask = mask, mask
+    is_pair = isinstance(mask, (tuple, list)) and len(mask) == 2
+    covers_keys = cu_seqlens_kv is not None or (is_self and not is_pair)
     if mask is not None and not (cu_seqlens_q is not None and covers_keys):
-        if isinstance(mask, (tuple, list)) and len(mask) == 2:
+        if is_pair:
             mask = _overruled(mask[0], cu_seqlens_q), _overruled(mask[1], cu_seqlens_kv)
         return mask, {}
     return None, {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv}
 
 
-def is_boolean(mask: Any) -> bool:
-    """Tell whether a mask, or each of a pair, holds no numbers."""
+def holds_numbers(mask: Any) -> bool:
+    """Tell whether a mask, or one of a pair, is a tensor that is not boolean."""
     if isinstance(mask, Tensor):
-        return mask.dtype == torch.bool
-    return not isinstance(mask, (tuple, list)) or all(map(is_boolean, mask))
+        return mask.dtype != torch.bool
+    return isinstance(mask, (tuple, list)) and any(map(holds_numbers, mask))
 
 
 def as_our_mask(mask: Any, mask_type: str) -> Any:
@@ -91,12 +90,9 @@ def as_our_mask(mask: Any, mask_type: str) -> Any:
     return of_queries, of_queries if mask[0] is mask[1] else as_our_mask(mask[1], mask_type)
 
 
-def _counted(mask: Any) -> Tensor | None:
-    """Return the offsets of as many tokens as a padding mask leaves, or None for any other mask."""
-    if not isinstance(mask, Tensor) or mask.shape[1:-1].numel() != 1 or mask.dim() < 2:
-        return None
-    check_masks(mask, mask.device)
-    return F.pad((~mask).flatten(1).sum(1).cumsum(0, dtype=torch.int32), (1, 0))
+def _is_of_tokens(mask: Any) -> bool:
+    """Tell a padding mask, with any axes of size 1 after the batch, from one over the scores."""
+    return isinstance(mask, Tensor) and mask.dim() > 1 and mask.shape[1:-1].numel() == 1
 
 
 def _overruled(mask: Any, offsets: Any) -> Any:

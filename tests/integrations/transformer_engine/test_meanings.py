@@ -81,6 +81,11 @@ def test_each_side_of_self_attention_takes_its_lengths_or_else_the_mask(side):
     module = te.MultiheadAttention(16, 2, attn_mask_type="padding", qkv_format="bshd").eval()
     x = randn(2, 6, 16)
     assert_close(module(x, OTHER_PADDING, **given), module(x, pair))
+    for other in (OTHER_PADDING.flip(-1), OTHER_PADDING[1:]):  # on the left, and for all rows
+        pair = (PADDING, other)[:: 1 if side == "q" else -1]
+        expected = attn_dispatch.attention(*inputs, attention_mask=pair).flatten(2)
+        assert_close(core(*inputs, other, **given), expected)
+        assert_close(core(*inputs, (other, other), **given), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32], ids=str)

@@ -15,7 +15,7 @@ from attn_dispatch.integrations.transformer_engine.attention.dot_product_attenti
 from attn_dispatch.integrations.transformer_engine.context_parallel import ContextParallel
 from attn_dispatch.integrations.transformer_engine.conventions import (
     Lengths,
-    is_boolean,
+    holds_numbers,
     masking_of,
     passed_on,
 )
@@ -151,7 +151,7 @@ class MultiheadAttention(ContextParallel, Sharded, multihead.MultiheadAttention)
             refuse_unsupported(type(self).__name__, policies)
         is_self = self.attention_type == "self"
         lengths: Lengths = {}
-        has_numbers = attention_mask is not None and not is_boolean(attention_mask)
+        has_numbers = holds_numbers(attention_mask)
         has_offsets = cu_seqlens_q is not None or cu_seqlens_kv is not None
         if has_offsets or max_seqlen_q is not None or has_numbers:
             # RoPE reads the lengths too, so it is not enough that the core drops them.
