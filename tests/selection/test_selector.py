@@ -39,6 +39,7 @@ SMALL_HEADS = {"head_dim_qk": 64, "head_dim_v": 64, "max_seqlen_q": 1500, "max_s
 LONG = {"max_seqlen_q": 9000, "max_seqlen_kv": 9000}
 SHORT = {"max_seqlen_q": 600, "max_seqlen_kv": 600, "batch_size": 16}
 BIAS = {"core_attention_bias_type": "post_scale_bias"}
+FP32 = {"qkv_dtype": torch.float32, "kv_dtype": torch.float32}
 
 
 def decide(platform=H100, **changes):
@@ -90,7 +91,8 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
         (H100, {"softmax_type": "learnable", "num_heads": 8}, "hopper", "triton"),
         (H100, {"attention_dropout": 0.1}, "hopper", "hopper"),
         (H100, {"window_size": (2, 0)}, "triton", "triton"),
-        (H100, {"qkv_dtype": torch.float32, "kv_dtype": torch.float32}, "triton", "triton"),
+        (H100, FP32, "triton", "triton"),
+        (H100, FP32 | {"head_dim_qk": 256, "head_dim_v": 256}, "sdpa_torch", "sdpa_torch"),
         (Platform.named("sm101"), {"head_dim_qk": 200}, "triton", "triton"),
         (Platform.named("sm120"), {}, "flash_torch", "flash_torch"),
         (Platform.named("sm75"), {}, "unfused", "unfused"),
