@@ -7,7 +7,7 @@ from attn_dispatch.core.mask import check_set_window_size
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.functional import attention, last_decision
 from attn_dispatch.integrations.intercept import intercept_sdpa
-from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
+from attn_dispatch.integrations.sdpa.function import scaled_dot_product_attention
 from attn_dispatch.merge import merge_attention
 from attn_dispatch.nn import (
     CacheFullError,

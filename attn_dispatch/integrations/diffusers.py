@@ -19,7 +19,7 @@ from attn_dispatch.core.tensors import check_tensor
 from attn_dispatch.functional import attend, request_of
 from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations.sdpa import arguments as sdpa_arguments
-from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
+from attn_dispatch.integrations.sdpa.function import scaled_dot_product_attention
 
 __all__: list[str] = []
 

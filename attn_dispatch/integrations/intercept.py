@@ -24,7 +24,7 @@ from attn_dispatch.core.torch_compat.dynamo import (
 )
 from attn_dispatch.dispatch.plan import Plan
 from attn_dispatch.integrations.invariance import refuse_if_batch_invariant
-from attn_dispatch.integrations.sdpa import scaled_dot_product_attention
+from attn_dispatch.integrations.sdpa.function import scaled_dot_product_attention
 from attn_dispatch.ops.kernels import thread
 
 _OWN_ATTENTION = "nn.MultiheadAttention keeps its own attention unless need_weights=False"
