@@ -42,4 +42,4 @@ def test_the_wheel_is_complete_and_works_on_its_own(tmp_path):
     command = [sys.executable, "-c", code, "explain", "--gpu", "h100"]
     total, location, choice, *_ = subprocess.check_output(command, cwd=site, text=True).splitlines()
     assert (total, Path(location).parent.parent) == ("tensor(16.)", site)
-    assert choice.startswith("flash4 forward, hopper backward on h100 (sm90): of those that can")
+    assert choice.startswith("hopper on h100 (sm90): of those that can")

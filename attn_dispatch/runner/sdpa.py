@@ -47,7 +47,8 @@ def replacement(query: Any, *args: Any, **kwargs: Any) -> Tensor:
     is_compiling = torch.compiler.is_compiling()
     if is_exporting() or (not is_compiling and private.is_jit_tracing()):
         return _stay(_EXPORTED, query, *args, **kwargs)
-    if type(query) is not Tensor and is_dtensor(query) and has_sharded_tokens(query):
+    is_subclass = type(query) is not Tensor and isinstance(query, Tensor)
+    if is_subclass and is_dtensor(query) and has_sharded_tokens(query):
         return _stay(_SHARDED, query, *args, **kwargs)
     if _has_plugins and is_in_backend():
         return pytorchs_sdpa(query, *args, **kwargs)

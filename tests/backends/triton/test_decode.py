@@ -26,7 +26,7 @@ DEVICE = "cuda" if HAS_GPU else "cpu"
 pytestmark = [pytest.mark.gpu] * HAS_GPU
 
 
-@settings(max_examples=25)
+@settings(max_examples=25 if HAS_GPU else 10)  # The interpreter takes seconds for each.
 @given(
     lengths=st.lists(st.tuples(st.integers(0, 13), st.integers(0, 200)), min_size=1, max_size=4),
     shares=st.integers(2, 12),
