@@ -88,10 +88,10 @@ class Pace:
         self._own_seconds += time.perf_counter() - since
 
     def balance(self, keys: Container[Hashable]) -> Balance | None:
-        """Sum up what was found after the warm-up, if anything. It waits for the GPU."""
-        layers = [x.layer for x in self._findings if x.key in keys and x.call > self._calls // 4]
-        if not layers:
+        """Sum up the findings, without the warm-up's if there are others. It waits for the GPU."""
+        if not (found := [x for x in self._findings if x.key in keys]):
             return None
+        layers = [x.layer for x in [x for x in found if x.call > self._calls // 4] or found]
         idle = [_idle_ms(*layer) for layer in layers if layer is not None]
         # The work that one layer leaves in the GPU's queue fills the gaps of the next.
         return Balance(1 - len(idle) / len(layers), fmean(idle or [0.0]))

@@ -92,6 +92,14 @@ def test_layers_of_two_kinds_both_count(monkeypatch):
     assert probed.balance(["self"]) == pytest.approx((0, 0.3), abs=0.05)
 
 
+def test_a_run_that_ends_before_a_second_probe_goes_by_the_first(monkeypatch):
+    machine, probed = Machine(monkeypatch), Pace()
+    for gpu in [0.5] * 16 + [0.0] * 64:
+        machine.call(probed, "self")
+        machine.work(2 * gpu, gpu)
+    assert probed.balance(["self"]) == pytest.approx((0, 0.5))
+
+
 def test_nothing_is_concluded_if_each_layer_waits_for_the_gpu(monkeypatch):
     probed = Machine(monkeypatch).run(host=1.0, gpu=0.5, syncs_each_layer=True)
     assert probed.balance(["self", "cross"]) is None

@@ -92,7 +92,7 @@ PLAIN_H100 = with_libraries(H100, flash_attn=None, flash_attn_4=None, nvidia_cud
         (H100, {"attention_dropout": 0.1}, "hopper", "hopper"),
         (H100, {"window_size": (2, 0)}, "triton", "triton"),
         (H100, FP32, "triton", "triton"),
-        (H100, FP32 | {"head_dim_qk": 256, "head_dim_v": 256}, "sdpa_torch", "sdpa_torch"),
+        (H100, FP32 | {"head_dim_qk": 192, "head_dim_v": 192}, "sdpa_torch", "sdpa_torch"),
         (Platform.named("sm101"), {"head_dim_qk": 200}, "triton", "triton"),
         (Platform.named("sm120"), {}, "flash_torch", "flash_torch"),
         (Platform.named("sm75"), {}, "unfused", "unfused"),
