@@ -93,9 +93,9 @@ def _backward(call: Call, operands: Operands, saved: Forward, grad_out: Tensor) 
 
 @cache
 def _has_slow_backward(dtype: torch.dtype) -> bool:
-    """Tell whether a dtype has no matrix units here, which makes it ten times slower than fp32."""
+    """Tell whether this CPU cannot multiply in a dtype, which is then far slower than fp32."""
     if dtype == torch.bfloat16:
-        return not torch.cpu.get_capabilities().get("amx_bf16")
+        return not any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "avx512_bf16")))
     return dtype == torch.float16
 
 
