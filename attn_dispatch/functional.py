@@ -14,7 +14,6 @@ from attn_dispatch.core.tensors import is_dtensor
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.autograd import may_have_tangents
 from attn_dispatch.core.tracing import flop_counters, is_traced, outside_graphs
-from attn_dispatch.dispatch.form import with_new_seed
 from attn_dispatch.dispatch.jagged import attend_jagged, is_jagged
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for
@@ -165,8 +164,7 @@ def _run_eagerly(request: Request, caller: ScopeMemory | None) -> Any:
     else:
         with caller.recall():
             plan, inputs = plan_for(request, caller)
-    if plan.form.params.attention_dropout:
-        inputs = with_new_seed(inputs)
+    inputs = plan.form.seeded(inputs)
     if private.dispatch_mode_count() and flop_counters():
         results = run_counted(plan, inputs, request)
     else:

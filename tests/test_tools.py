@@ -358,14 +358,22 @@ def test_an_exported_program_takes_transforms_and_refuses_duals():
 
 @pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("score_mod", [None, lambda x, b, h, i, j: 2 * x], ids=["lean", "mods"])
-def test_a_compiled_call_never_drops_the_tangent_of_an_input(score_mod):
+@pytest.mark.parametrize("dual_of", ["input", "gradient"])
+def test_a_compiled_call_never_drops_a_tangent(score_mod, dual_of):
     """The call is refused, unless PyTorch notices the tangent and runs it eagerly."""
 
     def attend(q):
         return attention(q, q, q, score_mod=score_mod)
 
+    def backward(function, grad):
+        return torch.autograd.grad(function(leaf), leaf, grad)[0]
+
     q, compiled = torch.randn(1, 4, 2, 8), torch.compile(attend, backend="aot_eager")
-    out, expected = jvp(attend, (q,), (q.cos(),))
+    if dual_of == "input":
+        out, expected = jvp(attend, (q,), (q.cos(),))
+    else:
+        leaf, compiled = q.sin().requires_grad_(), partial(backward, compiled)
+        out, expected = backward(attend, q), backward(attend, q.cos())
     assert_near([compiled(q)], [out])
     with forward_ad.dual_level():
         assert_near([compiled(q)], [out])
@@ -376,6 +384,16 @@ def test_a_compiled_call_never_drops_the_tangent_of_an_input(score_mod):
                 raise
         else:
             assert_near([forward_ad.unpack_dual(dual).tangent], [expected])
+
+
+def test_an_exported_program_carries_the_tangent_of_a_gradient():
+    layer, x = small_layer().requires_grad_(False), torch.randn(2, 8, 32, requires_grad=True)
+    program, grad = torch.export.export(layer, (x,)).module(), torch.randn(2, 8, 32)
+    (expected,) = torch.autograd.grad(layer(x), x, grad.cos())
+    out = program(x)
+    with forward_ad.dual_level():
+        (dual,) = torch.autograd.grad(out, x, forward_ad.make_dual(grad, grad.cos()))
+        assert_near([forward_ad.unpack_dual(dual).tangent], [expected])
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

@@ -56,6 +56,12 @@ class Form(NamedTuple):
             return call._replace(hidden=as_step(Tensor.detach, call.hidden))
         return call
 
+    def seeded(self, inputs: Inputs) -> Inputs:
+        """Return the inputs of an eager call, with a new seed if it has dropout."""
+        if not self.params.attention_dropout:
+            return inputs
+        return with_seed(inputs, draw_seed(inputs[0].device))
+
     def forward(self, run: ForwardPass, inputs: Inputs) -> Forward:
         call = self.call_of(inputs)
         out, lse, rng_state, max_logit, *_ = run(call)
@@ -93,10 +99,6 @@ class Form(NamedTuple):
 
 def with_seed(inputs: Inputs, seed: Tensor | None) -> Inputs:
     return *inputs[:_SEED], seed, *inputs[_SEED + 1 :]
-
-
-def with_new_seed(inputs: Inputs) -> Inputs:
-    return with_seed(inputs, draw_seed(inputs[0].device))
 
 
 def position_of(field: str) -> int:

@@ -38,8 +38,10 @@ class Prepared:
         self._forward_pass: _Pass | None = None
         self._differentiable: Callable[[Call], Tensor] | None = None
 
-    def run(self, inputs: Inputs) -> autograd.Results:
-        """Run an eager call, and leave its backward pass to autograd."""
+    def run(self, inputs: Inputs, wrapper: autograd.HasPasses | None = None) -> autograd.Results:
+        """Run an eager call, through any wrapper, and leave its backward pass to autograd."""
+        if wrapper is not None:
+            return autograd.run(wrapper, inputs)
         if self._forward_pass is None:
             self._prepare_forward(inputs)
         # A recompute must save what its forward pass saved, and the two may get different plans.

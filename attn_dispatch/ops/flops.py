@@ -38,7 +38,7 @@ def run_counted(plan: Plan, inputs: Inputs, request: Request) -> autograd.Result
     The op would save other tensors, and a checkpoint may be counted in only one of its passes.
     """
     counted = _Counted(plan, _flops(request, *_FORWARD), _flops(request, *_BACKWARD))
-    return autograd.run(counted, inputs)
+    return plan.run(inputs, counted)
 
 
 class _Counted(NamedTuple):

@@ -121,6 +121,12 @@ def _kernel(request: Request, context: Context) -> schema.Results:
     return kernels.forward(request, context)
 
 
+def _backward_kernel(saved: Sequence[Any], request: Request, context: Context) -> Any:
+    if may_have_tangents():
+        kernels.refuse_duals(saved)
+    return kernels.backward(saved, request, context)
+
+
 def _backward(pair: Pair, run: Any, *arguments: Any) -> tuple[Tensor, ...]:
     saved, rest = arguments[: len(schema.SAVED)], arguments[len(schema.SAVED) :]
     grads = run(saved, *pair.unpack(rest))
@@ -148,7 +154,7 @@ def _define_forward(name: str, pair: Pair, backward_op: Any, *tags: torch.Tag) -
 
 
 def _define_backward(name: str, pair: Pair) -> Any:
-    real, fake = (partial(_backward, pair, run) for run in (kernels.backward, fakes.backward))
+    real, fake = (partial(_backward, pair, run) for run in (_backward_kernel, fakes.backward))
     _define(name, pair.backward, real, fake).register_autograd(
         partial(refuse_second_order, "a tracer or fake tensors")
     )

@@ -19,7 +19,7 @@ from attn_dispatch.core.recording import unrecorded
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.checkpoints import callers
 from attn_dispatch.core.tracing import is_captured, outside_graphs
-from attn_dispatch.dispatch.autograd import Results
+from attn_dispatch.dispatch.autograd import HasPasses, Results
 from attn_dispatch.dispatch.form import Inputs
 from attn_dispatch.dispatch.plan import Plan
 from attn_dispatch.dispatch.tuning import samples
@@ -53,9 +53,9 @@ class TimedPlan(Plan):
     __slots__ = ()
     run_seconds: ClassVar[deque[float]] = deque(maxlen=128)
 
-    def run(self, inputs: Inputs) -> Results:
+    def run(self, inputs: Inputs, wrapper: HasPasses | None = None) -> Results:
         began = time.perf_counter()
-        results = super().run(inputs)
+        results = super().run(inputs, wrapper)
         self.run_seconds.append(time.perf_counter() - began)
         return results
 
@@ -70,15 +70,15 @@ class CountingPlan(Plan):
         self._place: _Place | None = None
         self._is_eager = False
 
-    def run(self, inputs: Inputs) -> Results:
+    def run(self, inputs: Inputs, wrapper: HasPasses | None = None) -> Results:
         if (place := self._place) is None:
             self._is_eager = True
             place, began = self._find_place(inputs), time.perf_counter()
-            results = super().run(inputs)
+            results = super().run(inputs, wrapper)
             _note_first_call(place.group, began)
         else:
             began = time.perf_counter()
-            results = super().run(inputs)
+            results = super().run(inputs, wrapper)
             place.group.run_seconds.append(time.perf_counter() - began)
         ended = time.perf_counter()
         if tally.keeps_samples and (node := results[0].grad_fn) is not None:

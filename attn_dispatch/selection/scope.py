@@ -95,8 +95,12 @@ class ScopeMemory:
         return None if token is None else _memories.get(token)
 
     def has_no_scope(self) -> bool:
-        """Tell whether neither this call nor any earlier one has a scope, which spares `recall`."""
-        return not _thread.stack[-1].names and self._seen == _ONLY_UNSCOPED
+        """Tell whether this call has no scope, and `recall` has nothing to note or restore."""
+        if _thread.stack[-1].names:
+            return False
+        if self._seen == _ONLY_UNSCOPED:
+            return True
+        return () in self._seen and not (may_be_recomputed() or in_backward())
 
     def recall(self) -> AbstractContextManager[None]:
         """Return a context to enter around each forward pass. In a recompute it restores scope."""

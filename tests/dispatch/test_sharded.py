@@ -10,9 +10,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attn_dispatch import attention, intercept_sdpa
+from attn_dispatch import attention, intercept_sdpa, last_decision, use_backend
 from attn_dispatch.integrations.sdpa import function as sdpa
 from attn_dispatch.testing.accuracy import textbook
+from tests.support.drop_ins import with_gradients
 from tests.support.helpers import assert_near, int32, packed, qkv, traced
 from tests.support.ranks import on_ranks
 
@@ -104,6 +105,28 @@ def on_a_square():
     mesh = init_device_mesh("cpu", (2, 2))
     for placements in ([Shard(0), Shard(2)], [Shard(2), Shard(2)]):
         check(mesh, placements, {**qkv(d=8), "bias": torch.randn(2, 1, 8, 8), "return_lse": True})
+
+
+def on_a_gpu():
+    mesh, arguments = init_device_mesh("cuda", (1,)), qkv(dtype=torch.float16, device="cuda")
+    tensors = [arguments[name].requires_grad_() for name in "qkv"]
+
+    def sharded(*tensors):
+        with use_backend("triton"):
+            out = attention(*(DTensor.from_local(x, mesh, [Shard(2)]) for x in tensors))
+        assert out.placements == (Shard(2),)
+        return out.to_local()
+
+    def exact(q, k, v):
+        return textbook(q=q.double(), k=k.double(), v=v.double()).half()
+
+    assert_near(with_gradients(sharded, *tensors), with_gradients(exact, *tensors))
+    assert last_decision().backend == "triton"
+
+
+@pytest.mark.gpu
+def test_dtensors_over_nccl_with_one_rank():
+    on_ranks(1, on_a_gpu, backend="nccl")
 
 
 def test_sequences_or_heads_are_split_among_ranks():

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from attn_dispatch import last_decision, use_backend
@@ -19,7 +20,7 @@ Q, KV = (2, 4, 9, 32), (2, 4, 12, 32)
 
 @pytest.fixture(autouse=True)
 def checks():
-    """The spy on the drop-in's checks, in a process that has never used `use_backend`."""
+    """The spy on the drop-in's checks, in a process that has made calls with no scope."""
     with (
         patch.object(SCOPES, "_seen", {()}),
         patch.object(sdpa_arguments, "leading_shape", wraps=sdpa_arguments.leading_shape) as spy,
@@ -126,6 +127,21 @@ def test_overrides_and_tools_see_a_later_call(monkeypatch):
     with use_backend("unfused"):
         attend(q)
     assert last_decision().backend == "unfused"
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_an_override_slows_no_later_call_and_still_reaches_its_recompute(is_reentrant, checks):
+    tensors = leaves(Q, KV, KV)
+    with use_backend("unfused"):
+        forced = checkpoint(sdpa, *tensors, use_reentrant=is_reentrant)
+    plain = checkpoint(sdpa, *tensors, use_reentrant=is_reentrant)
+    checks.reset_mock()
+    for _ in range(3):
+        sdpa(*tensors)
+    assert checks.call_count == 1
+    for out, backend in ((forced, "unfused"), (plain, "flash_torch")):
+        out.sum().backward()
+        assert last_decision().backend == backend
 
 
 @targets("triton", "hopper")

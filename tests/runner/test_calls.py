@@ -117,6 +117,50 @@ def test_compiled_calls_are_counted_as_they_run(folder):
     assert report["stayed_on_sdpa"] == []
 
 
+def test_calls_under_a_flop_counter_are_counted_once(folder):
+    source = """
+        from torch.utils.flop_counter import FlopCounterMode
+
+        for heads, counted_step in ((2, 0), (3, 2)):
+            for step in range(4):
+                if step == counted_step:
+                    with FlopCounterMode(display=False) as counter:
+                        attend(1, heads, 8, 16)
+                    assert counter.get_total_flops() == 4 * heads * 8 * 8 * 16
+                else:
+                    attend(1, heads, 8, 16)
+        import attn_dispatch
+        q = torch.randn(1, 8, 4, 16)
+        for is_counted in (True, False, True, False):
+            with FlopCounterMode(display=False) if is_counted else torch.enable_grad():
+                attn_dispatch.attention(q, q, q)
+    """
+    assert counts(folder.report(source), "heads") == {(2,): 4, (3,): 4, (4,): 4}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_model_under_inductor_is_compared(folder, mode):
+    source = f"""
+        def step(q):
+            return F.scaled_dot_product_attention(2 * q, q, q, is_causal=True).float().sum()
+
+        compiled = torch.compile(step, mode={mode!r}, fullgraph=True)
+        for _ in range(20):
+            q = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            found = torch.autograd.grad(compiled(q), q)[0].clone()
+        x = q.double()
+        loss = torch.ops.aten.scaled_dot_product_attention(2 * x, x, x, is_causal=True).sum()
+        (expected,) = torch.autograd.grad(loss, q)
+        assert (found - expected).norm() < 0.02 * expected.norm()
+    """
+    report = folder.report(source, "--compare")
+    (row,), has_graphs = report["calls"], mode == "reduce-overhead"
+    assert (row["entry"], row["device"]) == ("compiled", "cuda:0")
+    assert (row["count"] == 20) != has_graphs  # Replays are not counted.
+    assert report["comparison"]["has_cuda_graphs"] == has_graphs
+
+
 def test_no_call_is_said_plainly(folder):
     source = """
         layer = torch.nn.TransformerEncoderLayer(32, 2, batch_first=True).eval()

@@ -14,9 +14,8 @@ from attn_dispatch.core.plan_cache import find, keep
 from attn_dispatch.core.precision import cast_operand
 from attn_dispatch.core.signature import State, read_state, signature_of
 from attn_dispatch.core.tracing import outside_graphs
-from attn_dispatch.dispatch.form import Inputs, with_new_seed
 from attn_dispatch.dispatch.normalize import normalize
-from attn_dispatch.dispatch.plan import Plan, plan_for, selection_state
+from attn_dispatch.dispatch.plan import plan_for, selection_state
 from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations.sdpa.arguments import Options, as_stored, request_of
 
@@ -47,7 +46,9 @@ def repeat(given: Given) -> Tensor | None:
         mask = as_stored(mask, 4)
     if dtype is not None:
         q, k, v, mask = (cast_operand(x, dtype) for x in (q, k, v, mask))
-    return _run(plan, plan.binding.bind(request_of(q, k, v, mask, options)))
+    inputs = plan.binding.bind(request_of(q, k, v, mask, options))
+    out: Tensor = plan.run(plan.form.seeded(inputs))[0]
+    return out
 
 
 @outside_graphs
@@ -73,11 +74,7 @@ def attend_and_keep(
         pairs = zip(operands, given, strict=False)
         casts = any(x is not None and x.dtype != y.dtype for x, y in pairs)
         keep(_KIND, given, state, _Known(plan, options, autocast if casts else None))
-    return _run(plan, inputs)
-
-
-def _run(plan: Plan, inputs: Inputs) -> Tensor:
-    return plan.run(with_new_seed(inputs) if plan.form.params.attention_dropout else inputs)[0]
+    return plan.run(plan.form.seeded(inputs))[0]
 
 
 def _state(query: Tensor) -> State:
