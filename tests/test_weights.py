@@ -130,6 +130,26 @@ def test_other_derivatives():
     assert torch.autograd.gradgradcheck(modified, q)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        lambda x: {"bias": x},
+        lambda x: {"attention_mask": x > 0},
+        lambda x: {"alibi_slopes": x[0, :, 0, 0]},
+        lambda x: {"sinks": x[0, :, 0, 0]},
+        lambda x: {"score_mod": lambda score, b, h, i, j: score * x[b, h, i, j]},
+    ],
+    ids=["bias", "mask", "alibi", "sinks", "score_mod"],
+)
+def test_vmap_over_an_option_alone(option):
+    (q, k, _), stacked = qkv().values(), torch.randn(3, 2, 4, 8, 8)
+
+    def weights(x):
+        return attention_weights(q, k, **option(x))
+
+    torch.testing.assert_close(torch.vmap(weights)(stacked), torch.stack([*map(weights, stacked)]))
+
+
 def test_autocast_rounds_the_inputs_and_not_the_scores():
     q, k, _ = qkv().values()
     with torch.autocast("cpu", torch.bfloat16):

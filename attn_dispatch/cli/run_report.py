@@ -13,6 +13,7 @@ from attn_dispatch.runner.report import Report
 _NOISE = 0.01
 """A smaller change in a step's time is within the error of the prediction."""
 _NOTABLE_SECONDS = 0.1
+_NO_VERDICT = "Without the calls that were not compared, we cannot say what the program gains."
 _NO_CALLS = """\
 No attention call reached attn-dispatch in this process, so it changed nothing. The usual causes:
   - The model computes attention itself, as transformers does with attn_implementation="eager".
@@ -36,8 +37,8 @@ def as_text(report: Report, for_stderr: bool) -> str:
         console.print(_NO_CALLS, soft_wrap=True)
     if any("timed" in x or "not_compared" in x for x in report["calls"]):
         console.print(_times(report["calls"]))
-    if report["comparison"] is not None:
-        console.print("\n".join(_verdict(report["comparison"])), soft_wrap=True)
+        verdict = [_NO_VERDICT] if report["comparison"] is None else _verdict(report["comparison"])
+        console.print("\n".join(verdict), soft_wrap=True)
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 
 

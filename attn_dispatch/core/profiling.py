@@ -1,9 +1,10 @@
 """Naming each pass and its backend in the traces of `torch.profiler`."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
+from attn_dispatch.core.call import Call
 from attn_dispatch.core.torch_compat import private
 
 
@@ -12,6 +13,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+derivative_watchers: set[Callable[[str, str, Call], None]] = set()
+"""`attn-dispatch run` counts here the derivatives that are no pass of a plan."""
 
 
 @contextmanager
@@ -27,3 +30,10 @@ def named(backend: str, which: str) -> Iterator[None]:
             yield
     finally:
         _thread.is_in_pass = False
+
+
+def named_derivative(backend: str, which: str, call: Call) -> AbstractContextManager[None]:
+    """Mark a JVP or a higher order, and tell the watchers of it."""
+    for watch in derivative_watchers:
+        watch(backend, which, call)
+    return named(backend, which)

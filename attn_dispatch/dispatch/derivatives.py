@@ -18,7 +18,7 @@ from attn_dispatch.core.derivative import CAPTURED, LSE, OUT, SINKS, Q, Step, Te
 from attn_dispatch.core.features import features_of
 from attn_dispatch.core.params import AttentionParams
 from attn_dispatch.core.plain import as_plain
-from attn_dispatch.core.profiling import named
+from attn_dispatch.core.profiling import named_derivative
 from attn_dispatch.core.recording import run_or_replay
 from attn_dispatch.dispatch import sinks
 from attn_dispatch.dispatch.form import Form, Inputs
@@ -40,7 +40,7 @@ JVP_FEATURES = frozenset(
 _OF_THE_FORWARD_PASS = frozenset({"max_logit", "batch_invariant"})
 """These bear on no tangent, so the forward pass runs for them beside that kernel."""
 _WIDEST_JVP_HEAD = 256
-_WHY_FUSED = "its kernel finds the output and its tangent in one pass"
+WHY_FUSED_JVP = "its kernel finds the output and its tangent in one pass"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +99,7 @@ class Routed(Unfused):
         ]
 
     def _unfused(self, call: Call, arguments: Tensors) -> Tensors:
-        with named("unfused", "higher order" if self.steps[1:] else "jvp"):
-            results = super().evaluate(arguments)
+        results = super().evaluate(arguments)
         if not all(step.is_forward for step in self.steps):
             return results
         return *self._forward(call, self._decision(call, is_announced=True)), *results[Q:]
@@ -115,13 +114,13 @@ class Routed(Unfused):
         ]
         form = Form(with_lse(self.params), self.scale, mods=self.mods)
         inputs, run = (*call.tensors, *tangents), partial(_fused_jvp, name, form, len(call.tensors))
-        with named(name, "jvp"):
+        with named_derivative(name, "jvp", call):
             out, lse, *of_results = run_or_replay((name, "jvp", form), inputs, run, device_state)
         is_bound = decision.forced_by and decision.backend != name
         if is_bound or features_of(call) & _OF_THE_FORWARD_PASS:
             return *self._forward(call, self._decision(call, is_announced=True)), *of_results
         if decision.backend != name:
-            decision = replace(decision, backend=name, why=_WHY_FUSED, decided_by="rule")
+            decision = replace(decision, backend=name, why=WHY_FUSED_JVP, decided_by="rule")
         announce(decision, self.caller)
         return out, lse, None, *of_results
 

@@ -109,12 +109,6 @@ def is_in_backend() -> bool:
     return frame is not None
 
 
-def note_replaced_call() -> None:
-    """Keep an open block from warning of no calls, where SDPA itself has been replaced by ours."""
-    if not torch.compiler.is_compiling() and thread.watchers:
-        thread.watchers[-1].is_used = True
-
-
 def _begin() -> None:
     mode = _Interceptor()
     private.push_function_mode(mode)

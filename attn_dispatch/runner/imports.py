@@ -34,6 +34,20 @@ def stand_in_for_flash_attn() -> None:
     sys.meta_path.insert(0, _FlashAttnFinder())
 
 
+def advise_on(error: BaseException) -> None:
+    """Add a way out to the error of a program that wanted more of flash-attn than we serve."""
+    is_about_it = isinstance(error, ImportError) and (error.name or "").startswith("flash_attn")
+    if is_about_it and _is_served():
+        error.add_note(
+            "attn-dispatch run serves only a part of flash-attn. If the program can do without "
+            "that package, pass --no-flash-attn."
+        )
+
+
+def _is_served() -> bool:
+    return isinstance(getattr(sys.modules.get("flash_attn"), "__loader__", None), _FlashAttnFinder)
+
+
 class _TransformersFinder(MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -73,8 +87,7 @@ class _FlashAttnFinder(MetaPathFinder, Loader):
         if name not in _STAND_INS:
             return None
         if name != "flash_attn":
-            is_ours = getattr(sys.modules.get("flash_attn"), "__loader__", None) is self
-            return ModuleSpec(name, self) if is_ours else None
+            return ModuleSpec(name, self) if _is_served() else None
         # flash-attn-4 installs only the folder flash_attn/cute, which must stay within reach.
         if (installed := _installed(name, path, self)) is not None and installed.has_location:
             return None

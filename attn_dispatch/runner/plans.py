@@ -17,9 +17,11 @@ from attn_dispatch.core.call import Call
 from attn_dispatch.core.layout import to_rows
 from attn_dispatch.core.recording import unrecorded
 from attn_dispatch.core.torch_compat import private
+from attn_dispatch.core.torch_compat.autograd import in_backward
 from attn_dispatch.core.torch_compat.checkpoints import callers
 from attn_dispatch.core.tracing import is_captured, outside_graphs
 from attn_dispatch.dispatch.autograd import HasPasses, Results
+from attn_dispatch.dispatch.derivatives import WHY_FUSED_JVP
 from attn_dispatch.dispatch.form import Inputs
 from attn_dispatch.dispatch.plan import Plan
 from attn_dispatch.dispatch.tuning import samples
@@ -29,6 +31,8 @@ from attn_dispatch.selection.scope import ScopeMemory
 
 SDPA = "sdpa"
 _INTEGRATIONS = "attn_dispatch.integrations."
+_NOT_TIMED = "only the forward and the backward pass are timed"
+_WHY_UNFUSED = "no fused kernel finds this derivative"
 _KERNELS = {
     SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled,
     SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
@@ -119,9 +123,9 @@ class CountingPlan(Plan):
         return self._place
 
     def _place_of(self, call: Call) -> _Place:
-        if is_op := self.form.has_fixed_strides:  # An op gives the LSE unasked.
+        if not self._is_eager:  # Ops and transforms ask for the LSE, whatever the program did.
             call = call._replace(params=replace(call.params, return_lse=False))
-        entry = "compiled" if is_op else _entry()
+        entry = "compiled" if self.form.has_fixed_strides else _entry()
         shape, device = Shape.of(call.params), call.q.device
         row = tally.row_for(Kind.of(entry, call, self.decision), shape)
         group = row.group_for(shape)
@@ -132,6 +136,16 @@ class CountingPlan(Plan):
                 kernels = [kernel for kernel, is_enabled in _KERNELS.items() if is_enabled()]
                 group.sample = Sample(outline, self.decision, kernels)
         return _Place(row, group, math.prod(shape), device if call.q.is_cuda else None)
+
+
+def count_derivative(backend: str, which: str, call: Call) -> None:
+    """Add a JVP or a higher order to a row of its own."""
+    kind = Kind.unrouted("autograd" if in_backward() else _entry(), call)
+    reason = _WHY_UNFUSED if backend == "unfused" else WHY_FUSED_JVP
+    kind = kind._replace(options=(*kind.options, which), backend=backend, reason=reason)
+    row = tally.row_for(kind, shape := Shape.of(call.params))
+    row.obstacle, tally.has_derivatives = _NOT_TIMED, True
+    tally.note_call(row.group_for(shape), math.prod(shape))
 
 
 def _entry() -> str:

@@ -14,6 +14,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoad
 from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
+from attn_dispatch.runner.imports import advise_on
+
 
 class NoProgramError(SystemExit):
     """There is nothing to run. The interpreter prints the message and exits with 1."""
@@ -32,6 +34,7 @@ def run_as_main(target: str, arguments: Sequence[str], is_module: bool) -> None:
     except SystemExit:
         raise
     except BaseException as error:
+        advise_on(error)
         traceback = _from_the_program_on(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         # The interpreter still chooses how to exit, which after Ctrl-C is by the signal.

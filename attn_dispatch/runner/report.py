@@ -61,7 +61,7 @@ def _prediction(tally: Tally, comparisons: Comparisons, seconds: float) -> Repor
         if isinstance(comparison, Comparison)
         for group in list(tally.rows[kind].groups.values())
     }
-    if not compared:
+    if not compared or tally.has_derivatives:
         return None
     whole = Totals.of([x.totals(group.counts()) for group, x in compared.items()])
     step_change = None

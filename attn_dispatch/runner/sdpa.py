@@ -11,19 +11,21 @@ import torch
 import torch.compiler.config
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import handle_torch_function
+from torch.overrides import handle_torch_function, is_tensor_like
 
 from attn_dispatch.backends import registry
 from attn_dispatch.core.tensors import is_dtensor
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import is_exporting
 from attn_dispatch.dispatch.prepared import Prepared
-from attn_dispatch.integrations.intercept import is_in_backend, note_replaced_call
+from attn_dispatch.integrations.intercept import is_in_backend
 from attn_dispatch.integrations.native import NATIVE, pytorchs_sdpa
+from attn_dispatch.integrations.sdpa.arguments import is_causal_bias
 from attn_dispatch.integrations.sdpa.function import (
     has_sharded_tokens,
     scaled_dot_product_attention,
 )
+from attn_dispatch.integrations.sdpa.subclasses import overrides
 from attn_dispatch.runner.tally import tally
 from attn_dispatch.selection.decision import NoBackendError
 from attn_dispatch.selection.reporting import latest_decision
@@ -44,6 +46,8 @@ def replace_sdpa() -> None:
 
 
 def replacement(query: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if private.is_function_mode_open():  # It may define SDPA in its own way.
+        return handle_torch_function(replacement, (), query, *args, **kwargs)
     is_compiling = torch.compiler.is_compiling()
     if is_exporting() or (not is_compiling and private.is_jit_tracing()):
         return _stay(_EXPORTED, query, *args, **kwargs)
@@ -52,7 +56,6 @@ def replacement(query: Any, *args: Any, **kwargs: Any) -> Tensor:
         return _stay(_SHARDED, query, *args, **kwargs)
     if _has_plugins and is_in_backend():
         return pytorchs_sdpa(query, *args, **kwargs)
-    note_replaced_call()
     try:
         out = scaled_dot_product_attention(query, *args, **kwargs)
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -77,11 +80,14 @@ def _is_a_refusal(error: Exception) -> bool:
 
 def _stay(reason: str, query: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Leave a call to PyTorch. If it is malformed, the program gets the error that it knows."""
-    mask = args[2] if len(args) > 2 else kwargs.get("attn_mask")
-    if isinstance(mask, Tensor) and hasattr(mask, "seq_len_kv"):
-        # A CausalBias knows the function only by its public name, which is now ours.
-        return handle_torch_function(replacement, (mask,), query, *args, **kwargs)
-    out = pytorchs_sdpa(query, *args, **kwargs)
+    # These know the function only by its public name, which is now ours.
+    given = query, *args, *kwargs.values()
+    if asked := [x for x in given if isinstance(x, Tensor) and (is_causal_bias(x) or overrides(x))]:
+        return handle_torch_function(replacement, asked, query, *args, **kwargs)
+    if others := [x for x in given if not isinstance(x, Tensor) and is_tensor_like(x)]:
+        out = handle_torch_function(replacement, others, query, *args, **kwargs)
+    else:
+        out = pytorchs_sdpa(query, *args, **kwargs)
     if not torch.compiler.is_dynamo_compiling():
         tally.note_stay(reason, query)
     return out

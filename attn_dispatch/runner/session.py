@@ -9,10 +9,11 @@ from multiprocessing import set_forkserver_preload, spawn, util
 from typing import Any
 
 from attn_dispatch.core.plan_cache import forget_plans
+from attn_dispatch.core.profiling import derivative_watchers
 from attn_dispatch.dispatch.plan import make_plans_as
 from attn_dispatch.runner import imports
 from attn_dispatch.runner.compare import compare
-from attn_dispatch.runner.plans import CountingPlan, TimedPlan
+from attn_dispatch.runner.plans import CountingPlan, TimedPlan, count_derivative
 from attn_dispatch.runner.program import NoProgramError, run_as_main
 from attn_dispatch.runner.report import Comparisons, Report, report_of
 from attn_dispatch.runner.sdpa import replace_sdpa
@@ -65,6 +66,7 @@ class Session:
         tally.clear()
         tally.keeps_samples = self._compares
         make_plans_as(CountingPlan)
+        derivative_watchers.add(count_derivative)
         replace_sdpa()
         imports.register_with_transformers()
         if self._serves_flash_attn:

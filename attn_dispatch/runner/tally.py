@@ -51,12 +51,20 @@ class Kind(NamedTuple):
     lengths: str
     """It is "self" with as many keys as queries, "decode" with few queries, and else "cross"."""
     options: tuple[str, ...]
-    backend: str | None
-    backward_backend: str | None
-    reason: str
+    backend: str | None = None
+    backward_backend: str | None = None
+    reason: str = ""
 
     @classmethod
     def of(cls, entry: str, call: Call, decision: Decision) -> "Kind":
+        return cls.unrouted(entry, call)._replace(
+            backend=decision.backend,
+            backward_backend=decision.backward_backend if call.params.is_training else None,
+            reason=decision.why,
+        )
+
+    @classmethod
+    def unrouted(cls, entry: str, call: Call) -> "Kind":
         params, traits = call.params, traits_of(call.params)
         _, queries, keys = Shape.of(params)
         layout = [x for x in (traits.mask, traits.sequences) if x not in ("none", "dense")]
@@ -70,9 +78,6 @@ class Kind(NamedTuple):
             call.v.size(3),
             "self" if queries == keys else "decode" if queries <= FEW_QUERIES else "cross",
             (*layout, *(name for name in _OPTIONS if getattr(traits, name))),
-            decision.backend,
-            decision.backward_backend if params.is_training else None,
-            decision.why,
         )
 
 
@@ -152,6 +157,8 @@ class Tally:
         self.stays: dict[str, Stay] = {}
         self.calls = 0
         self.has_captures = False
+        self.has_derivatives = False
+        """Whether there were JVPs or higher orders, without whose time nothing is predicted."""
         self.pace = Pace()
         """Its keys are pairs of a `Row` and one of `PASSES`."""
         self.began = self.latest = time.perf_counter()

@@ -32,6 +32,7 @@ from attn_dispatch.core.derivative import (
 from attn_dispatch.core.errors import SlowPathWarning
 from attn_dispatch.core.layout import empty_rows
 from attn_dispatch.core.plain import writable
+from attn_dispatch.core.profiling import named_derivative
 from attn_dispatch.core.torch_compat.autograd import may_have_saved_tensors_hooks
 
 REPEATABLE_DROPOUT = ("hopper", "triton", "unfused")
@@ -49,9 +50,11 @@ class Unfused(Derivative):
     """The backend that draws the call's dropout."""
 
     def evaluate(self, arguments: Tensors) -> Tensors:
+        which = "higher order" if self.steps[1:] else "jvp"
+        marked = named_derivative("unfused", which, self.call_in(arguments))
         # Autograd records nothing in inference mode, and saves no tensor that was made in it.
         # `torch.func.jvp` may report the mode as off while it still acts, so do not ask first.
-        with torch.inference_mode(False), torch.no_grad():
+        with marked, torch.inference_mode(False), torch.no_grad():
             return self._by_blocks([x if x is None else writable(x.detach()) for x in arguments])
 
     def _by_blocks(self, arguments: Tensors) -> Tensors:

@@ -12,6 +12,7 @@ from attn_dispatch.core.mask import OPEN
 from attn_dispatch.core.mods.evaluation import Evaluation, inputs_at
 from attn_dispatch.core.mods.program import Program
 from attn_dispatch.core.mods.recorded import Mods
+from attn_dispatch.core.torch_compat import private
 
 
 class Scores(NamedTuple):
@@ -58,6 +59,10 @@ def compute(call: Call, block: Block, q: Tensor, k: Tensor) -> Scores:
         tanh = scores.div_(softcap).tanh_()
         scores = tanh * softcap
     score_mod, mask = None, hidden(call, block)
+    if private.is_in_func_transform():
+        # Under `vmap`, the scores must have the batch of each term that is written into them.
+        terms = call.bias, call.alibi_slopes, mask, *call.captured
+        scores = scores + sum(x.new_zeros((), dtype=scores.dtype) for x in terms if x is not None)
     if call.mods is not None and call.mods.score is not None:
         score_mod = _evaluation(call.mods.score, call.mods, call, block, score=scores)
         is_followed = any(x.requires_grad for x in (scores, *call.captured))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from attn_dispatch.cli.run_report import as_text
 from tests.runner.conftest import PRELUDE
 
 
@@ -83,6 +84,69 @@ def test_calls_that_only_pytorch_takes_stay_with_it(folder):
     assert stays.pop("scale is inf; expected a finite number") == 2
     assert ["Proxy" in reason for reason in stays] == [True, False]
     assert "exported" in list(stays)[1]
+
+
+def test_modes_and_classes_that_define_sdpa_are_still_asked(folder):
+    report = folder.report("""
+        import attn_dispatch
+        from torch.overrides import TorchFunctionMode
+
+        class Doubling(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                out = func(*args, **(kwargs or {}))
+                return 2 * out if func is F.scaled_dot_product_attention else out
+
+        class Boxed:
+            def __init__(self, tensor):
+                self.tensor = tensor
+
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                assert func is F.scaled_dot_product_attention
+                return func(*(x.tensor for x in args))
+
+        def plainly(q):
+            return F.scaled_dot_product_attention(q, q, q)
+
+        def in_modes(q):
+            with Doubling(), torch.device("cpu"):
+                return plainly(q)
+
+        q = torch.randn(1, 2, 8, 16)
+        expected = torch.ops.aten.scaled_dot_product_attention(q, q, q)
+        torch.testing.assert_close(plainly(Boxed(q)), expected)
+        torch.testing.assert_close(in_modes(q), 2 * expected)
+        compiled = torch.compile(plainly, backend="aot_eager", fullgraph=True)
+        with Doubling(), torch.device("cpu"):
+            out = compiled(q)
+        torch.testing.assert_close(out, 2 * expected)
+        with attn_dispatch.intercept_sdpa():
+            torch.testing.assert_close(plainly(q), expected)
+            torch.testing.assert_close(compiled(q), expected)
+    """)
+    assert counts(report, "entry") == {("sdpa",): 3, ("compiled",): 2}
+
+
+def test_other_derivatives_have_rows_and_leave_the_gain_open(folder):
+    source = """
+        def f(q):
+            return F.scaled_dot_product_attention(q, q, q)
+
+        q = torch.randn(1, 2, 8, 16)
+        for _ in range(20):
+            torch.func.jvp(f, (q,), (q,))
+        (grad,) = torch.autograd.grad(f(q.requires_grad_()).sin().sum(), q, create_graph=True)
+        grad.square().sum().backward()
+    """
+    report = folder.report(source, "--compare")
+    rows = {(x["entry"], *x["options"]): x for x in report["calls"] if x["backend"] == "unfused"}
+    assert {key: row["count"] for key, row in rows.items()} == {
+        ("sdpa", "jvp"): 20,
+        ("autograd", "higher order"): 1,
+    }
+    assert [("not_compared" in x) for x in report["calls"]].count(True) == len(rows)
+    assert report["comparison"] is None
+    assert "cannot say what the program gains" in as_text(report, for_stderr=False)
 
 
 def test_a_kernels_failure_is_not_retried_on_pytorch(folder):
@@ -204,6 +268,14 @@ def test_flash_attn_is_served_beside_flash_attention_4(folder):
         assert pad_input(out, indices, 2, 4).shape == (2, 4, 1, 8)
     """)
     assert counts(report, "entry") == {("flash_attn",): 1}
+
+
+def test_a_missing_part_of_flash_attn_is_explained(folder):
+    folder.write("script.py", "import flash_attn.layers.rotary")
+    done = folder.run("script.py")
+    assert done.returncode == 1
+    assert "No module named 'flash_attn.layers'" in done.stderr
+    assert "pass --no-flash-attn" in done.stderr
 
 
 @pytest.mark.parametrize("is_installed", [True, False])

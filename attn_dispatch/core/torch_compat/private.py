@@ -45,6 +45,7 @@ _SELECTIVE = "dropout under selective checkpointing, and tuning"
 _TENSOR_PARALLEL = "tensor_parallel_plan()"
 _COMPILED_PACKING = "a packed batch in compiled code"
 _MODS = "score_mod and mask_mod"
+_OVERRIDES = "the SDPA drop-in on a subclass with its own __torch_function__"
 _SPEED = "some speed"
 _TRANSFORMS = "torch.func"
 _DUALS = "compiled or exported code in a dual_level block"
@@ -116,6 +117,8 @@ NAMES = {
     "without_dispatch_modes": Name(f"{_MODES}_disable_current_modes", _SELECTIVE),
     "push_function_mode": Name("torch._C:_push_on_torch_function_stack", _INTERCEPT),
     "pop_function_mode": Name("torch._C:_pop_torch_function_stack", _INTERCEPT),
+    "is_function_mode_open": Name("torch._C:_is_torch_function_mode_enabled", "attn-dispatch run"),
+    "are_overrides_enabled": Name("torch._C:_is_torch_function_enabled", _OVERRIDES),
     # The compiler.
     "FrameAction": Name(f"{_EVAL_FRAME}_FrameAction", _INTERCEPT),
     "FrameStrategy": Name(f"{_EVAL_FRAME}_FrameExecStrategy", _INTERCEPT),

@@ -12,6 +12,8 @@ from attn_dispatch.core.tensors import check_tensor, is_dtensor
 from attn_dispatch.core.torch_compat.transforms import may_be_trained
 from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 
+Given = tuple[Any, ...]
+"""All of SDPA's arguments in their order, which begins with the query, key, value and mask."""
 Shape = tuple[int, ...]
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -93,7 +95,7 @@ def split_mask(
     if attn_mask is None:
         return mask_type, None
     lengths = query.size(-2), key.size(-2)
-    if hasattr(attn_mask, "seq_len_kv"):  # importing CausalBias would import Dynamo
+    if is_causal_bias(attn_mask):
         if is_causal:
             raise ValueError("attn_mask is a causal bias; expected is_causal=False with it")
         return _type_of_causal_bias(attn_mask, lengths), None
@@ -109,6 +111,10 @@ def split_mask(
     if attn_mask.is_floating_point():
         refuse_if_batch_invariant(ADDITIVE_MASK)
     return mask_type, as_stored(attn_mask, max(len(scores), 4))
+
+
+def is_causal_bias(mask: Any) -> bool:
+    return hasattr(mask, "seq_len_kv")  # Importing CausalBias would import Dynamo.
 
 
 def as_stored(mask: Tensor, axes: int) -> Tensor:

@@ -20,7 +20,7 @@ from attn_dispatch.dispatch.jagged import is_jagged, with_values
 from attn_dispatch.functional import attend
 from attn_dispatch.integrations import SCOPES
 from attn_dispatch.integrations.native import pytorchs_sdpa, takes_native_sdpa
-from attn_dispatch.integrations.sdpa import arguments, plans
+from attn_dispatch.integrations.sdpa import arguments, plans, subclasses
 from attn_dispatch.integrations.sdpa.arguments import Options, Shape
 from attn_dispatch.selection.scope import may_be_recomputed
 from attn_dispatch.selection.selector import force_of
@@ -59,6 +59,8 @@ def scaled_dot_product_attention(
     may_repeat = type(query) is Tensor and _is_repeatable(dropout_p)
     if may_repeat and (out := plans.repeat(given)) is not None:
         return out
+    if any(subclasses.overrides(x) for x in given[:4]):
+        return subclasses.ask(given, scaled_dot_product_attention)
     if isinstance(query, Tensor) and query.is_nested:
         options = arguments.nested_options(
             query, key, value, attn_mask, dropout_p, is_causal, scale

@@ -17,10 +17,8 @@ from attn_dispatch.core.tracing import outside_graphs
 from attn_dispatch.dispatch.normalize import normalize
 from attn_dispatch.dispatch.plan import plan_for, selection_state
 from attn_dispatch.integrations import SCOPES
-from attn_dispatch.integrations.sdpa.arguments import Options, as_stored, request_of
+from attn_dispatch.integrations.sdpa.arguments import Given, Options, as_stored, request_of
 
-Given = tuple[Any, ...]
-"""All of SDPA's arguments in their order, which begins with the query, key, value and mask."""
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 _KIND = "scaled_dot_product_attention"
