@@ -23,14 +23,19 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
 
 
 def is_dtensor(value: object) -> bool:
-    return hasattr(value, "device_mesh")
+    """Test an attribute, as importing the class takes seconds."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def is_causal_bias(value: object) -> bool:
+    """Test an attribute, as importing the class would import Dynamo."""
+    return isinstance(value, Tensor) and hasattr(value, "seq_len_kv")
 
 
 def _check_subclass(name: str, value: Tensor) -> None:
-    """Refuse a DTensor or CausalBias. Test attributes, as importing the classes takes seconds."""
     if is_dtensor(value):
         raise TypeError(f"{name} is a DTensor; expected this rank's part, from {name}.to_local()")
-    if hasattr(value, "seq_len_kv"):
+    if is_causal_bias(value):
         raise TypeError(
             f"{name} is a CausalBias, which holds no values; "
             "expected attn_mask_type='causal' or 'causal_bottom_right' in its place"

@@ -14,13 +14,12 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, is_tensor_like
 
 from attn_dispatch.backends import registry
-from attn_dispatch.core.tensors import is_dtensor
+from attn_dispatch.core.tensors import is_causal_bias, is_dtensor
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import is_exporting
 from attn_dispatch.dispatch.prepared import Prepared
 from attn_dispatch.integrations.intercept import is_in_backend
 from attn_dispatch.integrations.native import NATIVE, pytorchs_sdpa
-from attn_dispatch.integrations.sdpa.arguments import is_causal_bias
 from attn_dispatch.integrations.sdpa.function import (
     has_sharded_tokens,
     scaled_dot_product_attention,
@@ -51,8 +50,7 @@ def replacement(query: Any, *args: Any, **kwargs: Any) -> Tensor:
     is_compiling = torch.compiler.is_compiling()
     if is_exporting() or (not is_compiling and private.is_jit_tracing()):
         return _stay(_EXPORTED, query, *args, **kwargs)
-    is_subclass = type(query) is not Tensor and isinstance(query, Tensor)
-    if is_subclass and is_dtensor(query) and has_sharded_tokens(query):
+    if type(query) is not Tensor and is_dtensor(query) and has_sharded_tokens(query):
         return _stay(_SHARDED, query, *args, **kwargs)
     if _has_plugins and is_in_backend():
         return pytorchs_sdpa(query, *args, **kwargs)
@@ -82,7 +80,7 @@ def _stay(reason: str, query: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Leave a call to PyTorch. If it is malformed, the program gets the error that it knows."""
     # These know the function only by its public name, which is now ours.
     given = query, *args, *kwargs.values()
-    if asked := [x for x in given if isinstance(x, Tensor) and (is_causal_bias(x) or overrides(x))]:
+    if asked := [x for x in given if is_causal_bias(x) or overrides(x)]:
         return handle_torch_function(replacement, asked, query, *args, **kwargs)
     if others := [x for x in given if not isinstance(x, Tensor) and is_tensor_like(x)]:
         out = handle_torch_function(replacement, others, query, *args, **kwargs)

@@ -82,7 +82,7 @@ def test_calls_that_only_pytorch_takes_stay_with_it(folder):
     """)
     stays = {stay["reason"]: stay["calls"] for stay in report["stayed_on_sdpa"]}
     assert stays.pop("scale is inf; expected a finite number") == 2
-    assert ["Proxy" in reason for reason in stays] == [True, False]
+    assert ["query is a Proxy" in reason for reason in stays] == [True, False]
     assert "exported" in list(stays)[1]
 
 

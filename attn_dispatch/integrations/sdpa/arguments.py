@@ -8,7 +8,7 @@ from torch import SymBool, Tensor
 from attn_dispatch.core.errors import as_finite
 from attn_dispatch.core.layout import unexpanded
 from attn_dispatch.core.request import Request
-from attn_dispatch.core.tensors import check_tensor, is_dtensor
+from attn_dispatch.core.tensors import check_tensor, is_causal_bias, is_dtensor
 from attn_dispatch.core.torch_compat.transforms import may_be_trained
 from attn_dispatch.integrations.invariance import ADDITIVE_MASK, refuse_if_batch_invariant
 
@@ -111,10 +111,6 @@ def split_mask(
     if attn_mask.is_floating_point():
         refuse_if_batch_invariant(ADDITIVE_MASK)
     return mask_type, as_stored(attn_mask, max(len(scores), 4))
-
-
-def is_causal_bias(mask: Any) -> bool:
-    return hasattr(mask, "seq_len_kv")  # Importing CausalBias would import Dynamo.
 
 
 def as_stored(mask: Tensor, axes: int) -> Tensor:

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from attn_dispatch.core.tensors import is_causal_bias
 from attn_dispatch.core.torch_compat import private
 from attn_dispatch.core.torch_compat.dynamo import at_trace_time
-from attn_dispatch.integrations.sdpa.arguments import Given, is_causal_bias
+from attn_dispatch.integrations.sdpa.arguments import Given
 
 _DEFAULTS = {
     "attn_mask": None,
