@@ -63,6 +63,7 @@ def test_calls_are_timed_and_reported_after_ctrl_c(folder):
         attend()
         os.chdir("/")
         sys.stderr = sys.stdout
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         signal.raise_signal(signal.SIGINT)
     """
     folder.write("script.py", source, PRELUDE)
