@@ -122,15 +122,17 @@ def test_workers_have_the_drop_ins_and_report_their_own_calls(folder, method):
 def test_each_rank_of_torchrun_reports(folder):
     source = """
         import torch.distributed as dist
-        from torch.distributed.tensor import Shard, distribute_tensor
+        from torch.distributed.tensor import DTensor, Shard
 
         dist.init_process_group("gloo")
         for _ in range(1 + dist.get_rank()):
             attend()
         mesh = dist.init_device_mesh("cpu", (2,))
-        q = distribute_tensor(torch.randn(1, 2, 8, 16), mesh, [Shard(2)])
+        # This needs no collective. PyTorch may abort if Python exits right after one on Gloo.
+        local = torch.ones(1, 2, 8, 16)
+        q, kv = DTensor.from_local(local, mesh, [Shard(2)]), DTensor.from_local(local, mesh)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            F.scaled_dot_product_attention(q, q, q)
+            F.scaled_dot_product_attention(q, kv, kv)
         dist.destroy_process_group()
     """
     folder.env["GLOO_SOCKET_IFNAME"] = "lo"
